@@ -1,0 +1,11 @@
+# One model on this machine: on its GPU if it has one, and otherwise on its CPUs.
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+applications:
+  - name: treeserve
+    import_path: deployments.app:build_app
+    args:
+      target:
+        model: HuggingFaceTB/SmolLM2-1.7B-Instruct

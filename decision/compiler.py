@@ -1,0 +1,59 @@
+import hashlib
+import json
+from collections.abc import Mapping
+from threading import Condition
+from typing import TYPE_CHECKING
+
+from cachetools import LRUCache, cached
+
+from decision.encoder import Encoder
+from decision.errors import InvalidRequestError, quote
+from decision.frame import find_frame
+from decision.plan import Plan
+from decision.request import DecisionRequest
+from decision.wording import WORDINGS, Wording
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# The cache is bounded in tokens, as plans differ in size ten thousandfold.
+_MAX_CACHED_TOKENS = 4_000_000
+_PLAN_OVERHEAD_TOKENS = 1000
+
+
+class Compiler:
+    """Compiles each schema once for one model. Safe to call from several threads."""
+
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        max_tokens: int,
+        wordings: Mapping[int, Wording] = WORDINGS,
+        max_cached_tokens: int = _MAX_CACHED_TOKENS,
+    ) -> None:
+        self._encoder = Encoder(tokenizer)
+        self._max_tokens = max_tokens
+        self._wordings = wordings
+        self._frames = {v: find_frame(tokenizer, w.question) for v, w in wordings.items()}
+        plans = LRUCache[bytes, Plan](max_cached_tokens, lambda p: p.size + _PLAN_OVERHEAD_TOKENS)
+        self.compile = cached(plans, self._fingerprint, condition=Condition())(self._compile)
+
+    def resolve_version(self, request: DecisionRequest) -> int:
+        if request.prompt_version is None:
+            return max(self._wordings)
+        if request.prompt_version not in self._wordings:
+            known = ", ".join(map(str, self._wordings))
+            raise InvalidRequestError(
+                f"prompt_version: {quote(request.prompt_version)} is unknown; this server has {known}"
+            )
+        return request.prompt_version
+
+    def _fingerprint(self, request: DecisionRequest) -> bytes:
+        version = self.resolve_version(request)
+        inputs = [request.schema_, request.instructions, request.mode, request.tree_max, version]
+        return hashlib.sha256(json.dumps(inputs, default=repr).encode()).digest()
+
+    def _compile(self, request: DecisionRequest) -> Plan:
+        version = self.resolve_version(request)
+        frame, wording = self._frames[version], self._wordings[version]
+        return Plan(request, self._encoder, frame, wording, self._max_tokens)

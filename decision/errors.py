@@ -1,0 +1,61 @@
+from typing import ClassVar
+
+from pydantic import BaseModel, ValidationError
+
+
+class ErrorDetail(BaseModel):
+    code: int
+    type: str
+    message: str
+
+
+class ErrorResponse(BaseModel):
+    error: ErrorDetail
+
+
+class DecisionError(Exception):
+    """A failure whose message is meant for the caller."""
+
+    code: ClassVar[int] = 500
+    type: ClassVar[str] = "server_error"
+
+    def to_response(self) -> ErrorResponse:
+        return ErrorResponse(error=ErrorDetail(code=self.code, type=self.type, message=str(self)))
+
+
+class InvalidRequestError(DecisionError):
+    code = 400
+    type = "invalid_request_error"
+
+
+class BodyTooLargeError(InvalidRequestError):
+    code = 413
+
+
+class UnavailableError(DecisionError):
+    code = 503
+    type = "unavailable_error"
+
+
+class DeadlineError(DecisionError):
+    code = 504
+    type = "timeout_error"
+
+
+def quote(value: object, max_len: int = 60) -> str:
+    """Users' text, fit to stand in a message: short, on one line, and valid Unicode."""
+    text = repr(value)
+    return text if len(text) <= max_len else text[: max_len - 3] + "..."
+
+
+def explain(error: ValidationError, max_problems: int = 5) -> str:
+    """Pydantic's complaints on one line, each after its key's path, without the input."""
+    problems = []
+    for problem in error.errors(include_url=False, include_input=False)[:max_problems]:
+        path = "".join(
+            f"[{key}]" if isinstance(key, int) else f".{key[:60]}" for key in problem["loc"]
+        )
+        is_unknown = problem["type"] == "extra_forbidden"
+        message = "unknown key" if is_unknown else problem["msg"].removeprefix("Value error, ")
+        problems.append(f"{path.removeprefix('.')}: {message}" if path else message)
+    return "; ".join(problems)

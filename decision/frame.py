@@ -1,0 +1,72 @@
+"""The model's chat template, reduced to the text around the catalogue and the context."""
+
+import re
+from datetime import datetime
+from typing import TYPE_CHECKING, NamedTuple
+
+from jinja2 import TemplateError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# The template is rendered once, around these, so users' text never passes through Jinja.
+_CATALOGUE, _CONTEXT, _ANSWER = "@@catalogue@@", "@@context@@", "@@answer@@"
+_OPEN_THOUGHT = re.compile(r"<((?:\w+:)?(?:think|thinking|thought|reasoning))>\s*$")
+# Some templates print the date. Scores should not change at midnight.
+_DATE = datetime(2026, 1, 1)
+
+
+class Frame(NamedTuple):
+    """A prompt is: opening, catalogue, lead, context, closing, answer."""
+
+    opening: str
+    lead: str
+    closing: str
+
+
+def find_frame(tokenizer: "PreTrainedTokenizerBase", question: str) -> Frame:
+    user = question.format(context=_CONTEXT)
+    joined = f"{_CATALOGUE}\n\n{user}"
+    if tokenizer.chat_template:
+        text = _render(tokenizer, system=_CATALOGUE, user=user) or _render(tokenizer, user=joined)
+        if text is None:
+            raise ValueError("the model's chat template does not render a user's message")
+    else:
+        has_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        text = f"{tokenizer.bos_token if has_bos else ''}{joined}"
+    opening, lead, closing = re.split(f"{_CATALOGUE}|{_CONTEXT}", text)
+    # A word on each side keeps the context from changing how catalogue and answer are tokenised.
+    return Frame(
+        opening,
+        lead if lead.strip() else "\n\nThe text:\n",
+        closing if closing.strip() else "\n\nThe answer:\n",
+    )
+
+
+def _render(tokenizer: "PreTrainedTokenizerBase", **turns: str) -> str | None:
+    """The conversation up to the answer's first character, unless the template cannot hold it."""
+
+    def apply(turns: dict[str, str], *, add_generation_prompt: bool) -> str:
+        try:
+            text = tokenizer.apply_chat_template(
+                [{"role": role, "content": content} for role, content in turns.items()],
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                enable_thinking=False,
+                thinking=False,
+                strftime_now=_DATE.strftime,
+            )
+        except TemplateError:
+            return ""
+        return str(text)
+
+    text = apply(turns, add_generation_prompt=True)
+    if re.findall(f"{_CATALOGUE}|{_CONTEXT}", text) != [_CATALOGUE, _CONTEXT]:
+        return None
+    # A finished reply shows what else precedes an answer: an empty thought, or a channel's name.
+    finished = apply(turns | {"assistant": _ANSWER}, add_generation_prompt=False)
+    if finished.startswith(text) and _ANSWER in finished:
+        text = finished.partition(_ANSWER)[0]
+    if thought := _OPEN_THOUGHT.search(text):
+        text += f"\n</{thought[1]}>\n\n"
+    return text

@@ -1,0 +1,19 @@
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_NESTING = 32
+MAX_CONTEXTS = 4096
+MAX_FIELDS = 256
+MAX_VALUES = 1024
+MAX_TIMEOUT_MS = 24 * 3600 * 1000
+# What a double holds exactly, and so what every JSON reader gets back.
+MAX_DIGITS = 15
+
+
+class Limits(BaseModel):
+    """The fixed limits multiply, so these cap their products for one request."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    max_scored_tokens: PositiveInt = 8_000_000
+    max_returned_values: PositiveInt = 4_000_000

@@ -1,0 +1,77 @@
+from typing import Any, Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from decision.errors import ErrorResponse
+
+Value: TypeAlias = bool | int | float | str | None
+
+
+def _optional() -> Any:
+    """A key that is left out, rather than null, where it does not apply."""
+    return Field(None, exclude_if=lambda value: value is None)
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class FieldAnswer(_Model):
+    value: Value
+    probability: float
+    """Of `value`, among the allowed values."""
+    probabilities: dict[str, float] | None = _optional()
+    """Tree fields only. Keyed by the bare string, or by the JSON text of any other value."""
+    interval_p10_p90: tuple[Value, Value] | None = _optional()
+    """Numeric tree fields only."""
+    scored_nodes: int
+    """Points where the model chose between tokens."""
+    tree: bool
+    label_mass: float | None
+    """How much of the model's probability the allowed tokens had at the first such point."""
+
+
+class FieldTrace(_Model):
+    prompt_token_ids: list[int]
+    paths: dict[str, list[int]]
+    """The tokens that follow the prompt, for each value."""
+
+
+class ResultUsage(_Model):
+    context_tokens: int
+    scored_rows: int
+    truncated_tokens: int | None = _optional()
+
+
+class Result(_Model):
+    decision: dict[str, Value]
+    fields: dict[str, FieldAnswer]
+    usage: ResultUsage
+    trace: dict[str, FieldTrace] | None = _optional()
+
+
+class Usage(ResultUsage):
+    prompt_tokens: int
+    """The shared prefix, once, and every context."""
+    cached_tokens: int
+    """How much of the shared prefix was already in the cache."""
+
+
+class Timings(_Model):
+    prefill_ms: float
+    """From the first context entering the engine to the last one leaving it."""
+    scoring_ms: float
+    """All the rest."""
+    total_ms: float
+    rounds: int
+    per_decision_ms: float
+
+
+class DecisionResponse(_Model):
+    object: Literal["decision"] = "decision"
+    model: str
+    created: int
+    prompt_version: int
+    results: list[Result | ErrorResponse]
+    usage: Usage
+    timings: Timings

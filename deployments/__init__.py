@@ -1,0 +1,1 @@
+"""The Ray Serve application. A Serve config names `deployments.app:build_app`."""

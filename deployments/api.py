@@ -1,0 +1,100 @@
+"""The HTTP routes."""
+
+from importlib import metadata
+from typing import Any, Literal, Protocol
+
+from fastapi import FastAPI, Request, Response
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
+from decision.errors import BodyTooLargeError, ErrorDetail, ErrorResponse
+from decision.limits import MAX_BODY_BYTES
+
+
+class ModelCard(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "treeserve"
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class Service(Protocol):
+    async def decide(self, request: DecisionRequest) -> DecisionResponse: ...
+    async def check_ready(self) -> None: ...
+    def list_models(self) -> list[ModelCard]: ...
+
+
+def build_api(service: Service) -> FastAPI:
+    api = FastAPI(title="treeserve", version=metadata.version("treeserve"), redoc_url=None)
+
+    @api.post("/decision", include_in_schema=False)
+    @api.post(
+        "/v1/decision",
+        response_model=DecisionResponse,
+        responses=_errors(400, 413, 500, 503, 504),
+        openapi_extra={"requestBody": _describe_body(DecisionRequest)},
+    )
+    async def decide(request: Request) -> Response:
+        """Answer every field of a schema for each context, with probabilities."""
+        return _send(await service.decide(DecisionRequest.from_body(await _read_body(request))))
+
+    @api.get("/v1/models")
+    async def list_models() -> ModelList:
+        return ModelList(data=service.list_models())
+
+    @api.get("/health", responses=_errors(503))
+    async def health() -> Health:
+        await service.check_ready()
+        return Health()
+
+    @api.exception_handler(DecisionError)
+    async def send_decision_error(_: Request, error: DecisionError) -> Response:
+        return _send(error.to_response(), error.code)
+
+    @api.exception_handler(HTTPException)
+    async def send_routing_error(_: Request, error: HTTPException) -> Response:
+        detail = ErrorDetail(
+            code=error.status_code, type=InvalidRequestError.type, message=error.detail
+        )
+        response = _send(ErrorResponse(error=detail), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+
+    return api
+
+
+async def _read_body(request: Request) -> bytearray:
+    too_large = BodyTooLargeError(f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return body
+
+
+def _send(model: BaseModel, status: int = 200) -> Response:
+    return Response(model.model_dump_json(), status, media_type="application/json")
+
+
+def _describe_body(model: type[BaseModel]) -> dict[str, Any]:
+    return {
+        "required": True,
+        "content": {"application/json": {"schema": model.model_json_schema()}},
+    }
+
+
+def _errors(*codes: int) -> dict[int | str, dict[str, Any]]:
+    return {code: {"model": ErrorResponse} for code in codes}

@@ -1,0 +1,7 @@
+"""Trees of tokens, and the protocol for scoring one after a context."""
+
+from tokentree.query import Fork, TreeQuery
+from tokentree.scorer import Scorer, Scores
+from tokentree.tree import Path, TokenTree
+
+__all__ = ["Fork", "Path", "Scorer", "Scores", "TokenTree", "TreeQuery"]

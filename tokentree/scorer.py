@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentree.query import TreeQuery
+
+
+@dataclass(frozen=True)
+class Scores:
+    logprobs: NDArray[np.float32]
+    """Whole-vocabulary log-probabilities, aligned with `TreeQuery.choices`."""
+    num_cached_tokens: int
+    """Leading context tokens that were read from the prefix cache."""
+    num_rows: int
+    """Tokens run through the model after the context."""
+
+
+class Scorer(Protocol):
+    @property
+    def max_tokens(self) -> int:
+        """The most that a context and any one fork's path may hold together."""
+
+    async def score(
+        self, context: list[int], query: TreeQuery, cache_salt: str | None = None
+    ) -> Scores:
+        """Score every fork as if its path alone followed the context.
+
+        Only calls with the same `cache_salt` share cached prefixes. Cancelling frees all that
+        the call holds.
+        """

@@ -1,0 +1,66 @@
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.input_batch import InputBatch
+
+from treepass.payload import TreePayload
+
+
+@dataclass(eq=False)
+class TreeRequest:
+    """A worker's state for one request, from its first chunk to its last."""
+
+    payload: TreePayload
+    context_len: int
+    logprobs: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class TreeChunk:
+    """Rows `start:stop` of one request's tree, which this step computes."""
+
+    request: TreeRequest
+    batch_index: int
+    batch_row: int
+    """Where row `start` lies among the step's tokens."""
+    start: int
+    stop: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop - self.start == len(self.request.payload.tree)
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == len(self.request.payload.tree)
+
+    @property
+    def batch_rows(self) -> NDArray[np.int64]:
+        return np.arange(self.batch_row, self.batch_row + self.stop - self.start)
+
+    @property
+    def positions(self) -> NDArray[np.int32]:
+        return self.request.payload.tree.depths[self.start : self.stop] + self.request.context_len
+
+
+def find_chunks(batch: InputBatch, requests: Mapping[str, TreeRequest]) -> list[TreeChunk]:
+    chunks = []
+    for index, request_id in enumerate(batch.req_ids):
+        if request := requests.get(request_id):
+            first = int(batch.num_computed_tokens_np[index]) - request.context_len
+            start, stop = max(first, 0), first + int(batch.num_scheduled_tokens[index])
+            if start < stop:
+                batch_row = int(batch.query_start_loc_np[index]) + start - first
+                chunks.append(TreeChunk(request, index, batch_row, start, stop))
+    return chunks
+
+
+def place_by_depth(positions: torch.Tensor, chunks: list[TreeChunk]) -> None:
+    """Give each tree row the position that it would have if its path alone followed the context."""
+    moves = np.concatenate([(chunk.batch_rows, chunk.positions) for chunk in chunks], axis=1)
+    rows, new_positions = async_tensor_h2d(moves, positions.device, torch.int64)
+    positions[rows] = new_positions

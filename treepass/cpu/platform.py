@@ -1,0 +1,70 @@
+import os
+from typing import TYPE_CHECKING
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+
+class TorchCpuPlatform(CpuPlatform):
+    """vLLM's CPU platform without the compiled operators that only its CPU build has.
+
+    vLLM imports this file while it is itself half imported, so other imports wait until used.
+    """
+
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        # Every named architecture selects compiled operators somewhere.
+        return CpuArchEnum.OTHER
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        pass
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return False
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: "AttentionBackendEnum",
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        wanted = attn_selector_config
+        unsupported = {
+            "latent attention": wanted.use_mla,
+            "sparse attention": wanted.use_sparse,
+            "attention sinks": wanted.has_sink,
+            "a quantised KV cache": wanted.kv_cache_dtype not in (None, "auto"),
+            "non-causal attention": wanted.attn_type != "decoder" or wanted.use_non_causal,
+        }
+        if names := [name for name, is_wanted in unsupported.items() if is_wanted]:
+            raise NotImplementedError(f"this model needs a GPU, for {', '.join(names)}")
+        return "treepass.cpu.attention.TorchAttentionBackend"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        compilation = vllm_config.compilation_config
+        compilation.mode = CompilationMode.NONE
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+        compilation.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "treepass.cpu.worker.CpuTreeWorker"
+        # The interpreter must be chosen before Triton is imported, which takes a new process.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from treepass.cpu.kernels import replace_kernels
+
+        replace_kernels()

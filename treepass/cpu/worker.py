@@ -1,0 +1,54 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
+from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+from treepass.runner import TreeRunner
+from treepass.worker import TreeWorker
+
+
+class CpuTreeRunner(TreeRunner):
+    def attend(
+        self, stock_forward: Callable[..., torch.Tensor], *args: Any, **options: Any
+    ) -> torch.Tensor:
+        """The CPU backend is ours, so it takes the tree masks itself."""
+        return stock_forward(*args, **options, tree_chunks=self.tree_chunks)
+
+    def _init_kv_zero_meta(self) -> None:
+        self.kv_block_zeroer = CPUKVBlockZeroer(
+            self.device,
+            (group for groups in self.attn_groups for group in groups),
+            self.kernel_block_sizes,
+            self.compilation_config.static_forward_context,
+            self.kv_cache_config.num_blocks,
+        )
+
+
+class CpuTreeWorker(CPUWorker, TreeWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Skips CPUWorker, which binds memory to a NUMA node through a compiled operator.
+        TreeWorker.__init__(self, *args, **kwargs)
+        self.parallel_config.disable_custom_all_reduce = True
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = CpuTreeRunner(self.vllm_config, self.device)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        num_threads = torch.get_num_threads()
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        # Loading leaves one thread, which suits a GPU's host.
+        torch.set_num_threads(max(1, num_threads // self.parallel_config.world_size))
+
+    def determine_available_memory(self) -> int:
+        if self.cache_config.kv_cache_memory_bytes is None:
+            raise ValueError("on a CPU, kv_cache_memory_bytes must be set")
+        return super().determine_available_memory()

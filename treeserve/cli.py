@@ -1,0 +1,42 @@
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from treeserve.environment import keep_local
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def main() -> None:
+    """Typed decisions with probabilities, from one forward pass."""
+
+
+@app.command()
+def serve(
+    config: Annotated[
+        Path | None, typer.Argument(help="A Ray Serve config. By default, SmolLM2-1.7B-Instruct.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="In place of the config's model.")] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="In place of the config's port.")
+    ] = None,
+) -> None:
+    """Serve decisions from this machine until interrupted."""
+    keep_local()
+    # Ray reads the environment as it is imported, and takes a second that --help should not.
+    from deployments.config import ConfigError
+    from treeserve.server import StartError, run_server
+    from treeserve.server_config import load_config
+
+    try:
+        path = config or Path(str(resources.files("treeserve") / "local.yaml"))
+        run_server(
+            load_config(path, model=model, port=port),
+            on_ready=lambda url: typer.echo(f"treeserve is ready at {url} (API docs: {url}/docs)"),
+        )
+    except (ConfigError, StartError) as error:
+        typer.echo(f"treeserve cannot serve: {error}", err=True)
+        raise typer.Exit(1) from None

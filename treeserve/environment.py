@@ -1,0 +1,19 @@
+import os
+
+_LOCAL = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Despite its name, this gives Ray the node address 127.0.0.1 on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Under `uv run`, Ray would otherwise build the environment again for its workers.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+
+
+def keep_local() -> None:
+    """Keep Ray and vLLM on this host, without telemetry. Call it before importing either."""
+    for name, value in _LOCAL.items():
+        os.environ.setdefault(name, value)

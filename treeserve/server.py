@@ -1,0 +1,103 @@
+import re
+import signal
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import ray
+from ray import serve
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ApplicationStatus, ServeDeploySchema
+
+from deployments.config import AppConfig
+from treepass import check_vllm_version
+from treeserve.cluster import start_local_ray
+from treeserve.server_config import BUILDERS
+
+_EXCEPTION_LINE = re.compile(r"(?:^|\] )(?:[\w.]+\.)?(\w*(?:Error|Exception): .+)", re.MULTILINE)
+
+
+class StartError(RuntimeError):
+    pass
+
+
+def run_server(config: ServeDeploySchema, on_ready: Callable[[str], None]) -> None:
+    """Serve `config` on a new local Ray cluster until SIGINT or SIGTERM."""
+    http = config.http_options
+    try:
+        check_vllm_version()
+    except RuntimeError as error:
+        raise StartError(error) from None
+    _check_port(http.host, http.port)
+    try:
+        logs = start_local_ray()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has set its own
+        _check_resources(config)
+        serve.start(
+            proxy_location=config.proxy_location,
+            http_options=http.model_dump(),
+            grpc_options=config.grpc_options.model_dump(),
+        )
+        client = _get_global_client()
+        client.deploy_apps(config)
+        _wait_until_running(len(config.applications), logs)
+        client.wait_for_proxies_serving()
+        host = f"[{http.host}]" if ":" in http.host else http.host
+        on_ready(
+            f"http://{host}:{http.port}{(config.applications[0].route_prefix or '').rstrip('/')}"
+        )
+        while True:
+            signal.pause()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        if ray.is_initialized():
+            serve.shutdown()
+        ray.shutdown()
+
+
+def _check_port(host: str, port: int) -> None:
+    # Serve's proxies share a port, so a second server would silently take half of the requests.
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise StartError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+def _check_resources(config: ServeDeploySchema) -> None:
+    """Serve would wait for more nodes, and this cluster will never have any."""
+    available = ray.cluster_resources()
+    for application in config.applications:
+        if application.import_path in BUILDERS:
+            target = AppConfig.from_args(application.args).target
+            for resource, wanted in {"GPU": target.num_gpus, "CPU": target.num_cpus}.items():
+                if (wanted or 0) > (present := available.get(resource, 0)):
+                    raise StartError(
+                        f"the target needs {wanted:g} {resource}, and this machine has {present:g}"
+                    )
+
+
+def _wait_until_running(num_applications: int, logs: Path) -> None:
+    while True:
+        applications = serve.status().applications.values()
+        for application in applications:
+            if application.status == ApplicationStatus.DEPLOY_FAILED:
+                messages = [d.message for d in application.deployments.values()]
+                raise StartError(_find_cause("\n".join([application.message, *messages]), logs))
+        if sum(app.status == ApplicationStatus.RUNNING for app in applications) == num_applications:
+            return
+        time.sleep(0.25)
+
+
+def _find_cause(report: str, logs: Path) -> str:
+    """The last exception in Serve's report, or in the engine's log if vLLM only points there."""
+    if "Engine core initialization failed" in report:
+        outputs = (path.read_text(errors="replace") for path in logs.glob("worker-*"))
+        lines = [line for output in outputs for line in output.splitlines()]
+        report = "\n".join(line for line in lines if "(EngineCore" in line) or report
+    exceptions = list(_EXCEPTION_LINE.finditer(report))
+    if not exceptions:
+        return report.strip()
+    return " ".join(report[exceptions[-1].start(1) :].split("\n(EngineCore")[0].split())

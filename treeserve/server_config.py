@@ -1,0 +1,49 @@
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
+from decision.errors import explain
+from deployments.config import AppConfig, ConfigError
+
+BUILDERS = ("deployments.app:build_app", "deployments.app.build_app")
+
+
+def load_config(
+    path: Path, *, model: str | None = None, port: int | None = None
+) -> ServeDeploySchema:
+    """Read a Serve config, and find its mistakes before anything slow has started."""
+    try:
+        document = yaml.safe_load(path.read_bytes())
+        config = ServeDeploySchema.model_validate(document)
+        _refuse_unknown_keys(document, ServeDeploySchema, "")
+        _refuse_unknown_keys(document.get("http_options", {}), HTTPOptionsSchema, "http_options.")
+        for application in document["applications"]:
+            _refuse_unknown_keys(application, ServeApplicationSchema, "applications[].")
+        ours = [app for app in config.applications if app.import_path in BUILDERS]
+        if not config.applications:
+            raise ConfigError("applications: there are none")
+        for application in ours:
+            AppConfig.from_args(application.args)
+            if model:
+                application.args["target"]["model"] = model
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except ValidationError as error:
+        raise ConfigError(f"{path}: {explain(error)}") from None
+    except (yaml.YAMLError, ConfigError) as error:
+        raise ConfigError(f"{path}: {' '.join(str(error).split())}") from None
+    if "host" not in config.http_options.model_fields_set:
+        config.http_options.host = "127.0.0.1"  # Serve's default is every interface
+    if port:
+        config.http_options.port = port
+    return config
+
+
+def _refuse_unknown_keys(section: dict[str, Any], model: type[BaseModel], prefix: str) -> None:
+    """Serve itself ignores them."""
+    for key in section:
+        if key not in model.model_fields:
+            raise ConfigError(f"{prefix}{key}: unknown key")
