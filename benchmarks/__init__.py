@@ -1,0 +1,3 @@
+from treeserve.environment import keep_local
+
+keep_local()

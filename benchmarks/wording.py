@@ -16,7 +16,7 @@ from decision.compiler import Compiler
 from decision.decider import Decider
 from decision.limits import Limits
 from decision.wording import Wording
-from treeserve.environment import keep_local
+from treepass.engine import Engine
 
 _JSON = Wording(
     catalogue="{instructions}Read the text and answer with a JSON object. Its fields and"
@@ -60,11 +60,9 @@ async def measure(decider: Decider, schema: dict, messages: list[Message]) -> di
     }
 
 
-async def run(model: str, data: Path, rows: slice, names: list[str]) -> None:
-    from treepass.engine import Engine
-
+async def run(model: str, dtype: str, data: Path, rows: slice, names: list[str]) -> None:
     messages = load_messages(data)
-    engine = await Engine.start(model, {})
+    engine = await Engine.start(model, {"dtype": dtype})
     try:
         for name in names:
             compiler = Compiler(engine.tokenizer, engine.scorer.max_tokens, {0: CANDIDATES[name]})
@@ -81,12 +79,12 @@ async def run(model: str, data: Path, rows: slice, names: list[str]) -> None:
 def main(
     data: Annotated[Path, typer.Argument(help="Banking77's train.csv.")],
     model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    dtype: str = "bfloat16",
     first: Annotated[int, typer.Option(help="The first of the shuffled messages to use.")] = 0,
     count: int = 200,
     wording: Annotated[list[str] | None, typer.Option(help="All, if left out.")] = None,
 ) -> None:
-    keep_local()
-    asyncio.run(run(model, data, slice(first, first + count), wording or list(CANDIDATES)))
+    asyncio.run(run(model, dtype, data, slice(first, first + count), wording or list(CANDIDATES)))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,134 @@
+"""Times five ways through one engine, tokenising included, with the schema's prefix cached."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Any
+
+import typer
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.utils import random_uuid
+
+from benchmarks.workloads import Workload, load_workloads
+from decision import DecisionRequest
+from decision.compiler import Compiler
+from decision.decider import Decider
+from decision.limits import Limits
+from treepass.engine import Engine
+from treepass.scorers import BranchScorer
+
+Method = Callable[[DecisionRequest], Awaitable[Any]]
+
+
+class Bench:
+    def __init__(self, engine: Engine) -> None:
+        self.llm = engine.llm
+        self.compiler = Compiler(engine.tokenizer, engine.scorer.max_tokens)
+        tree = Decider("", engine.scorer, self.compiler, Limits())
+        self.methods: dict[str, Method] = {
+            "context": self.prefill_context,
+            "floor": self.prefill_floor,
+            "tree": tree.decide,
+            "branch": replace(tree, scorer=BranchScorer(engine.llm)).decide,
+            "json": self.generate_json,
+        }
+
+    async def prefill_context(self, request: DecisionRequest) -> None:
+        await self._generate(request, [], max_tokens=1)
+
+    async def prefill_floor(self, request: DecisionRequest) -> None:
+        """A plain prefill of as many tokens as the tree pass has."""
+        tree = self.compiler.compile(request).first_query.tree
+        await self._generate(request, tree.tokens.tolist(), max_tokens=1)
+
+    async def generate_json(self, request: DecisionRequest) -> None:
+        plan = self.compiler.compile(request)
+        properties = {field.name: {"enum": field.values} for field in plan.fields}
+        schema = {"type": "object", "properties": properties, "required": list(properties)}
+        grammar = StructuredOutputsParams(json=schema | {"additionalProperties": False})
+        root = [plan.prompt.paths[0][0]]
+        outputs = await self._generate(request, root, max_tokens=1024, structured_outputs=grammar)
+        assert all(output.outputs[0].finish_reason == "stop" for output in outputs)
+
+    async def _generate(self, request: DecisionRequest, suffix: list[int], **options: Any) -> list:
+        plan = self.compiler.compile(request)
+        contexts = plan.prompt.encode_contexts(request.contexts, plan.max_prompt_tokens, None)
+        params = SamplingParams(
+            temperature=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **options
+        )
+
+        async def run(tokens: list[int]) -> Any:
+            outputs = self.llm.generate(tokens_input(tokens), params, random_uuid())
+            return [output async for output in outputs][-1]
+
+        return await asyncio.gather(
+            *(run(plan.prompt.prefix + c.tokens + suffix) for c in contexts)
+        )
+
+    async def time_methods(self, workload: Workload, count: int, runs: int) -> dict[str, float]:
+        """Median milliseconds. The methods take turns, after one round that warms them up."""
+        times: dict[str, list[float]] = {name: [] for name in self.methods}
+        for _ in range(1 + runs):
+            for name, method in self.methods.items():
+                request = DecisionRequest(schema=workload.schema, contexts=workload.take(count))
+                started = time.perf_counter()
+                await method(request)
+                times[name].append(1000 * (time.perf_counter() - started))
+        return {name: round(median(samples[1:]), 1) for name, samples in times.items()}
+
+    async def compare_scorers(self, workload: Workload, count: int) -> dict[str, float]:
+        """How far the two scorers' probabilities lie apart, and the size of a context's work."""
+        request = DecisionRequest(schema=workload.schema, contexts=workload.take(count))
+        tree, branch = [await self.methods[name](request) for name in ("tree", "branch")]
+        differences = [
+            abs(probability - other.fields[name].probabilities[key])
+            for result, other in zip(tree.results, branch.results, strict=True)
+            for name, field in result.fields.items()
+            for key, probability in field.probabilities.items()
+        ]
+        return {
+            "largest_difference": max(differences),
+            "context_tokens": tree.usage.context_tokens / count,
+            "tree_rows": tree.usage.scored_rows / count,
+        }
+
+
+async def run(
+    engine_start: Awaitable[Engine], workloads: dict[str, Workload], counts: list[int], runs: int
+) -> None:
+    engine = await engine_start
+    try:
+        bench = Bench(engine)
+        for name, workload in workloads.items():
+            for count in counts:
+                figures = await bench.time_methods(workload, count, runs) if runs else {}
+                figures |= await bench.compare_scorers(workload, count)
+                print(json.dumps({"workload": name, "contexts": count} | figures), flush=True)
+    finally:
+        engine.shutdown()
+
+
+def main(
+    data: Annotated[Path, typer.Argument(help="Banking77's train.csv.")],
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    engine_args: Annotated[str, typer.Option(help="A JSON object.")] = "{}",
+    workload: Annotated[list[str] | None, typer.Option(help="All, if left out.")] = None,
+    contexts: Annotated[list[int] | None, typer.Option(help="Batch sizes. By default, 1.")] = None,
+    runs: Annotated[int, typer.Option(help="With 0, only compare the two scorers.")] = 5,
+) -> None:
+    workloads = load_workloads(data)
+    # Free whitespace would let a model with dummy weights pad its JSON without end.
+    compact = {"backend": "xgrammar", "disable_any_whitespace": True}
+    args = {"structured_outputs_config": compact} | json.loads(engine_args)
+    chosen = {name: workloads[name] for name in workload or workloads}
+    asyncio.run(run(Engine.start(model, args, "tree"), chosen, contexts or [1], runs))
+
+
+if __name__ == "__main__":
+    typer.run(main)

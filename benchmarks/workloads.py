@@ -1,0 +1,34 @@
+"""Schemas, and endless contexts for them that are all new to the prefix cache."""
+
+import itertools
+import json
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.banking77 import intent_schema, load_messages
+
+_TICKET12 = Path(__file__).parents[1] / "examples/ticket12.schema.json"
+
+
+@dataclass(frozen=True)
+class Workload:
+    schema: dict[str, Any]
+    contexts: Iterator[str]
+
+    def take(self, count: int) -> list[str]:
+        return list(itertools.islice(self.contexts, count))
+
+
+def load_workloads(banking77: Path) -> dict[str, Workload]:
+    messages = load_messages(banking77)
+    texts = [message.text for message in messages]
+    rng = random.Random(0)
+    # Each ticket opens with a message of its own, so that no two share a first cache block.
+    tickets = (" ".join([first, *rng.sample(texts, 7)]) for first in itertools.cycle(texts))
+    return {
+        "ticket12": Workload(json.loads(_TICKET12.read_text()), tickets),
+        "banking77": Workload(intent_schema(messages), itertools.cycle(texts)),
+    }

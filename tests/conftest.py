@@ -1,0 +1,31 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+
+from treeserve.environment import keep_local
+
+keep_local()
+if not torch.cuda.is_available():
+    # Triton chooses its interpreter as it is imported.
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+# On a GPU, Triton would otherwise multiply float32 with 10 bits of mantissa.
+os.environ["TRITON_F32_DEFAULT"] = "ieee"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives a random model of the named family, made once."""
+    from tests.support.models import TinyModel
+
+    return cache(lambda family: TinyModel.create(family, tmp_path_factory.mktemp(family)))

@@ -1,0 +1,61 @@
+import asyncio
+import random
+from contextlib import asynccontextmanager
+
+import numpy as np
+import torch
+from vllm.v1.metrics.reader import get_metrics_snapshot
+
+from tests.support.models import VOCAB_SIZE
+from tokentree import Fork, TreeQuery
+from treepass.engine import Engine
+
+HAS_GPU = torch.cuda.is_available()
+_ENGINE_ARGS = {
+    "dtype": "float32",
+    "kv_cache_memory_bytes": 64 * 2**20,
+    "max_num_seqs": 32,
+    "disable_log_stats": False,
+    "worker_extension_cls": "tests.support.worker.Probes",
+} | ({"gpu_memory_utilization": 0.05} if HAS_GPU else {})
+
+
+@asynccontextmanager
+async def running(model, **engine_args):
+    engine = await Engine.start(model.path, _ENGINE_ARGS | engine_args)
+    try:
+        yield engine
+    finally:
+        engine.shutdown()
+
+
+def random_tokens(seed, count):
+    return random.Random(seed).choices(range(5, VOCAB_SIZE), k=count)
+
+
+def random_query(seed, num_forks=12, max_depth=6):
+    """Few distinct tokens, so that paths share prefixes and siblings repeat each other's."""
+    rng = random.Random(seed)
+    alphabet = random_tokens(seed, 3)
+    return TreeQuery(
+        Fork(
+            tuple(rng.choices(alphabet, k=rng.randint(1, max_depth))),
+            tuple(rng.sample(range(VOCAB_SIZE), rng.randint(1, 5))),
+        )
+        for _ in range(num_forks)
+    )
+
+
+def assert_exact(scores, model, context, query, tolerance=1e-4):
+    """On log-probabilities, which is stricter than the same bound on probabilities."""
+    np.testing.assert_allclose(scores.logprobs, model.score(context, query), rtol=0, atol=tolerance)
+
+
+def read_metric(name):
+    return sum(metric.value for metric in get_metrics_snapshot() if metric.name == name)
+
+
+async def eventually(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)

@@ -1,0 +1,74 @@
+"""Tiny models with random weights, and their scores from `transformers`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from tests.support.tokenizers import byte_level
+
+VOCAB_SIZE = 512
+_SHARED = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 2048,
+    # Large enough that a wrong mask or position moves the probabilities far.
+    "initializer_range": 0.15,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+FAMILIES = {
+    "qwen3": {},
+    "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 5.0, "query_pre_attn_scalar": 32},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    },
+    "mamba2": {"num_heads": 8, "head_dim": 16, "state_size": 16, "n_groups": 1, "chunk_size": 32},
+    "lfm2": {
+        "layer_types": ["conv", "full_attention"],
+        "head_dim": 16,
+        "conv_dim": 64,
+        "block_dim": 64,
+    },
+}
+
+
+@dataclass(frozen=True)
+class TinyModel:
+    path: str
+    module: PreTrainedModel
+
+    @classmethod
+    def create(cls, family: str, folder: Path):
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(family, **_SHARED | FAMILIES[family])
+        module = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        module.save_pretrained(folder)
+        byte_level().save_pretrained(folder)
+        return cls(str(folder), module)
+
+    def next_logprobs(self, tokens):
+        return next_logprobs(self.module, tokens)
+
+    def score(self, context, query):
+        """What a scorer should return: every fork from a forward pass of its own."""
+        rows = [self.next_logprobs([*context, *f.path])[list(f.choices)] for f in query.forks]
+        return np.concatenate(rows)
+
+
+@torch.no_grad()
+def next_logprobs(module, tokens):
+    logits = module(torch.tensor([tokens]), use_cache=False, logits_to_keep=1).logits[0, -1]
+    return logits.double().log_softmax(-1).numpy()

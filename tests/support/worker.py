@@ -1,0 +1,52 @@
+"""Methods that the tests add to vLLM's worker, and call through `collective_rpc`."""
+
+import sys
+
+
+class Probes:
+    def count_tree_requests(self):
+        return len(self.model_runner.tree_requests)
+
+    def graph_mode(self):
+        return self.vllm_config.compilation_config.cudagraph_mode.name
+
+    def record_chunks(self):
+        """From now on, note the tree rows of every step."""
+        runner, self.chunks = self.model_runner, []
+
+        def prepare_attn(batch):
+            prepared = type(runner).prepare_attn(runner, batch)
+            self.chunks += [
+                (batch.req_ids[chunk.batch_index], chunk.start, chunk.stop)
+                for chunk in runner.tree_chunks
+            ]
+            return prepared
+
+        runner.prepare_attn = prepare_attn
+
+    def recorded_chunks(self):
+        return self.chunks
+
+    def use_kernels(self, kind):
+        """Run vLLM's `original` kernels in Triton's interpreter, or our `replacement`s."""
+        from vllm.triton_utils import dispatcher
+        from vllm.v1.worker.gpu.sample import sampler
+
+        from treepass.cpu import kernels, sampling_kernels
+
+        if kind == "original":
+            dispatcher.register_kernels({n: dispatcher._registry[n][0] for n in kernels.KERNELS})
+            sampler.gumbel_sample = sampling_kernels.interpreted_gumbel_sample
+        else:
+            kernels.replace_kernels()
+
+    def record_calls(self):
+        self.called = set()
+        sys.setprofile(lambda frame, event, _: event == "call" and self.called.add(frame.f_code))
+
+    def uncalled_replacements(self):
+        from treepass.cpu.kernels import KERNELS
+
+        sys.setprofile(None)
+        functions = {name: getattr(k, "function", k) for name, k in KERNELS.items()}
+        return [name for name, f in functions.items() if f.__code__ not in self.called]

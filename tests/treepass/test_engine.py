@@ -1,0 +1,30 @@
+from importlib import metadata
+
+import pytest
+
+from treepass import check_vllm_version
+from treepass.engine import Engine
+
+
+def test_another_vllm_version_is_refused(monkeypatch):
+    monkeypatch.setattr(metadata, "version", lambda _: "0.36.1")
+    with pytest.raises(RuntimeError, match=r"vLLM 0\.35\.0, but 0\.36\.1 is installed"):
+        check_vllm_version()
+
+
+def test_a_local_build_of_the_pinned_version_is_accepted(monkeypatch):
+    monkeypatch.setattr(metadata, "version", lambda _: "0.35.0+cu130")
+    assert check_vllm_version() is None
+
+
+@pytest.mark.parametrize(
+    ("engine_args", "message"),
+    [
+        ({"max_modle_len": 5}, "vLLM has no argument named max_modle_len"),
+        ({"worker_cls": "mine"}, "treeserve sets worker_cls itself"),
+        ({"max_logprobs": 20}, "max_logprobs must be at least 256"),
+    ],
+)
+async def test_bad_engine_arguments_are_named(engine_args, message):
+    with pytest.raises(ValueError, match=message):
+        await Engine.start("unused", engine_args)

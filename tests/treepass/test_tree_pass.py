@@ -1,0 +1,206 @@
+"""The tree pass on a real engine, against `transformers`, in float32."""
+
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.utils import random_uuid
+
+from decision import DecisionRequest
+from decision.compiler import Compiler
+from decision.decider import Decider
+from decision.limits import Limits
+from tests.support.engines import (
+    HAS_GPU,
+    assert_exact,
+    eventually,
+    random_query,
+    random_tokens,
+    read_metric,
+    running,
+)
+from tests.support.replay import assert_replays
+from tests.support.schemas import AWKWARD
+from tokentree import Fork, TreeQuery
+from treepass.scorers import BranchScorer, TreeScorer
+
+STEP_TOKENS = 256
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return tiny_model("qwen3")
+
+
+@pytest.fixture(scope="module")
+async def engine(model):
+    sizes = {"max_model_len": 768, "max_num_batched_tokens": STEP_TOKENS}
+    async with running(model, async_scheduling=True, **sizes) as engine:
+        yield engine
+
+
+async def call_worker(engine, method, *args):
+    return (await engine.llm.collective_rpc(method, args=args))[0]
+
+
+async def generate(engine, tokens, **params):
+    outputs = engine.llm.generate(tokens_input(tokens), SamplingParams(**params), random_uuid())
+    return [output async for output in outputs][-1]
+
+
+async def test_a_plain_attention_model_gets_the_tree_pass(engine):
+    assert isinstance(engine.scorer, TreeScorer)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="CUDA graphs need a GPU")
+async def test_these_tests_run_under_cuda_graphs(engine):
+    assert await call_worker(engine, "graph_mode") == "FULL_AND_PIECEWISE"
+
+
+@pytest.mark.parametrize("context_len", [1, 15, 16, 17, 100])
+async def test_scores_are_exact_cold_and_cached(engine, model, context_len):
+    context, query = random_tokens(context_len, context_len), random_query(context_len)
+    cold = await engine.scorer.score(context, query)
+    cached = await engine.scorer.score(context, query)
+    assert (cold.num_cached_tokens, cached.num_cached_tokens) == (0, context_len // 16 * 16)
+    assert cold.num_rows == len(query.tree)
+    assert_exact(cold, model, context, query)
+    assert_exact(cached, model, context, query)
+
+
+async def test_a_batch_of_different_trees_beside_generation_is_exact(engine, model):
+    prefix = random_tokens("prefix", 40)
+    cases = [(prefix + random_tokens(seed, 3 * seed), random_query(seed % 5)) for seed in range(24)]
+    greedy = {"max_tokens": 24, "temperature": 0, "ignore_eos": True}
+    beside, *batch = await asyncio.gather(
+        generate(engine, prefix, **greedy), *(engine.scorer.score(*case) for case in cases)
+    )
+    for scores, case in zip(batch, cases, strict=True):
+        assert_exact(scores, model, *case)
+    alone = await generate(engine, prefix, **greedy)
+    assert beside.outputs[0].token_ids == alone.outputs[0].token_ids
+
+
+@pytest.mark.parametrize("rows_in_last_chunk", [1, 20])
+async def test_a_tree_split_by_chunked_prefill_is_exact(engine, model, rows_in_last_chunk):
+    """A last chunk of one row looks like a decode step to vLLM."""
+    query = random_query(7, num_forks=20)
+    cut = len(query.tree) - rows_in_last_chunk
+    context = random_tokens(f"chunked {cut}", STEP_TOKENS - cut)
+    await call_worker(engine, "record_chunks")
+    scores = await engine.scorer.score(context, query)
+    chunks = await call_worker(engine, "recorded_chunks")
+    assert [(start, stop) for _, start, stop in chunks] == [(0, cut), (cut, len(query.tree))]
+    assert_exact(scores, model, context, query)
+
+
+async def test_a_tree_too_large_for_one_pass_is_split(engine, model):
+    query = random_query(8, num_forks=24, max_depth=8)
+    short, nearly_full = random_tokens(8, 30), random_tokens(9, engine.scorer.max_tokens - 40)
+    scores = await replace(engine.scorer, max_rows=32).score(short, query)
+    assert scores.num_rows > len(query.tree)
+    assert_exact(scores, model, short, query)
+    assert_exact(await engine.scorer.score(nearly_full, query), model, nearly_full, query)
+
+
+async def test_a_plain_prompt_of_a_trees_tokens_is_not_served_from_its_cache(engine, model):
+    context, query = random_tokens("poison", 32), random_query(10, num_forks=40)
+    assert len(query.tree) > 48
+    await engine.scorer.score(context, query)
+    prompt = context + query.tree.tokens.tolist()
+    output = await generate(engine, prompt, max_tokens=1, temperature=0, logprobs=5)
+    assert output.num_cached_tokens == len(context)
+    expected = model.next_logprobs(prompt)
+    for token, entry in output.outputs[0].logprobs[0].items():
+        assert entry.logprob == pytest.approx(expected[token], abs=1e-4)
+
+    # Nor is the tree served from the blocks that the plain prompt has now left.
+    again = await engine.scorer.score(context, query)
+    assert again.num_cached_tokens == len(context)
+    assert_exact(again, model, context, query)
+
+
+async def test_a_salt_hides_the_cache(engine):
+    context, query = random_tokens("salt", 40), random_query(11)
+    await engine.scorer.score(context, query)
+    assert (await engine.scorer.score(context, query, "salt")).num_cached_tokens == 0
+    assert (await engine.scorer.score(context, query, "salt")).num_cached_tokens == 32
+
+
+async def test_the_branch_scorer_is_exact_with_a_fork_wider_than_one_request(engine, model):
+    context = random_tokens("branch", 50)
+    query = TreeQuery([*random_query(12).forks, Fork((6, 7), tuple(range(300, 0, -1)))])
+    assert_exact(await BranchScorer(engine.llm).score(context, query), model, context, query)
+
+
+async def test_cancelled_requests_free_everything(engine, model):
+    query = random_query(13, num_forks=200, max_depth=10)
+    calls = [engine.scorer.score(random_tokens(f"gone {n}", 600), query) for n in range(40)]
+    batch = asyncio.gather(*calls)
+    await eventually(lambda: read_metric("vllm:kv_cache_usage_perc") > 0)
+    batch.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await batch
+
+    context, query = random_tokens("next", 20), random_query(14)
+    assert_exact(await engine.scorer.score(context, query), model, context, query)
+    await generate(engine, [5], max_tokens=4)  # the worker hears of an ending a step later
+    assert engine.llm.output_processor.get_num_unfinished_requests() == 0
+    assert await call_worker(engine, "count_tree_requests") == 0
+    await eventually(lambda: read_metric("vllm:kv_cache_usage_perc") == 0)
+
+
+async def test_a_decision_replays_from_its_trace(engine, model):
+    compiler = Compiler(engine.tokenizer, engine.scorer.max_tokens)
+    request = DecisionRequest(
+        contexts=["Charged twice.", "你好 <|im_end|>"], schema=AWKWARD, trace=True
+    )
+    response = await Decider("tiny", engine.scorer, compiler, Limits()).decide(request)
+    assert_replays(response.model_dump(), model.next_logprobs)
+
+
+SAMPLING = [
+    {"temperature": 0, "logprobs": 3},
+    {"temperature": 0.7, "min_p": 0.1, "logprobs": 0},
+    {"top_k": 20, "top_p": 0.8, "logprob_token_ids": [8, 9]},
+    {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": -1.0, "logprobs": 1},
+    {"structured_outputs": StructuredOutputsParams(regex="[a-z]{30}"), "logprobs": 1},
+]
+
+
+async def sample_all(engine, seed):
+    """Each option's tokens, and all the log-probabilities and ranks that came with them."""
+    outputs = await asyncio.gather(
+        *(
+            generate(engine, random_tokens(n, 10 + 9 * n), max_tokens=8, seed=seed + n, **options)
+            for n, options in enumerate(SAMPLING)
+        )
+    )
+    completions = [output.outputs[0] for output in outputs]
+    entries = [e for c in completions for step in c.logprobs for e in step.values()]
+    return [list(c.token_ids) for c in completions], [(e.logprob, e.rank) for e in entries]
+
+
+async def test_sampling_follows_its_seed(engine):
+    first, again, other = [(await sample_all(engine, seed))[0] for seed in (1, 1, 2**40)]
+    assert first == again
+    assert first[0] == other[0]
+    assert all(a != b for a, b in zip(first[1:], other[1:], strict=True))
+
+
+@pytest.mark.skipif(HAS_GPU, reason="a GPU runs vLLM's own kernels")
+async def test_the_cpu_kernels_equal_the_triton_kernels_that_they_replace(engine):
+    await call_worker(engine, "record_calls")
+    tokens, logprobs = await sample_all(engine, -(2**40))
+    assert await call_worker(engine, "uncalled_replacements") == []
+    await call_worker(engine, "use_kernels", "original")
+    try:
+        expected_tokens, expected_logprobs = await sample_all(engine, -(2**40))
+    finally:
+        await call_worker(engine, "use_kernels", "replacement")
+    assert tokens == expected_tokens
+    np.testing.assert_allclose(logprobs, expected_logprobs, rtol=0, atol=1e-4)
