@@ -15,34 +15,30 @@ from decision import DecisionRequest
 from decision.compiler import Compiler
 from decision.decider import Decider
 from decision.limits import Limits
-from decision.wording import Wording
+from decision.wording import WORDINGS
 from treepass.engine import Engine
 
-_JSON = Wording(
+_RELEASED = WORDINGS[1]
+_JSON = replace(
+    _RELEASED,
     catalogue="{instructions}Read the text and answer with a JSON object. Its fields and"
     " their allowed values:\n{fields}",
     field='"{name}"{description}: {values}',
-    separator=", ",
-    question="{context}",
-    answer='{{"{name}": {value}{end}',
+    question=_RELEASED.question + " Answer in JSON.",
+    answer='{{"{name}": {value}}}',
 )
-_ASKED = 'Text: "{context}"\n\nWhich allowed values match this text best?'
-_PLAIN = replace(
-    _JSON,
-    catalogue="{instructions}Classify the user's text. For each field, choose the allowed value"
-    " that matches the text best.\n\n{fields}",
-    field="Field {name}{description}. Allowed values: {values}",
-    question=_ASKED,
-)
+_SHORT = replace(_RELEASED, answer="The {name} is {value}{end}")
 CANDIDATES = {
-    "json": _JSON,
-    "json-asked": replace(_JSON, question=_ASKED + " Answer in JSON."),
-    "json-asked-lines": replace(_JSON, question=_ASKED + " Answer in JSON.", separator=",\n"),
-    "label": replace(_PLAIN, answer="{name}: {value}\n"),
-    "sentence": replace(_PLAIN, answer="The {name} that matches this text best is {value}."),
-    "sentence-short": replace(
-        _PLAIN, question='Text: "{context}"', answer="The {name} is {value}."
+    "1": _RELEASED,
+    "long-answer": replace(
+        _RELEASED, answer="The {name} that matches this text best is {value}{end}"
     ),
+    "short-answer": _SHORT,
+    "short-answer-no-question": replace(_SHORT, question='Text: "{context}"'),
+    "label": replace(_RELEASED, answer="{name}: {value}\n"),
+    "json": _JSON,
+    "json-no-question": replace(_JSON, question="{context}"),
+    "json-value-a-line": replace(_JSON, separator=",\n"),
 }
 
 

@@ -42,9 +42,9 @@ class Compiler:
         if request.prompt_version is None:
             return max(self._wordings)
         if request.prompt_version not in self._wordings:
-            known = ", ".join(map(str, self._wordings))
+            asked, known = quote(request.prompt_version), ", ".join(map(str, self._wordings))
             raise InvalidRequestError(
-                f"prompt_version: {quote(request.prompt_version)} is unknown; this server has {known}"
+                f"prompt_version: {asked} is unknown; this server has {known}"
             )
         return request.prompt_version
 

@@ -36,8 +36,9 @@ class Encoder:
         backend.add_tokens([_copy_as(t, self._aliases[t.content]) for t in controls.values()])
         backend.encode_special_tokens = True  # that is, as plain text
         self._rewrites: dict[int, list[int]] = {}
+        ids = backend.get_vocab()
         for id_, token in controls.items():
-            self._rewrites[backend.token_to_id(self._aliases[token.content])] = [id_]
+            self._rewrites[ids[self._aliases[token.content]]] = [id_]
             # A SentencePiece vocabulary can also reach `</s>` as an ordinary piece.
             if id_ != tokenizer.unk_token_id:
                 pieces = (piece for char in token.content for piece in backend.model.tokenize(char))

@@ -28,7 +28,7 @@ class Plan:
         is_tree = {field.name: _is_tree(field, request) for field in fields}
         catalogue = wording.write_catalogue(fields, request.instructions)
         _check_catalogue(catalogue, encoder, max_tokens)
-        answers = [wording.write_answers(field, is_only_field=len(fields) == 1) for field in fields]
+        answers = [wording.write_answers(field) for field in fields]
         self.prompt = Prompt(encoder, frame, catalogue, [a for texts in answers for a in texts])
 
         paths = iter(self.prompt.paths)

@@ -1,4 +1,4 @@
-"""What the model is told. A released wording never changes: scores are only comparable within one."""
+"""What the model is told. A released wording never changes: scores compare only within one."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -37,9 +37,12 @@ class Wording:
             fields="\n".join(lines), instructions=f"{instructions}\n\n" if instructions else ""
         )
 
-    def write_answers(self, field: Field, *, is_only_field: bool) -> list[str]:
+    def write_answers(self, field: Field) -> list[str]:
         """One text for each value. None is a prefix of another."""
-        name, end = _escape(field.name), "}" if is_only_field else ","
+        texts = set(field.texts)
+        # A full stop would make the answer 1 a prefix of the answer 1.5.
+        end = "," if any(text.rpartition(".")[0] in texts for text in texts) else "."
+        name = _escape(field.name)
         return [self.answer.format(name=name, value=text, end=end) for text in field.texts]
 
     def _describe_values(self, field: Field) -> str:
@@ -54,11 +57,11 @@ def _escape(name: str) -> str:
 
 WORDINGS: Mapping[int, Wording] = {
     1: Wording(
-        catalogue="{instructions}Read the text and answer with a JSON object. Its fields and"
-        " their allowed values:\n{fields}",
-        field='"{name}"{description}: {values}',
+        catalogue="{instructions}Classify the user's text. For each field, choose the allowed"
+        " value that matches the text best.\n\n{fields}",
+        field="Field {name}{description}. Allowed values: {values}",
         separator=", ",
-        question="{context}",
-        answer='{{"{name}": {value}{end}',
+        question='Text: "{context}"\n\nWhich allowed values match this text best?',
+        answer="The best match for {name} is {value}{end}",
     ),
 }

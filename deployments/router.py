@@ -49,7 +49,7 @@ class Router:
         """Raises `UnavailableError` unless the model can answer. Sends it no request."""
         status = await asyncio.to_thread(serve.status)
         target = status.applications[self._app_name].deployments[TARGET_NAME]
-        if not target.replica_states.get("RUNNING") and target.status != "HEALTHY":
+        if "RUNNING" not in target.replica_states and target.status != "HEALTHY":
             raise UnavailableError("the model is not running yet")
 
     def list_models(self) -> list[ModelCard]:

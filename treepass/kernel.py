@@ -91,7 +91,7 @@ def attend_tree_rows(
     )
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _tree_attention(
     query: tl.tensor,
     kv_cache: tl.tensor,

@@ -25,7 +25,8 @@ def tree_params(query: TreeQuery) -> SamplingParams:
     """Parameters for a prompt made of a context and then `query.tree.tokens`."""
     tree = query.tree
     read_rows = np.repeat(query.fork_rows, query.fork_widths)
-    parts = [[len(tree)], tree.tokens, tree.depths, tree.subtree_ends, read_rows, query.choices]
+    size = np.array([len(tree)])
+    parts = [size, tree.tokens, tree.depths, tree.subtree_ends, read_rows, query.choices]
     return SamplingParams(
         max_tokens=1,
         temperature=0,

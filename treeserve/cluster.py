@@ -24,7 +24,7 @@ def start_local_ray(**options: Any) -> Path:
     home = Path(_HOME.name)
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     with patch.object(services, "start_api_server", start_with_own_home):
-        context = ray.init(address="local", include_dashboard=False, **options)
+        context: Any = ray.init(address="local", include_dashboard=False, **options)
     return Path(context["session_dir"], "logs")
 
 

@@ -1,4 +1,5 @@
 import os
+import secrets
 
 _LOCAL = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -10,6 +11,9 @@ _LOCAL = {
     "GLOO_SOCKET_IFNAME": "lo",
     # Under `uv run`, Ray would otherwise build the environment again for its workers.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # On a busy machine, Ray's lowered priority and 5 s limit would stop Serve from starting.
+    "RAY_worker_niceness": "0",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
 }
 
 
@@ -17,3 +21,6 @@ def keep_local() -> None:
     """Keep Ray and vLLM on this host, without telemetry. Call it before importing either."""
     for name, value in _LOCAL.items():
         os.environ.setdefault(name, value)
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        # Ray would otherwise write one into the user's home.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

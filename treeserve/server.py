@@ -40,6 +40,7 @@ def run_server(config: ServeDeploySchema, on_ready: Callable[[str], None]) -> No
             grpc_options=config.grpc_options.model_dump(),
         )
         client = _get_global_client()
+        assert client is not None
         client.deploy_apps(config)
         _wait_until_running(len(config.applications), logs)
         client.wait_for_proxies_serving()

@@ -62,7 +62,7 @@ def test_scored_tokens_are_those_of_the_joint_text(name, pieces):
     texts = [
         frame.opening + catalogue + frame.lead + context + frame.closing + answer
         for field in plan.fields
-        for answer in WORDING.write_answers(field, is_only_field=False)
+        for answer in WORDING.write_answers(field)
     ]
     assert scored_tokens(plan, context) == tokenizer(texts, add_special_tokens=False).input_ids
 

@@ -40,6 +40,7 @@ FAMILIES = {
         "layer_types": ["conv", "full_attention"],
         "head_dim": 16,
         "conv_dim": 64,
+        "block_auto_adjust_ff_dim": False,
         "block_dim": 64,
     },
 }

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample as interpreted_gumbel_sample
@@ -19,7 +18,7 @@ def _bits(words: Tensor, count: int) -> Tensor:
     return torch.from_numpy(bits.view(np.bool_))
 
 
-def _rotate(words: NDArray[np.uint32], shift: int) -> NDArray[np.uint32]:
+def _rotate(words: np.ndarray, shift: int) -> np.ndarray:
     return (words << shift) | (words >> (32 - shift))
 
 

@@ -40,7 +40,7 @@ class CpuTreeWorker(CPUWorker, TreeWorker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
-        self.model_runner = CpuTreeRunner(self.vllm_config, self.device)
+        self.model_runner = CpuTreeRunner(self.vllm_config, self.device)  # type: ignore[assignment]
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         num_threads = torch.get_num_threads()

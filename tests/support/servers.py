@@ -1,0 +1,54 @@
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from tests.support.schemas import ROOT
+
+SCRIPTS = Path(sys.executable).parent
+SMALL_ENGINE = {"dtype": "float32", "kv_cache_memory_bytes": 64 * 2**20, "max_num_seqs": 32}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def write_config(folder, **target):
+    """The local config, on a free port and with other keys for its target."""
+    config = yaml.safe_load((ROOT / "configs/local.yaml").read_text())
+    port = config["http_options"]["port"] = free_port()
+    config["applications"][0]["args"]["target"] |= {"engine_args": SMALL_ENGINE} | target
+    path = folder / "config.yaml"
+    path.write_text(yaml.safe_dump(config))
+    return path, f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def started(command, folder, ready_line, env=None):
+    """Runs one of the installed scripts in `folder`, and interrupts it afterwards."""
+    log = folder / "output.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [SCRIPTS / command[0], *command[1:]], cwd=folder, stdout=output, stderr=output, env=env
+        )
+    try:
+        wait_for(lambda: ready_line in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield process
+    finally:
+        process.send_signal(signal.SIGINT)
+        process.wait(120)
+
+
+def wait_for(condition, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+    return result

@@ -1,0 +1,77 @@
+"""The two commands that serve, as processes outside the checkout."""
+
+import os
+import socket
+import subprocess
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.servers import SCRIPTS, started, wait_for, write_config
+
+REQUEST = {"contexts": ["Charged twice."], "schema": {"urgent": {"type": "boolean"}}}
+
+
+def fail_to_serve(*arguments):
+    """The line that says why."""
+    process = subprocess.run(
+        [SCRIPTS / "treeserve", "serve", *arguments], capture_output=True, text=True
+    )
+    assert process.returncode == 1
+    [line] = [line for line in process.stderr.splitlines() if line.startswith("treeserve cannot")]
+    return line
+
+
+def test_treeserve_serve_answers_on_loopback_and_leaves_nothing_behind(tiny_model, tmp_path):
+    config, url = write_config(tmp_path, model="replaced")
+    command = ["treeserve", "serve", config, "--model", tiny_model("qwen3").path]
+    with started(command, tmp_path, f"treeserve is ready at {url}") as process:
+        assert httpx.post(f"{url}/v1/decision", json=REQUEST).json()["results"][0]["decision"]
+        children = psutil.Process(process.pid).children(recursive=True)
+        sockets = [s for child in children for s in child.net_connections()]
+        addresses = {address.ip for s in sockets for address in (s.laddr, s.raddr) if address}
+        assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert process.returncode == 0
+    wait_for(lambda: not any(map(is_alive, children)), seconds=60)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_rays_own_serve_run_takes_the_same_config(tiny_model, tmp_path):
+    config, url = write_config(tmp_path, model=tiny_model("qwen3").path)
+    # With this file at home, Ray asks no cloud's metadata service where it runs.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    env = os.environ | {"HOME": str(tmp_path), "VLLM_CACHE_ROOT": str(Path.home() / ".cache/vllm")}
+    with started(["serve", "run", config], tmp_path, "Submitted deploy config", env):
+        wait_for(lambda: httpx.get(f"{url}/health", timeout=60).is_success)
+        assert httpx.post(f"{url}/v1/decision", json=REQUEST).json()["results"][0]["decision"]
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        ({"modle": "x"}, "target.modle: unknown key"),
+        ({"num_gpus": 64}, "the target needs 64 GPU"),
+        (
+            {"engine_args": {"kv_cache_memory_bytes": 4096, "max_model_len": 2048}},
+            "No available memory for the cache",
+        ),
+    ],
+    ids=["config", "resources", "engine"],
+)
+def test_a_failure_to_start_exits_with_its_cause(tiny_model, tmp_path, target, cause):
+    config, _ = write_config(tmp_path, model=tiny_model("qwen3").path, **target)
+    assert cause in fail_to_serve(config)
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        assert f"cannot listen on 127.0.0.1:{port}" in fail_to_serve("--port", str(port))

@@ -1,0 +1,36 @@
+import pytest
+
+from deployments.config import ConfigError
+from tests.support.schemas import ROOT
+from treeserve.server_config import load_config
+
+LOCAL = (ROOT / "configs/local.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "Input should be a valid dictionary"),
+        ("a: [", "expected the node content"),
+        ("applications: []", "applications: there are none"),
+        (LOCAL.replace("http_options", "http_optoins"), "http_optoins: unknown key"),
+        (LOCAL.replace("port", "prot", 1), "http_options.prot: unknown key"),
+        (LOCAL.replace("args", "arguments"), r"applications\[\].arguments: unknown key"),
+        (LOCAL.replace("model:", "modle:"), "target.model: Field required; target.modle: unknown"),
+    ],
+    ids=range(7),
+)
+def test_a_mistake_is_named_with_its_file(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=f"bad.yaml: .*{message}"):
+        load_config(tmp_path / "bad.yaml")
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(ConfigError, match=r"absent\.yaml: No such file"):
+        load_config(tmp_path / "absent.yaml")
+
+
+def test_the_host_is_loopback_unless_the_config_names_one(tmp_path):
+    (tmp_path / "config.yaml").write_text(LOCAL.replace("host: 127.0.0.1", ""))
+    assert load_config(tmp_path / "config.yaml").http_options.host == "127.0.0.1"
