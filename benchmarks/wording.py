@@ -14,7 +14,7 @@ from benchmarks.banking77 import Message, intent_schema, load_messages
 from decision import DecisionRequest
 from decision.compiler import Compiler
 from decision.decider import Decider
-from decision.limits import Limits
+from decision.dialect import Dialect
 from decision.wording import WORDINGS
 from treepass.engine import Engine
 
@@ -61,8 +61,10 @@ async def run(model: str, dtype: str, data: Path, rows: slice, names: list[str])
     engine = await Engine.start(model, {"dtype": dtype})
     try:
         for name in names:
-            compiler = Compiler(engine.tokenizer, engine.scorer.max_tokens, {0: CANDIDATES[name]})
-            decider = Decider(model, engine.scorer, compiler, Limits())
+            compiler = Compiler(
+                Dialect.of(engine.tokenizer, engine.scorer.max_tokens), {0: CANDIDATES[name]}
+            )
+            decider = Decider(model, engine.scorer, compiler)
             figures = await measure(decider, intent_schema(messages), messages[rows])
             print(
                 json.dumps({"wording": name} | {k: round(v, 3) for k, v in figures.items()}),

@@ -2,19 +2,15 @@ import hashlib
 import json
 from collections.abc import Mapping
 from threading import Condition
-from typing import TYPE_CHECKING
 
 from cachetools import LRUCache, cached
 
+from decision.dialect import Dialect
 from decision.encoder import Encoder
 from decision.errors import InvalidRequestError, quote
-from decision.frame import find_frame
 from decision.plan import Plan
 from decision.request import DecisionRequest
 from decision.wording import WORDINGS, Wording
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 # The cache is bounded in tokens, as plans differ in size ten thousandfold.
 _MAX_CACHED_TOKENS = 4_000_000
@@ -26,15 +22,13 @@ class Compiler:
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
-        max_tokens: int,
+        dialect: Dialect,
         wordings: Mapping[int, Wording] = WORDINGS,
         max_cached_tokens: int = _MAX_CACHED_TOKENS,
     ) -> None:
-        self._encoder = Encoder(tokenizer)
-        self._max_tokens = max_tokens
+        self._encoder = Encoder(dialect)
+        self._dialect = dialect
         self._wordings = wordings
-        self._frames = {v: find_frame(tokenizer, w.question) for v, w in wordings.items()}
         plans = LRUCache[bytes, Plan](max_cached_tokens, lambda p: p.size + _PLAN_OVERHEAD_TOKENS)
         self.compile = cached(plans, self._fingerprint, condition=Condition())(self._compile)
 
@@ -54,6 +48,6 @@ class Compiler:
         return hashlib.sha256(json.dumps(inputs, default=repr).encode()).digest()
 
     def _compile(self, request: DecisionRequest) -> Plan:
-        version = self.resolve_version(request)
-        frame, wording = self._frames[version], self._wordings[version]
-        return Plan(request, self._encoder, frame, wording, self._max_tokens)
+        wording = self._wordings[self.resolve_version(request)]
+        frame = self._dialect.frame.ask(wording.question)
+        return Plan(request, self._encoder, frame, wording, self._dialect.max_tokens)

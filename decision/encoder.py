@@ -1,12 +1,10 @@
 import re
 import secrets
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken, Tokenizer
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from decision.dialect import Dialect
 
 
 class Encoder:
@@ -16,15 +14,13 @@ class Encoder:
     token answers only to a secret alias, which `trust` writes into the template's own text.
     """
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ValueError(f"{type(tokenizer).__name__} is not a `tokenizers` tokenizer")
-        self._backend = backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    def __init__(self, dialect: Dialect) -> None:
+        self._backend = backend = Tokenizer.from_str(dialect.tokenizer_json)
         backend.no_truncation()
         backend.no_padding()
         self.max_token_bytes: int = max(len(token.encode()) for token in backend.get_vocab())
 
-        template = str(tokenizer.chat_template or "")
+        template = dialect.chat_template
         added = backend.get_added_tokens_decoder()
         controls = {id_: token for id_, token in added.items() if _is_control(token, template)}
         secret = secrets.token_hex(8)
@@ -40,7 +36,7 @@ class Encoder:
         for id_, token in controls.items():
             self._rewrites[ids[self._aliases[token.content]]] = [id_]
             # A SentencePiece vocabulary can also reach `</s>` as an ordinary piece.
-            if id_ != tokenizer.unk_token_id:
+            if id_ != dialect.unknown_token_id:
                 pieces = (piece for char in token.content for piece in backend.model.tokenize(char))
                 self._rewrites[id_] = [piece.id for piece in pieces]
 

@@ -18,6 +18,7 @@ class DecisionError(Exception):
 
     code: ClassVar[int] = 500
     type: ClassVar[str] = "server_error"
+    headers: ClassVar[dict[str, str]] = {}
 
     def to_response(self) -> ErrorResponse:
         return ErrorResponse(error=ErrorDetail(code=self.code, type=self.type, message=str(self)))
@@ -30,6 +31,18 @@ class InvalidRequestError(DecisionError):
 
 class BodyTooLargeError(InvalidRequestError):
     code = 413
+
+
+class UnauthorizedError(DecisionError):
+    code = 401
+    type = "authentication_error"
+    headers: ClassVar = {"WWW-Authenticate": "Bearer"}
+
+
+class OverloadedError(DecisionError):
+    code = 429
+    type = "rate_limit_error"
+    headers: ClassVar = {"Retry-After": "1"}
 
 
 class UnavailableError(DecisionError):

@@ -23,24 +23,29 @@ class Frame(NamedTuple):
     lead: str
     closing: str
 
+    def ask(self, question: str) -> "Frame":
+        """With the user's message being `question`, a format string of `context`."""
+        before, after = question.format(context=_CONTEXT).split(_CONTEXT)
+        lead, closing = self.lead + before, after + self.closing
+        # A word on each side keeps the context from changing the catalogue's or answer's tokens.
+        return Frame(
+            self.opening,
+            lead if lead.strip() else "\n\nThe text:\n",
+            closing if closing.strip() else "\n\nThe answer:\n",
+        )
 
-def find_frame(tokenizer: "PreTrainedTokenizerBase", question: str) -> Frame:
-    user = question.format(context=_CONTEXT)
-    joined = f"{_CATALOGUE}\n\n{user}"
+
+def find_frame(tokenizer: "PreTrainedTokenizerBase") -> Frame:
+    joined = f"{_CATALOGUE}\n\n{_CONTEXT}"
     if tokenizer.chat_template:
-        text = _render(tokenizer, system=_CATALOGUE, user=user) or _render(tokenizer, user=joined)
+        text = _render(tokenizer, system=_CATALOGUE, user=_CONTEXT)
+        text = text or _render(tokenizer, user=joined)
         if text is None:
             raise ValueError("the model's chat template does not render a user's message")
     else:
         has_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        text = f"{tokenizer.bos_token if has_bos else ''}{joined}"
-    opening, lead, closing = re.split(f"{_CATALOGUE}|{_CONTEXT}", text)
-    # A word on each side keeps the context from changing how catalogue and answer are tokenised.
-    return Frame(
-        opening,
-        lead if lead.strip() else "\n\nThe text:\n",
-        closing if closing.strip() else "\n\nThe answer:\n",
-    )
+        text = f"{tokenizer.bos_token if has_bos else ''}{joined}\n"
+    return Frame(*re.split(f"{_CATALOGUE}|{_CONTEXT}", text))
 
 
 def _render(tokenizer: "PreTrainedTokenizerBase", **turns: str) -> str | None:

@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -75,10 +76,14 @@ class DecisionRequest(BaseModel):
             raise InvalidRequestError(f"nested more than {MAX_NESTING} levels deep") from None
         except ValueError as error:
             raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-        if not isinstance(data, dict):
-            raise InvalidRequestError("the body must be a JSON object with contexts and schema")
+        return cls.from_data(data)
+
+    @classmethod
+    def from_data(cls, data: object) -> Self:
+        if not isinstance(data, Mapping):
+            raise InvalidRequestError("the request must be a JSON object with contexts and schema")
         try:
-            return cls.model_validate(data, by_name=False)
+            return cls.model_validate(dict(data), by_name=False)
         except ValidationError as error:
             raise InvalidRequestError(explain(error)) from None
 

@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+from collections.abc import Mapping
 from importlib import metadata
 from typing import Any, Literal, Protocol
 
@@ -41,7 +42,7 @@ def build_api(service: Service) -> FastAPI:
     @api.post(
         "/v1/decision",
         response_model=DecisionResponse,
-        responses=_errors(400, 413, 500, 503, 504),
+        responses=_errors(400, 401, 413, 429, 500, 503, 504),
         openapi_extra={"requestBody": _describe_body(DecisionRequest)},
     )
     async def decide(request: Request) -> Response:
@@ -59,16 +60,14 @@ def build_api(service: Service) -> FastAPI:
 
     @api.exception_handler(DecisionError)
     async def send_decision_error(_: Request, error: DecisionError) -> Response:
-        return _send(error.to_response(), error.code)
+        return send_error(error)
 
     @api.exception_handler(HTTPException)
     async def send_routing_error(_: Request, error: HTTPException) -> Response:
         detail = ErrorDetail(
             code=error.status_code, type=InvalidRequestError.type, message=error.detail
         )
-        response = _send(ErrorResponse(error=detail), error.status_code)
-        response.headers.update(error.headers or {})
-        return response
+        return _send(ErrorResponse(error=detail), error.status_code, error.headers)
 
     return api
 
@@ -85,8 +84,14 @@ async def _read_body(request: Request) -> bytearray:
     return body
 
 
-def _send(model: BaseModel, status: int = 200) -> Response:
-    return Response(model.model_dump_json(), status, media_type="application/json")
+def send_error(error: DecisionError) -> Response:
+    return _send(error.to_response(), error.code, error.headers)
+
+
+def _send(
+    model: BaseModel, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(model.model_dump_json(), status, headers, media_type="application/json")
 
 
 def _describe_body(model: type[BaseModel]) -> dict[str, Any]:

@@ -1,7 +1,20 @@
+"""The `args` of the application in a Serve config. Sizes in tokens are for one replica."""
+
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from decision.errors import explain
 from decision.limits import MAX_TIMEOUT_MS, Limits
@@ -15,30 +28,105 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
-class TargetConfig(_Section):
+class Autoscaling(_Section):
+    """Keys named `target_x` are a replica's wanted load. The others are Serve's own."""
+
+    min_replicas: NonNegativeInt = 1
+    max_replicas: PositiveInt
+    upscale_delay_s: NonNegativeFloat = 10
+    downscale_delay_s: NonNegativeFloat = 300
+    downscale_to_zero_delay_s: NonNegativeFloat | None = None
+    look_back_period_s: PositiveFloat = 30
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError("min_replicas is above max_replicas")
+        return self
+
+
+class TargetAutoscaling(Autoscaling):
+    target_queued_tokens: PositiveInt = 100_000
+    target_running_sequences: PositiveInt = 128
+    target_cache_use: float = Field(0.8, gt=0, le=1)
+
+
+class RouterAutoscaling(Autoscaling):
+    min_replicas: PositiveInt = 1
+    target_cpu_use: PositiveFloat = 0.6
+
+
+class Replicated(_Section):
+    num_replicas: PositiveInt = 1
+    autoscaling: Autoscaling | None = None
+
+    @model_validator(mode="after")
+    def _check_one_count(self) -> Self:
+        if self.autoscaling and "num_replicas" in self.model_fields_set:
+            raise ValueError("give num_replicas or autoscaling, not both")
+        return self
+
+    @property
+    def min_replicas(self) -> int:
+        return self.autoscaling.min_replicas if self.autoscaling else self.num_replicas
+
+    @property
+    def max_replicas(self) -> int:
+        return self.autoscaling.max_replicas if self.autoscaling else self.num_replicas
+
+
+class TargetConfig(Replicated):
     model: str = Field(min_length=1)
     """A Hugging Face name, or a folder."""
     name: str | None = None
     """What responses call the model. `model`, if left out."""
     scorer: Literal["auto", "tree", "branch"] = "auto"
-    num_gpus: NonNegativeFloat | None = None
-    """For each replica. If left out: one where the cluster has any."""
+    autoscaling: TargetAutoscaling | None = None
+    num_gpus: float | None = Field(None, ge=0, le=1)
+    """For each rank. If left out: one where the cluster has any."""
     num_cpus: NonNegativeFloat | None = None
-    """For each replica. If left out: one beside a GPU, and otherwise a whole node's."""
+    """For each replica. If left out: one beside a GPU, and otherwise its share of the cluster's."""
+    budget_tokens: PositiveInt | None = None
+    """Decision work inside the engine at once. If left out, half of one engine step."""
     engine_args: dict[str, Any] = {}
     """Passed to vLLM's `AsyncEngineArgs`."""
+
+    @field_validator("engine_args")
+    @classmethod
+    def _check_sizes(cls, engine_args: dict[str, Any]) -> dict[str, Any]:
+        for key in ("tensor_parallel_size", "pipeline_parallel_size"):
+            if type(size := engine_args.get(key, 1)) is not int or size < 1:
+                raise ValueError(f"{key} must be a whole number above zero")
+        if engine_args.get("data_parallel_size", 1) != 1:
+            raise ValueError("use num_replicas in place of data_parallel_size")
+        return engine_args
 
     @property
     def served_name(self) -> str:
         return self.name or self.model
 
+    @property
+    def num_stages(self) -> int:
+        return int(self.engine_args.get("pipeline_parallel_size", 1))
+
+    @property
+    def num_ranks(self) -> int:
+        return int(self.engine_args.get("tensor_parallel_size", 1)) * self.num_stages
+
+
+class RouterConfig(Replicated):
+    autoscaling: RouterAutoscaling | None = None
+    num_cpus: NonNegativeFloat = 0
+    max_queued_tokens: PositiveInt = 16_000_000
+    """Work accepted and not yet answered. Past it, requests get 429."""
+
 
 class AppConfig(_Section):
-    """The `args` of the application in a Serve config."""
-
     target: TargetConfig
+    router: RouterConfig = RouterConfig()
     limits: Limits = Limits()
     timeout_ms: int = Field(600_000, gt=0, le=MAX_TIMEOUT_MS)
+    cors_origins: list[str] = []
 
     @classmethod
     def from_args(cls, args: Mapping[str, Any]) -> Self:

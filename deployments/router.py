@@ -1,56 +1,95 @@
 import asyncio
 import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
-from fastapi import FastAPI
-from ray import serve
-from ray.exceptions import RayActorError
-from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from decision import DecisionError, DecisionRequest, DecisionResponse
-from decision.errors import DeadlineError, UnavailableError
-from deployments.api import ModelCard, build_api
+from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
+from decision.errors import DeadlineError
+from decision.job import Job
+from decision.response import Result
+from deployments.admission import Ticket, TokenQueue
 from deployments.config import AppConfig
-from deployments.target import Target
+from deployments.messages import Parcel
+from deployments.metrics import RouterMetrics, count
+from deployments.placement import SHARDS_PER_BUDGET
+from deployments.pool import ModelChangedError, TargetPool
+from deployments.replica import prepare_process
+from tokentree import Scores, Shard
 
-TARGET_NAME = "Target"
+_CHARACTERS_PER_TOKEN = 4
 
 
 class Router:
-    """The application's front door. It holds no model, and imports neither PyTorch nor vLLM."""
+    """Turns requests into shards and scores into answers. It imports neither PyTorch nor vLLM."""
 
-    def __init__(self, config: AppConfig, target: DeploymentHandle[Target]) -> None:
+    def __init__(self, config: AppConfig, target: DeploymentHandle[Any]) -> None:
+        prepare_process()
         self._config, self._target = config, target
-        self._app_name = serve.get_replica_context().app_name
-        self._model = ModelCard(id=config.target.served_name, created=int(time.time()))
+        self._metrics = metrics = RouterMetrics()
+        self._pool = TargetPool(target, metrics.retries.inc)
+        self._queue = TokenQueue(config.router.max_queued_tokens, metrics.queued_tokens.set)
+        # A budget at work and one waiting, on each replica. The rest stay here, for whichever
+        # replica is free first.
+        self._max_shards_in_flight = 2 * SHARDS_PER_BUDGET * config.target.max_replicas
+        self._sampled_at = time.monotonic(), time.process_time()
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_api(self)
-
-    async def decide(self, request: DecisionRequest) -> DecisionResponse:
+    async def decide(self, request: DecisionRequest | Mapping[str, Any]) -> DecisionResponse:
         """Raises `DecisionError`."""
-        timeout_ms = request.timeout_ms or self._config.timeout_ms
-        call = self._target.decide.remote(request)
+        started = time.perf_counter()
         try:
-            async with asyncio.timeout(timeout_ms / 1000):
-                outcome: DecisionResponse | DecisionError = await call
-        except TimeoutError:
-            raise DeadlineError(f"no answer within {timeout_ms:,} ms (timeout_ms)") from None
-        except (RayActorError, DeploymentUnavailableError):
-            raise UnavailableError("the model's replica is not available; try again") from None
-        finally:
-            # Frees the engine after a deadline or a disconnect, and does nothing after an answer.
-            call.cancel()
-        if isinstance(outcome, DecisionError):
-            raise outcome
-        return outcome
+            if not isinstance(request, DecisionRequest):
+                request = DecisionRequest.from_data(request)
+            response = await self._decide_in_time(request)
+        except DecisionError as error:
+            self._metrics.requests.inc(tags={"code": str(error.code)})
+            raise
+        except asyncio.CancelledError:
+            self._metrics.requests.inc(tags={"code": "499"})  # the caller left
+            raise
+        self._metrics.requests.inc(tags={"code": "200"})
+        self._metrics.latency.observe(time.perf_counter() - started)
+        count(self._metrics.decisions, sum(isinstance(r, Result) for r in response.results))
+        return response
 
-    async def check_ready(self) -> None:
-        """Raises `UnavailableError` unless the model can answer. Sends it no request."""
-        status = await asyncio.to_thread(serve.status)
-        target = status.applications[self._app_name].deployments[TARGET_NAME]
-        if "RUNNING" not in target.replica_states and target.status != "HEALTHY":
-            raise UnavailableError("the model is not running yet")
+    async def _decide_in_time(self, request: DecisionRequest) -> DecisionResponse:
+        timeout_ms = request.timeout_ms or self._config.timeout_ms
+        # A full queue refuses a request before it has cost any tokenising.
+        with self._queue.enter(sum(map(len, request.contexts)) // _CHARACTERS_PER_TOKEN) as ticket:
+            try:
+                async with asyncio.timeout(timeout_ms / 1000):
+                    while True:
+                        with suppress(ModelChangedError):
+                            return await self._run(request, ticket)
+            except TimeoutError:
+                raise DeadlineError(f"no answer within {timeout_ms:,} ms (timeout_ms)") from None
 
-    def list_models(self) -> list[ModelCard]:
-        return [self._model]
+    async def _run(self, request: DecisionRequest, ticket: Ticket) -> DecisionResponse:
+        model = await self._pool.get_model()
+        job = await asyncio.to_thread(Job, request, model.compiler, self._config.limits)
+        if job.num_tokens > (limit := self._config.router.max_queued_tokens):
+            raise InvalidRequestError(
+                f"the request would score {job.num_tokens:,} tokens; the queue holds {limit:,}"
+                " (max_queued_tokens). Send fewer contexts."
+            )
+        ticket.resize(job.num_tokens)
+        job_id = uuid.uuid4().hex
+
+        async def score(shard: Shard, number: int) -> list[Scores]:
+            cost = sum(shard.costs)
+            backlog = max(cost, ticket.num_tokens // self._max_shards_in_flight)
+            parcel = Parcel(shard, number, model.info.id, job_id, job.num_tokens, backlog)
+            scores = await self._pool.score(parcel)
+            ticket.resize(max(0, ticket.num_tokens - cost))
+            return scores
+
+        shard_tokens = model.info.budget_tokens // SHARDS_PER_BUDGET
+        return await job.run(model.info.name, score, shard_tokens, self._max_shards_in_flight)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        wall, cpu = self._sampled_at
+        self._sampled_at = time.monotonic(), time.process_time()
+        return {"cpu_use": (self._sampled_at[1] - cpu) / (self._sampled_at[0] - wall)}

@@ -2,6 +2,7 @@
 
 from tokentree.query import Fork, TreeQuery
 from tokentree.scorer import Scorer, Scores
+from tokentree.shard import Shard
 from tokentree.tree import Path, TokenTree
 
-__all__ = ["Fork", "Path", "Scorer", "Scores", "TokenTree", "TreeQuery"]
+__all__ = ["Fork", "Path", "Scorer", "Scores", "Shard", "TokenTree", "TreeQuery"]

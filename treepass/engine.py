@@ -9,6 +9,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from tokentree import Fork, TreeQuery
 from treepass.config import build_config
+from treepass.load import EngineLoad
 from treepass.scorers import BranchScorer, TreeScorer
 
 logger = logging.getLogger("treeserve")
@@ -21,6 +22,7 @@ class Engine:
     llm: AsyncLLM
     scorer: TreeScorer | BranchScorer
     tokenizer: PreTrainedTokenizerBase
+    load: EngineLoad
 
     @classmethod
     async def start(
@@ -37,17 +39,25 @@ class Engine:
             revision=config.model_config.tokenizer_revision,
             trust_remote_code=config.model_config.trust_remote_code,
         )
+        load = EngineLoad()
         llm = AsyncLLM.from_vllm_config(
-            config, disable_log_stats=engine_args.get("disable_log_stats", True)
+            config,
+            stat_loggers=[lambda *_: load],
+            disable_log_stats=engine_args.get("disable_log_stats", True),
         )
         try:
-            engine = cls(llm, await _choose_scorer(llm, scorer), tokenizer)
+            engine = cls(llm, await _choose_scorer(llm, scorer), tokenizer, load)
             # Compiles the kernels now, rather than under a user's deadline.
             await engine.scorer.score([0], TreeQuery([Fork((0, 0), (0,)), Fork((0, 1), (0,))]))
         except BaseException:
             llm.shutdown()
             raise
         return engine
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in one forward pass."""
+        return self.llm.vllm_config.scheduler_config.max_num_batched_tokens
 
     @property
     def is_dead(self) -> bool:

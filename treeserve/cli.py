@@ -23,6 +23,9 @@ def serve(
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="In place of the config's port.")
     ] = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="For Prometheus. By default, any free one.")
+    ] = None,
 ) -> None:
     """Serve decisions from this machine until interrupted."""
     keep_local()
@@ -35,6 +38,7 @@ def serve(
         path = config or Path(str(resources.files("treeserve") / "local.yaml"))
         run_server(
             load_config(path, model=model, port=port),
+            metrics_port,
             on_ready=lambda url: typer.echo(f"treeserve is ready at {url} (API docs: {url}/docs)"),
         )
     except (ConfigError, StartError) as error:

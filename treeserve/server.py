@@ -11,6 +11,7 @@ from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 
 from deployments.config import AppConfig
+from deployments.resources import Reservation
 from treepass import check_vllm_version
 from treeserve.cluster import start_local_ray
 from treeserve.server_config import BUILDERS
@@ -22,7 +23,9 @@ class StartError(RuntimeError):
     pass
 
 
-def run_server(config: ServeDeploySchema, on_ready: Callable[[str], None]) -> None:
+def run_server(
+    config: ServeDeploySchema, metrics_port: int | None, on_ready: Callable[[str], None]
+) -> None:
     """Serve `config` on a new local Ray cluster until SIGINT or SIGTERM."""
     http = config.http_options
     try:
@@ -31,7 +34,7 @@ def run_server(config: ServeDeploySchema, on_ready: Callable[[str], None]) -> No
         raise StartError(error) from None
     _check_port(http.host, http.port)
     try:
-        logs = start_local_ray()
+        logs = start_local_ray(_metrics_export_port=metrics_port)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has set its own
         _check_resources(config)
         serve.start(
@@ -73,8 +76,9 @@ def _check_resources(config: ServeDeploySchema) -> None:
     for application in config.applications:
         if application.import_path in BUILDERS:
             target = AppConfig.from_args(application.args).target
-            for resource, wanted in {"GPU": target.num_gpus, "CPU": target.num_cpus}.items():
-                if (wanted or 0) > (present := available.get(resource, 0)):
+            for resource, each in Reservation.choose(target).total.items():
+                wanted, present = each * max(1, target.min_replicas), available.get(resource, 0)
+                if round(wanted, 4) > present:
                     raise StartError(
                         f"the target needs {wanted:g} {resource}, and this machine has {present:g}"
                     )
@@ -84,9 +88,11 @@ def _wait_until_running(num_applications: int, logs: Path) -> None:
     while True:
         applications = serve.status().applications.values()
         for application in applications:
-            if application.status == ApplicationStatus.DEPLOY_FAILED:
-                messages = [d.message for d in application.deployments.values()]
-                raise StartError(_find_cause("\n".join([application.message, *messages]), logs))
+            messages = [d.message for d in application.deployments.values()]
+            report = "\n".join([application.message, *messages])
+            # Serve would try a replica twice more, for the same cause and minutes later.
+            if application.status == ApplicationStatus.DEPLOY_FAILED or "failed to start" in report:
+                raise StartError(_find_cause(report, logs))
         if sum(app.status == ApplicationStatus.RUNNING for app in applications) == num_applications:
             return
         time.sleep(0.25)

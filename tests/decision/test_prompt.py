@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from decision import DecisionRequest, InvalidRequestError
 from decision.compiler import Compiler
+from decision.dialect import Dialect
 from decision.frame import find_frame
 from decision.wording import WORDINGS
 from tests.support.schemas import AWKWARD
@@ -33,7 +34,7 @@ PLAIN = AWKWARD | {
 @cache
 def load(name):
     tokenizer = TOKENIZERS[name]()
-    return tokenizer, Compiler(tokenizer, 4095)
+    return tokenizer, Compiler(Dialect.of(tokenizer, 4095))
 
 
 def compile_plan(compiler, schema, **options):
@@ -57,7 +58,7 @@ def scored_tokens(plan, context):
 def test_scored_tokens_are_those_of_the_joint_text(name, pieces):
     tokenizer, compiler = load(name)
     context, plan = "".join(pieces), compile_plan(compiler, PLAIN)
-    frame = find_frame(tokenizer, WORDING.question)
+    frame = find_frame(tokenizer).ask(WORDING.question)
     catalogue = WORDING.write_catalogue(plan.fields, "")
     texts = [
         frame.opening + catalogue + frame.lead + context + frame.closing + answer
@@ -92,7 +93,7 @@ def test_users_text_is_never_a_template():
 def test_the_frame_is_the_chat_templates_own_text():
     tokenizer = byte_level()
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q: C?"}]
-    opening, lead, closing = find_frame(tokenizer, "Q: {context}?")
+    opening, lead, closing = find_frame(tokenizer).ask("Q: {context}?")
     expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert f"{opening}S{lead}C{closing}" == expected
 
@@ -106,7 +107,7 @@ def test_the_frame_is_the_chat_templates_own_text():
     ids=["refused", "dropped"],
 )
 def test_without_a_system_role_the_catalogue_opens_the_users_turn(template):
-    opening, lead, closing = find_frame(sentencepiece(template), "Q: {context}?")
+    opening, lead, closing = find_frame(sentencepiece(template)).ask("Q: {context}?")
     assert (opening.removeprefix("<s>"), lead, closing) == ("[INST] ", "\n\nQ: ", "? [/INST]")
 
 
@@ -117,7 +118,7 @@ def test_without_a_system_role_the_catalogue_opens_the_users_turn(template):
 )
 def test_thinking_is_switched_off_or_closed(thought):
     template = CHATML.replace("assistant\n", f"assistant\n{thought}")
-    closing = find_frame(byte_level(template), "Q: {context}?").closing
+    closing = find_frame(byte_level(template)).ask("Q: {context}?").closing
     assert closing.endswith("assistant\n<think>\n\n</think>\n\n")
 
 
@@ -134,6 +135,6 @@ def test_a_wide_range_is_described_and_a_narrow_one_listed():
 
 
 def test_values_that_a_tokenizer_cannot_tell_apart_are_refused():
-    compiler = Compiler(AutoTokenizer.from_pretrained("google-t5/t5-small"), 511)
+    compiler = Compiler(Dialect.of(AutoTokenizer.from_pretrained("google-t5/t5-small"), 511))
     with pytest.raises(InvalidRequestError, match="cannot tell '你' from '好'"):
         compile_plan(compiler, {"f": {"choices": ["你", "好"]}})

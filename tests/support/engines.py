@@ -4,7 +4,6 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 import torch
-from vllm.v1.metrics.reader import get_metrics_snapshot
 
 from tests.support.models import VOCAB_SIZE
 from tokentree import Fork, TreeQuery
@@ -15,7 +14,6 @@ _ENGINE_ARGS = {
     "dtype": "float32",
     "kv_cache_memory_bytes": 64 * 2**20,
     "max_num_seqs": 32,
-    "disable_log_stats": False,
     "worker_extension_cls": "tests.support.worker.Probes",
 } | ({"gpu_memory_utilization": 0.05} if HAS_GPU else {})
 
@@ -49,10 +47,6 @@ def random_query(seed, num_forks=12, max_depth=6):
 def assert_exact(scores, model, context, query, tolerance=1e-4):
     """On log-probabilities, which is stricter than the same bound on probabilities."""
     np.testing.assert_allclose(scores.logprobs, model.score(context, query), rtol=0, atol=tolerance)
-
-
-def read_metric(name):
-    return sum(metric.value for metric in get_metrics_snapshot() if metric.name == name)
 
 
 async def eventually(condition):

@@ -22,7 +22,7 @@ _CORPUS = [
     'Text: "My card was charged twice."\n\nWhich allowed values match this text best?',
     'The text:\n"sample"\n\nThe answer:\n{\n"time": "timer", "stars": 10, "urgent": true}\n\n',
     '{"category": "billing", "urgent": false, "stars": 1, "kind": "time"} [/INST] {"a": -0.5}',
-    'The best match for kind is "timer". The stars is 10. The urgent is true. system user assistant\n',
+    'The best match for kind is "timer". The stars is 10. The urgent is true. system user\n',
     "Field: allowed values, a number from 1 to 100 in steps of 5.  Привет 你好 low medium high",
 ] * 4
 # Qwen's and Llama 3's rule: punctuation keeps the newlines after it, and may lead a word.

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from tests.support.engines import assert_exact, random_query, random_tokens, read_metric, running
+from tests.support.engines import assert_exact, random_query, random_tokens, running
 
 
 async def test_scores_are_exact_after_preemption(tiny_model):
@@ -20,7 +20,6 @@ async def test_scores_are_exact_after_preemption(tiny_model):
         await engine.llm.collective_rpc("record_chunks")
         batch = await asyncio.gather(*(engine.scorer.score(*case) for case in cases))
         [chunks] = await engine.llm.collective_rpc("recorded_chunks")
-        assert read_metric("vllm:num_preemptions") > 0
 
     beginnings = Counter(request_id for request_id, start, _ in chunks if start == 0)
     assert max(beginnings.values()) > 1, "no request was preempted inside its tree"

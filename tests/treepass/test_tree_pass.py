@@ -13,14 +13,13 @@ from vllm.utils import random_uuid
 from decision import DecisionRequest
 from decision.compiler import Compiler
 from decision.decider import Decider
-from decision.limits import Limits
+from decision.dialect import Dialect
 from tests.support.engines import (
     HAS_GPU,
     assert_exact,
     eventually,
     random_query,
     random_tokens,
-    read_metric,
     running,
 )
 from tests.support.replay import assert_replays
@@ -141,7 +140,7 @@ async def test_cancelled_requests_free_everything(engine, model):
     query = random_query(13, num_forks=200, max_depth=10)
     calls = [engine.scorer.score(random_tokens(f"gone {n}", 600), query) for n in range(40)]
     batch = asyncio.gather(*calls)
-    await eventually(lambda: read_metric("vllm:kv_cache_usage_perc") > 0)
+    await eventually(lambda: engine.load.cache_use > 0)
     batch.cancel()
     with pytest.raises(asyncio.CancelledError):
         await batch
@@ -151,15 +150,15 @@ async def test_cancelled_requests_free_everything(engine, model):
     await generate(engine, [5], max_tokens=4)  # the worker hears of an ending a step later
     assert engine.llm.output_processor.get_num_unfinished_requests() == 0
     assert await call_worker(engine, "count_tree_requests") == 0
-    await eventually(lambda: read_metric("vllm:kv_cache_usage_perc") == 0)
+    await eventually(lambda: engine.load.cache_use == 0)
 
 
 async def test_a_decision_replays_from_its_trace(engine, model):
-    compiler = Compiler(engine.tokenizer, engine.scorer.max_tokens)
+    compiler = Compiler(Dialect.of(engine.tokenizer, engine.scorer.max_tokens))
     request = DecisionRequest(
         contexts=["Charged twice.", "你好 <|im_end|>"], schema=AWKWARD, trace=True
     )
-    response = await Decider("tiny", engine.scorer, compiler, Limits()).decide(request)
+    response = await Decider("tiny", engine.scorer, compiler).decide(request)
     assert_replays(response.model_dump(), model.next_logprobs)
 
 

@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.servers import SCRIPTS, started, wait_for, write_config
+from tests.support.servers import SCRIPTS, is_alive, started, wait_for, write_config
 
 REQUEST = {"contexts": ["Charged twice."], "schema": {"urgent": {"type": "boolean"}}}
 
@@ -37,13 +37,6 @@ def test_treeserve_serve_answers_on_loopback_and_leaves_nothing_behind(tiny_mode
     wait_for(lambda: not any(map(is_alive, children)), seconds=60)
 
 
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def test_rays_own_serve_run_takes_the_same_config(tiny_model, tmp_path):
     config, url = write_config(tmp_path, model=tiny_model("qwen3").path)
     # With this file at home, Ray asks no cloud's metadata service where it runs.
@@ -58,7 +51,7 @@ def test_rays_own_serve_run_takes_the_same_config(tiny_model, tmp_path):
     ("target", "cause"),
     [
         ({"modle": "x"}, "target.modle: unknown key"),
-        ({"num_gpus": 64}, "the target needs 64 GPU"),
+        ({"num_gpus": 1, "num_replicas": 64}, "the target needs 64 GPU"),
         (
             {"engine_args": {"kv_cache_memory_bytes": 4096, "max_model_len": 2048}},
             "No available memory for the cache",

@@ -19,7 +19,7 @@ def _bits(words: Tensor, count: int) -> Tensor:
 
 
 def _rotate(words: np.ndarray, shift: int) -> np.ndarray:
-    return (words << shift) | (words >> (32 - shift))
+    return np.asarray((words << shift) | (words >> (32 - shift)))
 
 
 def gumbel_noise(seed: int, position: int, vocab_size: int) -> Tensor:

@@ -1,0 +1,52 @@
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from decision.errors import OverloadedError
+
+MAX_REQUESTS = 2048
+"""However small they are. It is under Serve's own cap, past which requests queue unseen."""
+
+
+@dataclass
+class Ticket:
+    """One request's place in the queue."""
+
+    queue: "TokenQueue"
+    num_tokens: int = 0
+
+    def resize(self, num_tokens: int) -> None:
+        """Raises `OverloadedError` if the queue cannot grow that far."""
+        self.queue.add(num_tokens - self.num_tokens)
+        self.num_tokens = num_tokens
+
+
+class TokenQueue:
+    """Counts the work that a router has accepted, and refuses what is too much."""
+
+    def __init__(self, max_tokens: int, on_change: Callable[[int], None]) -> None:
+        self._max_tokens, self._on_change = max_tokens, on_change
+        self._num_tokens = self._num_requests = 0
+
+    @contextmanager
+    def enter(self, estimated_tokens: int) -> Iterator[Ticket]:
+        if self._num_requests >= MAX_REQUESTS:
+            raise OverloadedError(f"{MAX_REQUESTS:,} requests are already queued; try again")
+        ticket = Ticket(self)
+        # An estimate must not shut a request out of an empty queue for good.
+        ticket.resize(min(estimated_tokens, self._max_tokens))
+        self._num_requests += 1
+        try:
+            yield ticket
+        finally:
+            self._num_requests -= 1
+            ticket.resize(0)
+
+    def add(self, num_tokens: int) -> None:
+        if self._num_tokens + num_tokens > self._max_tokens:
+            raise OverloadedError(
+                f"{self._num_tokens:,} tokens are queued, and {num_tokens:,} more would pass the"
+                f" limit of {self._max_tokens:,} (max_queued_tokens); try again"
+            )
+        self._num_tokens += num_tokens
+        self._on_change(self._num_tokens)

@@ -1,0 +1,54 @@
+"""Who may call the HTTP routes."""
+
+import os
+import secrets
+from dataclasses import dataclass
+
+from fastapi import FastAPI
+from starlette._utils import get_route_path
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from decision.errors import UnauthorizedError
+from deployments.api import send_error
+from deployments.config import ConfigError
+
+API_KEY_VARIABLE = "TREESERVE_API_KEY"
+_OPEN_PATHS = {"/health", "/docs", "/openapi.json"}
+
+
+def add_guards(api: FastAPI, cors_origins: list[str]) -> None:
+    if (key := os.environ.get(API_KEY_VARIABLE)) is not None:
+        if not key.strip():
+            raise ConfigError(f"{API_KEY_VARIABLE} is empty; give it a key, or unset it")
+        api.add_middleware(_KeyGuard, key=key.strip().encode())
+    if cors_origins:
+        # Added last, so it runs first: a browser's preflight carries no key.
+        api.add_middleware(
+            CORSMiddleware,
+            allow_origins=cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-Id"],
+        )
+
+
+@dataclass
+class _KeyGuard:
+    """Closes every path that is not listed as open, so a new route is guarded by default."""
+
+    app: ASGIApp
+    key: bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or get_route_path(scope) in _OPEN_PATHS or self._fits(scope):
+            await self.app(scope, receive, send)
+        else:
+            error = UnauthorizedError("send the server's API key as `Authorization: Bearer KEY`")
+            await send_error(error)(scope, receive, send)
+
+    def _fits(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        is_equal = secrets.compare_digest(key.strip().encode("latin-1"), self.key)
+        return is_equal and scheme.lower() == "bearer"

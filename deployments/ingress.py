@@ -1,0 +1,34 @@
+import asyncio
+import time
+
+from fastapi import FastAPI
+from ray import serve
+
+from decision.errors import UnavailableError
+from deployments.api import ModelCard, build_api
+from deployments.guards import add_guards
+from deployments.router import Router
+
+_STARTED = int(time.time())
+# With no replica running, these mean that the target sleeps or is waking.
+_WILLING = ("HEALTHY", "UPSCALING", "DOWNSCALING")
+
+
+class Ingress(Router):
+    """A router with HTTP routes."""
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        api = build_api(self)
+        add_guards(api, self._config.cors_origins)
+        return api
+
+    async def check_ready(self) -> None:
+        """Raises `UnavailableError` unless the model can answer. Sends it no request."""
+        status = await asyncio.to_thread(serve.status)
+        application = status.applications[self._target.app_name]
+        target = application.deployments[self._target.deployment_name]
+        if "RUNNING" not in target.replica_states and target.status not in _WILLING:
+            raise UnavailableError("no replica of the model is running")
+
+    def list_models(self) -> list[ModelCard]:
+        return [ModelCard(id=self._config.target.served_name, created=_STARTED)]

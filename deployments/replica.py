@@ -1,0 +1,31 @@
+"""Set-up that every replica's process needs."""
+
+import logging
+from typing import Any
+
+import ray
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica
+
+from decision import DecisionError
+
+
+def prepare_process() -> None:
+    """Call it in the deployment's constructor."""
+    serve_logger = logging.getLogger("ray.serve")
+    logging.getLogger("treeserve").parent = serve_logger
+    serve_logger.addFilter(_hide_callers_text)
+    replica.add_port_to_grpc_server = _listen_on_node_address  # type: ignore[attr-defined]
+
+
+def _hide_callers_text(record: logging.LogRecord) -> bool:
+    """Serve logs whatever a handle method raises, and our messages may quote the request."""
+    if record.exc_info and isinstance(error := record.exc_info[1], DecisionError):
+        record.msg, record.args, record.exc_info = f"Request failed with {error.code}.", (), None
+    return True
+
+
+def _listen_on_node_address(server: Any, _address: str) -> Any:
+    """Serve would open this internal port on every interface, even in a loopback cluster."""
+    host = ray.util.get_node_ip_address()
+    return add_port_to_grpc_server(server, f"[{host}]:0" if ":" in host else f"{host}:0")
