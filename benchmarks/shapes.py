@@ -31,7 +31,7 @@ def main(
         num_attention_heads=num_heads,
         num_key_value_heads=8,
         head_dim=128,
-        max_position_embeddings=8192,
+        max_position_embeddings=16384,
         tie_word_embeddings=hidden_size < 4096,
         eos_token_id=vocabulary.eos_token_id,
         dtype=torch.bfloat16,

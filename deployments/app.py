@@ -35,6 +35,8 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
         name="Target",
         request_router_config={"request_router_class": PrefixRouter},
         health_check_period_s=2,
+        # The router logs each request; this would be a line for each shard.
+        logging_config={"enable_access_log": False},
         **shared | reservation.deployment_options | scaling_options(config.target),
     )(Target)
     router = serve.deployment(

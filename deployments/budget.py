@@ -1,67 +1,67 @@
 import asyncio
 import heapq
 import itertools
-from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+# While both kinds wait, small jobs get this many tokens for each that bulk jobs get.
+_SMALL_SHARE = 3
+
 
 class _Waiter(NamedTuple):
+    due: int
+    arrival: int
     cost: int
-    job_tokens: int
     admitted: asyncio.Future[None]
 
 
 class Budget:
-    """Bounds the tokens inside an engine, and orders the work that waits to get in.
+    """Bounds the tokens inside an engine, and orders the contexts that wait to get in.
 
-    Each job queues with its next context. Smaller jobs go first, but time is counted in admitted
-    tokens, and no job lets more than one budget's worth of later arrivals pass. So none starves.
+    Jobs that fit the budget are small, and go before bulk jobs, smallest first. Waiting ages a
+    context, by a clock that counts admitted tokens, so that none starves.
     """
 
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         self.num_held = 0
+        self._small: list[_Waiter] = []  # a heap, as is the next
+        self._bulk: list[_Waiter] = []
         self._clock = 0
-        self._waiters: dict[str, deque[_Waiter]] = {}
-        self._turns: list[tuple[int, int, str]] = []  # a heap of (due, arrival, job)
+        self._bulk_waits_since = 0
         self._arrivals = itertools.count()
 
     @asynccontextmanager
-    async def hold(self, cost: int, job_id: str, job_tokens: int) -> AsyncIterator[None]:
+    async def hold(self, cost: int, job_tokens: int) -> AsyncIterator[None]:
         """A cost above the whole budget is let in alone."""
-        waiter = _Waiter(cost, job_tokens, asyncio.get_running_loop().create_future())
-        self._waiters.setdefault(job_id, deque()).append(waiter)
-        if len(self._waiters[job_id]) == 1:
-            self._queue(job_id)
+        admitted = asyncio.get_running_loop().create_future()
+        due = self._clock + min(job_tokens, self.max_tokens)
+        lane = self._small if job_tokens <= self.max_tokens else self._bulk
+        heapq.heappush(lane, _Waiter(due, next(self._arrivals), cost, admitted))
         self._admit()
         try:
-            await waiter.admitted
+            await admitted
             yield
         finally:
-            if not waiter.admitted.cancelled():
+            if not admitted.cancelled():
                 self.num_held -= cost
             self._admit()
 
-    def _queue(self, job_id: str) -> None:
-        due = self._clock + min(self._waiters[job_id][0].job_tokens, self.max_tokens)
-        heapq.heappush(self._turns, (due, next(self._arrivals), job_id))
-
     def _admit(self) -> None:
-        while self._turns:
-            job_id = self._turns[0][-1]
-            waiters = self._waiters[job_id]
-            cost, _, admitted = waiters[0]
+        while lane := self._next_lane():
+            _, _, cost, admitted = lane[0]
             if not admitted.cancelled():
                 if self.num_held and self.num_held + cost > self.max_tokens:
                     return
                 self.num_held += cost
                 self._clock += cost
                 admitted.set_result(None)
-            heapq.heappop(self._turns)
-            waiters.popleft()
-            if waiters:
-                self._queue(job_id)
-            else:
-                del self._waiters[job_id]
+                if lane is self._bulk or not self._bulk:
+                    self._bulk_waits_since = self._clock
+            heapq.heappop(lane)
+
+    def _next_lane(self) -> list[_Waiter]:
+        if self._bulk and self._clock - self._bulk_waits_since >= _SMALL_SHARE * self._bulk[0].cost:
+            return self._bulk
+        return self._small or self._bulk

@@ -82,7 +82,7 @@ class TargetConfig(Replicated):
     """What responses call the model. `model`, if left out."""
     scorer: Literal["auto", "tree", "branch"] = "auto"
     autoscaling: TargetAutoscaling | None = None
-    num_gpus: float | None = Field(None, ge=0, le=1)
+    num_gpus: NonNegativeFloat | None = None
     """For each rank. If left out: one where the cluster has any."""
     num_cpus: NonNegativeFloat | None = None
     """For each replica. If left out: one beside a GPU, and otherwise its share of the cluster's."""
@@ -90,6 +90,13 @@ class TargetConfig(Replicated):
     """Decision work inside the engine at once. If left out, half of one engine step."""
     engine_args: dict[str, Any] = {}
     """Passed to vLLM's `AsyncEngineArgs`."""
+
+    @field_validator("num_gpus")
+    @classmethod
+    def _check_share(cls, num_gpus: float | None) -> float | None:
+        if num_gpus and num_gpus > 1:
+            raise ValueError("num_gpus is for each rank; set engine_args.tensor_parallel_size")
+        return num_gpus
 
     @field_validator("engine_args")
     @classmethod

@@ -23,7 +23,6 @@ class Parcel:
     shard: Shard
     number: int
     model_id: str
-    job_id: str
     job_tokens: int
     backlog_tokens: int
     """Its share of the job's unfinished work, so that replicas can report what routers hold."""

@@ -1,6 +1,5 @@
 import asyncio
 import time
-import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -76,12 +75,11 @@ class Router:
                 " (max_queued_tokens). Send fewer contexts."
             )
         ticket.resize(job.num_tokens)
-        job_id = uuid.uuid4().hex
 
         async def score(shard: Shard, number: int) -> list[Scores]:
             cost = sum(shard.costs)
             backlog = max(cost, ticket.num_tokens // self._max_shards_in_flight)
-            parcel = Parcel(shard, number, model.info.id, job_id, job.num_tokens, backlog)
+            parcel = Parcel(shard, number, model.info.id, job.num_tokens, backlog)
             scores = await self._pool.score(parcel)
             ticket.resize(max(0, ticket.num_tokens - cost))
             return scores

@@ -60,7 +60,7 @@ class Target:
         shard, costs = parcel.shard, parcel.shard.costs
 
         async def score_context(index: int) -> Scores:
-            async with self._budget.hold(costs[index], parcel.job_id, parcel.job_tokens):
+            async with self._budget.hold(costs[index], parcel.job_tokens):
                 tokens = shard.prefix + shard.contexts[index]
                 scores = await self._engine.scorer.score(
                     tokens, shard.queries[index], shard.cache_salt

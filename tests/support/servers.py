@@ -1,3 +1,4 @@
+import os
 import signal
 import socket
 import subprocess
@@ -28,6 +29,12 @@ def write_config(folder, **target):
     path = folder / "config.yaml"
     path.write_text(yaml.safe_dump(config))
     return path, f"http://127.0.0.1:{port}"
+
+
+def home_without_cloud_probes(folder):
+    """An environment for Ray's own commands: with this file at home, they ask no metadata host."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    return os.environ | {"HOME": str(folder), "VLLM_CACHE_ROOT": str(Path.home() / ".cache/vllm")}
 
 
 @contextmanager

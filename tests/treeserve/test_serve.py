@@ -1,15 +1,20 @@
 """The two commands that serve, as processes outside the checkout."""
 
-import os
 import socket
 import subprocess
-from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
-from tests.support.servers import SCRIPTS, is_alive, started, wait_for, write_config
+from tests.support.servers import (
+    SCRIPTS,
+    home_without_cloud_probes,
+    is_alive,
+    started,
+    wait_for,
+    write_config,
+)
 
 REQUEST = {"contexts": ["Charged twice."], "schema": {"urgent": {"type": "boolean"}}}
 
@@ -39,9 +44,7 @@ def test_treeserve_serve_answers_on_loopback_and_leaves_nothing_behind(tiny_mode
 
 def test_rays_own_serve_run_takes_the_same_config(tiny_model, tmp_path):
     config, url = write_config(tmp_path, model=tiny_model("qwen3").path)
-    # With this file at home, Ray asks no cloud's metadata service where it runs.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    env = os.environ | {"HOME": str(tmp_path), "VLLM_CACHE_ROOT": str(Path.home() / ".cache/vllm")}
+    env = home_without_cloud_probes(tmp_path)
     with started(["serve", "run", config], tmp_path, "Submitted deploy config", env):
         wait_for(lambda: httpx.get(f"{url}/health", timeout=60).is_success)
         assert httpx.post(f"{url}/v1/decision", json=REQUEST).json()["results"][0]["decision"]

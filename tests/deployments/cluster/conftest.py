@@ -1,5 +1,6 @@
 """One Ray cluster for this folder's tests, with two replicas of a tiny model."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +23,9 @@ class Cluster:
 
     def read_metric(self, name, **labels):
         """One value for each replica that reports it."""
-        text = httpx.get(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=60).text
+        url = f"http://127.0.0.1:{self.metrics_port}/metrics"
+        token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+        text = httpx.get(url, headers=token, timeout=60).raise_for_status().text
         samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
         wanted = f"ray_treeserve_{name}"
         return [s.value for s in samples if s.name == wanted and labels.items() <= s.labels.items()]

@@ -100,7 +100,7 @@ def test_logs_hold_the_request_id_and_none_of_the_users_text(app, cluster):
         serve.get_app_handle("treeserve").decide.remote(bad).result()
     assert secret in app.http.post("/v1/decision", json=bad).text
     request_id = app.post([secret], instructions=secret).headers["X-Request-Id"]
-    wait_for(lambda: f"{request_id} -- CALL /v1/decision OK" in cluster.read_logs(), seconds=60)
+    wait_for(lambda: f"{request_id} -- POST /v1/decision 200" in cluster.read_logs(), seconds=60)
     assert "Request failed with 400" in cluster.read_logs()
     assert secret not in cluster.read_logs()
 

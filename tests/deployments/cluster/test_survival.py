@@ -53,8 +53,9 @@ def test_a_kill_under_load_loses_nothing_and_the_replica_is_replaced(app, cluste
     [engine] = [child for child in replica.children() if "EngineCore" in child.cmdline()[0]]
     num_retries = sum(cluster.read_metric("shard_retries_total"))
     with app.under_load():
-        app.loads()
-        wait_for(lambda: is_busy(app))
+        # Frozen first, until every client waits on it, so that it surely dies holding shards.
+        engine.suspend()
+        wait_for(lambda: sum(load["queued_tokens"] > 0 for load in app.loads()) == 1)
         (replica if victim == "replica" else engine).kill()
         wait_for(lambda: sum(cluster.read_metric("shard_retries_total")) > num_retries, seconds=60)
         wait_for(lambda: not is_alive(replica) and not is_alive(engine), seconds=60)

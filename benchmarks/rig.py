@@ -1,0 +1,86 @@
+"""An application on a Ray cluster of this machine, and a client for it."""
+
+import random
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import psutil
+import ray
+from ray import serve
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
+
+from deployments.placement import PrefixRouter
+from treeserve.cluster import start_local_ray
+
+AT_RANDOM = "at-random-"
+
+
+class SwitchableRouter(PrefixRouter):
+    """Places requests whose id says so at random, so that one deployment measures both ways."""
+
+    async def choose_replicas(self, candidate_replicas: list, pending_request: Any = None) -> list:
+        if pending_request and pending_request.metadata.request_id.startswith(AT_RANDOM):
+            return [[random.choice(candidate_replicas)]]
+        return await super().choose_replicas(candidate_replicas, pending_request)
+
+
+@contextmanager
+def serving(args: dict[str, Any], port: int) -> Iterator[None]:
+    router = {"request_router_class": "benchmarks.rig.SwitchableRouter"}
+    application = {
+        "name": "treeserve",
+        "import_path": "deployments.app:build_app",
+        "args": args,
+        "deployments": [{"name": "Target", "request_router_config": router}],
+    }
+    start_local_ray(log_to_driver=False)
+    try:
+        serve.start(http_options={"host": "127.0.0.1", "port": port})
+        _get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
+        while (status := serve.status().applications["treeserve"]).status != "RUNNING":
+            if status.status == "DEPLOY_FAILED":
+                raise RuntimeError(status)
+            time.sleep(0.5)
+        yield
+    finally:
+        ray.shutdown()
+
+
+def find_processes(deployment: str) -> list[psutil.Process]:
+    """Its replicas, and their engines."""
+    application = _get_global_client().get_serve_details()["applications"]["treeserve"]
+    replicas = [
+        psutil.Process(r["pid"]) for r in application["deployments"][deployment]["replicas"]
+    ]
+    return replicas + [child for replica in replicas for child in replica.children(recursive=True)]
+
+
+def measure_mib(processes: list[psutil.Process]) -> float:
+    return sum(process.memory_info().rss for process in processes) / 2**20
+
+
+@dataclass(frozen=True)
+class Client:
+    session: aiohttp.ClientSession
+    schema: dict[str, Any]
+
+    async def decide(self, contexts: list[str], id_prefix: str = "", **keys: Any) -> dict | None:
+        """None for a 429. Any other failure is raised."""
+        body = {"schema": self.schema, "contexts": contexts} | keys
+        headers = {"X-Request-Id": f"{id_prefix}{uuid.uuid4()}"}
+        async with self.session.post("/v1/decision", json=body, headers=headers) as response:
+            if response.status not in (200, 429):
+                raise RuntimeError(await response.text())
+            reply = await response.json()
+            return reply if response.ok else None
+
+    async def time_ms(self, contexts: list[str], **keys: Any) -> float:
+        started = time.perf_counter()
+        assert await self.decide(contexts, **keys)
+        return 1000 * (time.perf_counter() - started)

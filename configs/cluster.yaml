@@ -1,0 +1,30 @@
+# An autoscaling Ray cluster, for `serve deploy`. It listens on every interface, so set
+# TREESERVE_API_KEY on every node.
+http_options:
+  host: 0.0.0.0
+  port: 8000
+
+applications:
+  - name: treeserve
+    import_path: deployments.app:build_app
+    args:
+      target:
+        model: Qwen/Qwen3-8B
+        # Given, because the cluster may have no GPU node yet.
+        num_gpus: 1
+        num_cpus: 2
+        autoscaling:
+          min_replicas: 0
+          max_replicas: 8
+          target_queued_tokens: 200000
+          downscale_delay_s: 300
+          downscale_to_zero_delay_s: 1800
+        engine_args:
+          max_model_len: 16384
+      router:
+        num_cpus: 1
+        autoscaling:
+          min_replicas: 2
+          max_replicas: 8
+      # Long enough for a new node to boot and load the model.
+      timeout_ms: 1200000

@@ -1,0 +1,64 @@
+# KubeRay. Both images must have treeserve installed, and the key comes from:
+#   kubectl create secret generic treeserve --from-literal=api-key=...
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: treeserve
+spec:
+  serveConfigV2: |
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+    applications:
+      - name: treeserve
+        import_path: deployments.app:build_app
+        args:
+          target:
+            model: Qwen/Qwen3-8B
+            num_gpus: 1
+            num_cpus: 2
+            autoscaling:
+              min_replicas: 1
+              max_replicas: 8
+            engine_args:
+              max_model_len: 16384
+          router:
+            num_cpus: 1
+            autoscaling:
+              min_replicas: 2
+              max_replicas: 8
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams: {}
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: YOUR_IMAGE
+              env: &env
+                - name: TREESERVE_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: treeserve, key: api-key}
+                - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                - {name: VLLM_NO_USAGE_STATS, value: "1"}
+              ports:
+                - {containerPort: 6379, name: gcs-server}
+                - {containerPort: 8265, name: dashboard}
+                - {containerPort: 8000, name: serve}
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        minReplicas: 0
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray-worker
+                image: YOUR_IMAGE
+                env: *env
+                resources:
+                  limits: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}

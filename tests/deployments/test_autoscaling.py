@@ -1,0 +1,116 @@
+"""A cluster whose nodes Ray's autoscaler starts as processes of this machine."""
+
+import json
+import tempfile
+from contextlib import suppress
+
+import psutil
+import pytest
+import ray
+from ray import serve
+
+from tests.support.cluster import App, make_contexts, target_args
+from tests.support.replay import assert_replays
+from tests.support.servers import free_port, home_without_cloud_probes, started, wait_for
+
+STORE_BYTES = 100 * 2**20
+
+
+def autoscaler_config(address):
+    worker = {"CPU": 1, "object_store_memory": STORE_BYTES}
+    lists = "initialization setup head_setup worker_setup head_start_ray worker_start_ray"
+    return {f"{name}_commands": [] for name in lists.split()} | {
+        "cluster_name": "test",
+        "max_workers": 2,
+        "idle_timeout_minutes": 10,
+        "provider": {
+            "type": "fake_multinode",
+            "gcs_address": address,
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+        },
+        "head_node_type": "ray.head.default",
+        "available_node_types": {
+            "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
+            "worker": {"resources": worker, "node_config": {}, "min_workers": 0, "max_workers": 2},
+        },
+        "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+    }
+
+
+@pytest.fixture
+def app(tmp_path):
+    # Ray's own AutoscalingCluster begins and ends by stopping every Ray process on the machine.
+    port, http_port = free_port(), free_port()
+    (tmp_path / "cluster.json").write_text(json.dumps(autoscaler_config(f"127.0.0.1:{port}")))
+    options = f"--port={port} --num-cpus=1 --num-gpus=0 --object-store-memory={STORE_BYTES}"
+    command = f"ray start --head --block --autoscaling-config=cluster.json {options}"
+    command += f" --include-dashboard=false --ray-client-server-port={free_port()}"
+    with tempfile.TemporaryDirectory() as short_path:  # socket paths have a length limit
+        env = home_without_cloud_probes(tmp_path) | {
+            "RAY_FAKE_CLUSTER": "1",
+            "RAY_TMPDIR": short_path,
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+            "RAY_enable_autoscaler_v2": "0",
+        }
+        with started(command.split(), tmp_path, "Ray runtime started", env) as head:
+            try:
+                ray.init(f"127.0.0.1:{port}")
+                serve.start(http_options={"host": "127.0.0.1", "port": http_port})
+                yield App("treeserve", http_port)
+                serve.shutdown()
+            finally:
+                ray.shutdown()
+                # The added nodes would outlive their head.
+                for process in psutil.Process(head.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+
+
+def count_nodes():
+    return sum(node["Alive"] for node in ray.nodes())
+
+
+def test_replicas_go_from_zero_to_two_on_a_new_node_and_back(app, tiny_model):
+    model = tiny_model("qwen3")
+    autoscaling = {
+        "min_replicas": 0,
+        "max_replicas": 2,
+        "target_queued_tokens": 5000,
+        "upscale_delay_s": 1,
+        "downscale_delay_s": 5,
+        "look_back_period_s": 3,
+    }
+    router = {
+        "autoscaling": {
+            "max_replicas": 2,
+            "target_cpu_use": 0.02,
+            "upscale_delay_s": 1,
+            "look_back_period_s": 3,
+        }
+    }
+    app.deploy({"target": target_args(model) | {"autoscaling": autoscaling}, "router": router})
+
+    def assert_asleep():
+        for _ in range(50):
+            assert app.http.get("/health").is_success
+            assert app.http.get("/v1/models").is_success
+        assert app.replicas(state=None) == []
+
+    assert_asleep()
+    assert app.post(["impatient"], timeout_ms=100).status_code == 504
+    single = app.decide(make_contexts(6), trace=True)
+    assert_replays(single, model.next_logprobs, tolerance=5e-5)
+    assert (len(app.replicas()), count_nodes()) == (1, 1)
+
+    # One request at a time: what scales the model is their size.
+    with app.under_load(num_clients=1, num_contexts=400):
+        wait_for(lambda: len(app.replicas()) == 2 and len(app.replicas("Router")) == 2)
+        wait_for(lambda: all(load["queued_tokens"] for load in app.loads()))
+    assert count_nodes() == 2
+
+    wait_for(lambda: app.replicas(state=None) == [])
+    assert_asleep()

@@ -1,0 +1,87 @@
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deployments.budget import Budget
+
+
+class Engine:
+    """Finishes the oldest admitted context at each step."""
+
+    def __init__(self, max_tokens):
+        self.budget, self.admitted, self.running = Budget(max_tokens), [], []
+
+    async def submit(self, job, costs):
+        async def run(cost):
+            async with self.budget.hold(cost, sum(costs)):
+                self.admitted.append(job)
+                self.running.append(done := asyncio.Event())
+                try:
+                    await done.wait()
+                finally:
+                    self.running.remove(done)
+
+        tasks = [asyncio.create_task(run(cost)) for cost in costs]
+        await settle()
+        return tasks
+
+    async def step(self):
+        self.running[0].set()
+        await settle()
+
+
+async def settle():
+    for _ in range(5):
+        await asyncio.sleep(0)
+
+
+async def test_a_small_job_goes_before_bulk_jobs_that_came_first():
+    engine = Engine(40)
+    for job in ("bulk", "other bulk"):
+        await engine.submit(job, [10] * 50)
+    await engine.submit("small", [10])
+    await engine.step()
+    assert engine.admitted == ["bulk"] * 4 + ["small"]
+
+
+async def test_small_jobs_finish_one_by_one_and_the_smallest_first():
+    engine = Engine(30)
+    for job, costs in {"full": [30], "a": [10] * 3, "b": [10] * 3, "c": [10]}.items():
+        await engine.submit(job, costs)
+    for _ in range(6):
+        await engine.step()
+    assert "".join(engine.admitted[1:]) == "caaabbb"
+
+
+@pytest.mark.parametrize(("costs", "share"), [([10] * 100, 25), ([40], 1)], ids=["bulk", "larger"])
+async def test_endless_small_jobs_starve_no_other(costs, share):
+    engine = Engine(40)
+    await engine.submit("first", [40])
+    await engine.submit("other", costs)
+    while len(engine.admitted) <= 100:
+        for _ in range(2):
+            await engine.submit("small", [10])
+        await engine.step()
+    assert engine.admitted[1:101].count("other") == pytest.approx(share, rel=0.1)
+
+
+@given(st.lists(st.lists(st.integers(1, 30), min_size=1, max_size=6), max_size=6), st.randoms())
+def test_the_bound_holds_and_cancelling_leaks_nothing(jobs, random):
+    async def run():
+        engine = Engine(20)
+        tasks = [
+            task for n, costs in enumerate(jobs) for task in await engine.submit(str(n), costs)
+        ]
+        while engine.running:
+            assert engine.budget.num_held <= 20 or len(engine.running) == 1
+            engine.running[0].set()
+            if random.random() < 0.5:
+                await asyncio.sleep(0)  # so that a task can be cancelled just as it is admitted
+            random.choice(tasks).cancel()
+            await settle()
+        assert all(task.done() for task in tasks)
+        assert engine.budget.num_held == 0
+
+    asyncio.run(run())

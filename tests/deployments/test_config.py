@@ -1,0 +1,89 @@
+from dataclasses import fields
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from vllm import AsyncEngineArgs
+
+from deployments import resources
+from deployments.app import build_app
+from deployments.autoscaling import LoadPolicy, scaling_options
+from deployments.config import AppConfig, ConfigError
+from deployments.resources import Reservation
+from tests.support.schemas import ROOT
+from treeserve.server_config import load_config
+
+
+def target(**keys):
+    return AppConfig.from_args({"target": {"model": "m"} | keys}).target
+
+
+@pytest.fixture
+def nodes(monkeypatch):
+    """The resources of each node of a pretended cluster."""
+    nodes = [{"CPU": 8}]
+    monkeypatch.setattr(resources, "_by_node", lambda name: [n.get(name, 0) for n in nodes])
+    return nodes
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
+def test_every_shipped_config_builds(path, tmp_path, nodes):
+    if spec := yaml.safe_load(path.read_text()).get("spec"):
+        path = tmp_path / "embedded.yaml"
+        path.write_text(spec["serveConfigV2"])
+    [application] = load_config(path).applications
+    assert build_app(application.args)._bound_deployment.name == "Router"
+    engine_args = AppConfig.from_args(application.args).target.engine_args
+    assert engine_args.keys() <= {field.name for field in fields(AsyncEngineArgs)}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"autoscaling": {"max_replica": 2}}, "target.autoscaling.max_replica: unknown key"),
+        ({"autoscaling": {"min_replicas": 3, "max_replicas": 2}}, "min_replicas is above"),
+        ({"autoscaling": {"max_replicas": 2}, "num_replicas": 1}, "not both"),
+        ({"engine_args": {"tensor_parallel_size": "2"}}, "tensor_parallel_size must be a whole"),
+        ({"engine_args": {"data_parallel_size": 2}}, "use num_replicas"),
+        ({"num_gpus": 2}, "num_gpus is for each rank"),
+    ],
+)
+def test_a_mistake_is_named(keys, message):
+    with pytest.raises(ConfigError, match=message):
+        target(**keys)
+
+
+def test_tensor_parallel_ranks_get_a_gpu_bundle_each_on_one_node(nodes):
+    nodes.append({"CPU": 8, "GPU": 4})
+    reservation = Reservation.choose(target(engine_args={"tensor_parallel_size": 2}))
+    options = reservation.deployment_options
+    assert options["placement_group_bundles"] == [{"CPU": 1, "GPU": 1}, {"GPU": 1}]
+    assert options["placement_group_strategy"] == "STRICT_PACK"
+    assert reservation.engine_args["distributed_executor_backend"] == "ray"
+
+
+@pytest.mark.parametrize(("num_replicas", "num_cpus"), [(1, 8), (3, 2), (12, 0.66)])
+def test_without_gpus_replicas_share_the_cpus(nodes, num_replicas, num_cpus):
+    assert Reservation.choose(target(num_replicas=num_replicas)).total == {
+        "CPU": num_cpus,
+        "GPU": 0,
+    }
+
+
+@pytest.mark.parametrize(
+    ("loads", "num_requests", "expected"),
+    [
+        ({}, 0, 0),
+        ({}, 500, 1),
+        ({"queued_tokens": {"a": 250_000, "b": 50_000}}, 1, 3),
+        ({"queued_tokens": {"a": 100}, "running_sequences": {"a": 256}}, 1, 2),
+        ({"cache_use": {"a": 1.0, "b": 1.0}}, 1, 2.5),
+    ],
+)
+def test_replicas_follow_the_heaviest_load_and_not_the_count_of_requests(
+    loads, num_requests, expected
+):
+    options = scaling_options(target(autoscaling={"max_replicas": 9}))["autoscaling_config"]
+    policy = LoadPolicy(**options["policy"]["policy_kwargs"])
+    context = SimpleNamespace(aggregated_metrics=loads, total_num_requests=num_requests)
+    assert policy(context)[0] == expected

@@ -1,0 +1,29 @@
+from collections import Counter
+
+from deployments.messages import Parcel
+from deployments.placement import rank_replicas
+from tokentree import Shard
+
+IDLE = dict.fromkeys("abcd", 0)
+
+
+def rank(prefix, queue_lengths=IDLE, number=0):
+    return rank_replicas(Parcel(Shard([prefix], [], []), number, "", 0, 0), queue_lengths)
+
+
+def test_prefixes_spread_evenly_and_a_new_replica_takes_only_its_share():
+    before = [rank(prefix)[0] for prefix in range(1000)]
+    after = [rank(prefix, IDLE | {"e": 0})[0] for prefix in range(1000)]
+    assert all(200 < count < 300 for count in Counter(before).values())
+    assert {new for old, new in zip(before, after, strict=True) if old != new} == {"e"}
+
+
+def test_a_shard_spills_only_when_its_replica_is_busy():
+    home, second, *_ = rank(7)
+    assert rank(7, IDLE | {home: 2})[0] == home
+    assert rank(7, IDLE | {home: 3})[0] == second
+    assert rank(7, dict.fromkeys(IDLE, 50) | {home: 52})[0] == home
+
+
+def test_a_large_jobs_shards_reach_every_replica():
+    assert Counter(rank(7, number=number)[0] for number in range(16)) == dict.fromkeys(IDLE, 4)

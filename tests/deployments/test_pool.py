@@ -1,0 +1,53 @@
+"""Retries, against a target that fails to a script."""
+
+from types import SimpleNamespace
+
+import pytest
+from ray.exceptions import ActorDiedError
+
+from decision.errors import DecisionError, UnavailableError
+from deployments.messages import Parcel, Refusal
+from deployments.pool import ModelChangedError, TargetPool
+from tokentree import Shard
+
+PARCEL = Parcel(Shard([], [], []), 0, "model", 1, 1)
+
+
+def scripted(*replies):
+    sent, script = [], iter(replies)
+
+    async def remote(parcel):
+        sent.append(parcel)
+        if isinstance(reply := next(script), Exception):
+            raise reply
+        return reply
+
+    return TargetPool(SimpleNamespace(score=SimpleNamespace(remote=remote)), lambda: None), sent
+
+
+async def test_a_shard_is_retried_elsewhere():
+    pool, sent = scripted(Refusal("engine_died", "a"), ActorDiedError(), ["scores"])
+    assert await pool.score(PARCEL) == ["scores"]
+    assert [parcel.failed_replicas for parcel in sent] == [set(), {"a"}, {"a"}]
+
+
+async def test_a_shard_that_kills_every_replica_is_retried_twice_and_no_more():
+    pool, sent = scripted(*(Refusal("engine_died", name) for name in "abcde"))
+    with pytest.raises(UnavailableError, match="3 replicas died"):
+        await pool.score(PARCEL)
+    assert len(sent) == 3
+
+
+async def test_meeting_an_engine_that_is_already_dead_costs_no_retry():
+    pool, _ = scripted(*[Refusal("engine_was_dead", "a")] * 4, ["scores"])
+    assert await pool.score(PARCEL) == ["scores"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "error"), [("failed", DecisionError), ("other_model", ModelChangedError)]
+)
+async def test_other_refusals_are_not_retried(reason, error):
+    pool, sent = scripted(Refusal(reason, "a"), ["scores"])
+    with pytest.raises(error):
+        await pool.score(PARCEL)
+    assert len(sent) == 1
