@@ -166,7 +166,8 @@ async def run(port: int, data: Path, names: list[str], **sizes: Any) -> None:
         timeout=aiohttp.ClientTimeout(),
     ) as session:
         client = Client(session, tickets.schema)
-        await client.decide(tickets.take(48))  # enough shards to warm both replicas
+        # Long contexts, a shard each: they warm both replicas, and leave few results on the heap.
+        await client.decide([" ".join(tickets.take(12)) for _ in range(8)], truncate="head")
         for name in names:
             figures = await getattr(Scenarios(client, tickets, messages, **sizes), name)()
             figures = {k: round(v, 2) if isinstance(v, float) else v for k, v in figures.items()}

@@ -6,6 +6,9 @@ from tokenizers import AddedToken, Tokenizer
 
 from decision.dialect import Dialect
 
+# The tokenizer's own results take about 100 bytes a token, so only a batch of them is held.
+_BATCH_SIZE = 256
+
 
 class Encoder:
     """The model's tokenizer, except that a control token typed in a text stays text.
@@ -48,10 +51,11 @@ class Encoder:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        rewrites = self._rewrites
+        rewrites, encode = self._rewrites, self._backend.encode_batch_fast
         return [
             [token for id_ in encoding.ids for token in rewrites.get(id_, (id_,))]
-            for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)
+            for first in range(0, len(texts), _BATCH_SIZE)
+            for encoding in encode(texts[first : first + _BATCH_SIZE], add_special_tokens=False)
         ]
 
     def find_token_starts(self, text: str) -> list[int]:
