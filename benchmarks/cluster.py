@@ -96,7 +96,7 @@ class Scenarios:
             sizes.append(measure_mib(routers))
             await asyncio.sleep(0.005)
 
-        for count in (256, 2560):
+        for count in (256, 1280, 2560):
             async with repeating(sample, 1):
                 figures[f"ms_at_{count}"] = await self.client.time_ms(self.tickets.take(count))
             figures[f"added_router_mib_at_{count}"] = max(sizes) - idle

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 # While both kinds wait, small jobs get this many tokens for each that bulk jobs get.
 _SMALL_SHARE = 3
+# Bulk jobs leave the rest free, so that a small one joins the very next step.
+_BULK_FILL = 7 / 8
 
 
 class _Waiter(NamedTuple):
@@ -52,7 +54,8 @@ class Budget:
         while lane := self._next_lane():
             _, _, cost, admitted = lane[0]
             if not admitted.cancelled():
-                if self.num_held and self.num_held + cost > self.max_tokens:
+                limit = self.max_tokens * (_BULK_FILL if lane is self._bulk else 1)
+                if self.num_held and self.num_held + cost > limit:
                     return
                 self.num_held += cost
                 self._clock += cost

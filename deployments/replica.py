@@ -1,6 +1,7 @@
 """Set-up that every replica's process needs."""
 
 import logging
+import os
 from typing import Any
 
 import ray
@@ -16,6 +17,8 @@ def prepare_process() -> None:
     logging.getLogger("treeserve").parent = serve_logger
     serve_logger.addFilter(_hide_callers_text)
     replica.add_port_to_grpc_server = _listen_on_node_address  # type: ignore[attr-defined]
+    # An engine's process starts its ranks through Ray, and would otherwise found a new cluster.
+    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
 
 
 def _hide_callers_text(record: logging.LogRecord) -> bool:

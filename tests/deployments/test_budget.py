@@ -41,9 +41,11 @@ async def test_a_small_job_goes_before_bulk_jobs_that_came_first():
     engine = Engine(40)
     for job in ("bulk", "other bulk"):
         await engine.submit(job, [10] * 50)
-    await engine.submit("small", [10])
+    for job in ("small", "next"):
+        await engine.submit(job, [10])
+    assert engine.admitted == ["bulk"] * 3 + ["small"]
     await engine.step()
-    assert engine.admitted == ["bulk"] * 4 + ["small"]
+    assert engine.admitted[4:] == ["next"]
 
 
 async def test_small_jobs_finish_one_by_one_and_the_smallest_first():

@@ -6,6 +6,7 @@ import ray
 import torch
 from fastapi import FastAPI
 from ray import serve
+from ray.core.generated.gcs_pb2 import ActorTableData
 
 from deployments.app import build_component
 from tests.support.cluster import SCHEMA, App, make_contexts, target_args
@@ -90,7 +91,7 @@ def test_cpu_ranks_are_processes_of_their_replica(host):
 def test_gpu_ranks_are_actors_in_their_replicas_placement_group(host):
     [(group_id, group)] = ray.util.placement_group_table().items()
     actors = ray._private.state.state._connect_and_get_accessor().get_actor_table(None, "ALIVE")
-    actors = [ray.core.generated.gcs_pb2.ActorTableData.FromString(actor) for actor in actors]
+    actors = [ActorTableData.FromString(actor) for actor in actors]
     members = [actor.class_name for actor in actors if actor.placement_group_id.hex() == group_id]
     ranks = ["RayWorkerProc"] * len(group["bundles"])
     assert sorted(members) == [*ranks, "ServeReplica:host:Target"]
