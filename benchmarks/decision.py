@@ -1,4 +1,4 @@
-"""Times five ways through one engine, tokenising included, with the schema's prefix cached."""
+"""Times five ways through one engine, tokenising included, with only the prefix cached."""
 
 import asyncio
 import json
@@ -75,8 +75,10 @@ class Bench:
         """Median milliseconds. The methods take turns, after one round that warms them up."""
         times: dict[str, list[float]] = {name: [] for name in self.methods}
         for _ in range(1 + runs):
+            request = DecisionRequest(schema=workload.schema, contexts=workload.take(count))
             for name, method in self.methods.items():
-                request = DecisionRequest(schema=workload.schema, contexts=workload.take(count))
+                assert await self.llm.reset_prefix_cache()
+                await self.prefill_context(request.model_copy(update={"contexts": ["-"]}))
                 started = time.perf_counter()
                 await method(request)
                 times[name].append(1000 * (time.perf_counter() - started))

@@ -20,8 +20,14 @@ class DecisionError(Exception):
     type: ClassVar[str] = "server_error"
     headers: ClassVar[dict[str, str]] = {}
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+        """Unlike `str(error)`, free of the traceback that Ray adds on the way through a handle."""
+
     def to_response(self) -> ErrorResponse:
-        return ErrorResponse(error=ErrorDetail(code=self.code, type=self.type, message=str(self)))
+        detail = ErrorDetail(code=self.code, type=self.type, message=self.message)
+        return ErrorResponse(error=detail)
 
 
 class InvalidRequestError(DecisionError):

@@ -90,7 +90,7 @@ def test_a_handle_raises_typed_errors(app):
         decide.remote({"contexts": ["a"]}).result()
     with pytest.raises(DeadlineError) as caught:
         decide.remote({"schema": SCHEMA, "contexts": make_contexts(2000), "timeout_ms": 1}).result()
-    assert caught.value.code == 504
+    assert (caught.value.code, caught.value.message) == (504, "no answer within 1 ms (timeout_ms)")
 
 
 def test_logs_hold_the_request_id_and_none_of_the_users_text(app, cluster):
