@@ -112,8 +112,8 @@ class Job:
                 outcomes = await score(shard, number)
             except DecisionError as error:
                 outcomes = [error] * len(queries)
-            for index, outcome in zip(queries, outcomes, strict=True):
-                if failure := self._record(index, ballots[index], outcome):
+            for position, index in enumerate(queries):
+                if failure := self._record(index, ballots[index], outcomes[position]):
                     del ballots[index]
                     self._fail(index, failure)
         self._results |= {index: ballot.result() for index, ballot in ballots.items()}
