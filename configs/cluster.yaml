@@ -13,12 +13,23 @@ applications:
         # Given, because the cluster may have no GPU node yet.
         num_gpus: 1
         num_cpus: 2
+        tool_parser: hermes
         autoscaling:
           min_replicas: 0
           max_replicas: 8
           target_queued_tokens: 200000
           downscale_delay_s: 300
           downscale_to_zero_delay_s: 1800
+        engine_args:
+          max_model_len: 16384
+          reasoning_parser: qwen3
+      draft:
+        model: Qwen/Qwen3-0.6B
+        num_gpus: 1
+        num_cpus: 2
+        autoscaling:
+          min_replicas: 0
+          max_replicas: 2
         engine_args:
           max_model_len: 16384
       router:

@@ -1,4 +1,4 @@
-# One GPU with 24 GB or more.
+# One GPU with 40 GB or more, which the model shares with its drafter.
 http_options:
   host: 127.0.0.1
   port: 8000
@@ -9,6 +9,14 @@ applications:
     args:
       target:
         model: Qwen/Qwen3-8B
-        num_gpus: 1
+        num_gpus: 0.8
+        tool_parser: hermes
         engine_args:
           max_model_len: 16384
+          reasoning_parser: qwen3
+      draft:
+        model: Qwen/Qwen3-0.6B
+        num_gpus: 0.2
+        engine_args:
+          max_model_len: 16384
+          kv_cache_memory_bytes: 4000000000

@@ -1,4 +1,4 @@
-# One model on this machine: on its GPU if it has one, and otherwise on its CPUs.
+# A model and its drafter on this machine: on its GPU if it has one, and otherwise on its CPUs.
 http_options:
   host: 127.0.0.1
   port: 8000
@@ -9,3 +9,8 @@ applications:
     args:
       target:
         model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+        tool_parser: hermes
+      draft:
+        model: HuggingFaceTB/SmolLM2-135M-Instruct
+        engine_args:
+          kv_cache_memory_bytes: 500000000

@@ -1,4 +1,5 @@
-# One node with four 80 GB GPUs: two replicas, each spread over two of them.
+# One node with four 80 GB GPUs: two replicas, each spread over two of them, and a drafter in the
+# room that they leave.
 http_options:
   host: 127.0.0.1
   port: 8000
@@ -10,9 +11,17 @@ applications:
       target:
         model: Qwen/Qwen3-32B
         num_replicas: 2
-        num_gpus: 1
+        num_gpus: 0.85
+        tool_parser: hermes
         engine_args:
           tensor_parallel_size: 2
           max_model_len: 16384
+          reasoning_parser: qwen3
+      draft:
+        model: Qwen/Qwen3-0.6B
+        num_gpus: 0.15
+        engine_args:
+          max_model_len: 16384
+          kv_cache_memory_bytes: 6000000000
       router:
         num_replicas: 2

@@ -17,9 +17,20 @@ spec:
             model: Qwen/Qwen3-8B
             num_gpus: 1
             num_cpus: 2
+            tool_parser: hermes
             autoscaling:
               min_replicas: 1
               max_replicas: 8
+            engine_args:
+              max_model_len: 16384
+              reasoning_parser: qwen3
+          draft:
+            model: Qwen/Qwen3-0.6B
+            num_gpus: 1
+            num_cpus: 2
+            autoscaling:
+              min_replicas: 0
+              max_replicas: 2
             engine_args:
               max_model_len: 16384
           router:
@@ -52,7 +63,7 @@ spec:
     workerGroupSpecs:
       - groupName: gpu
         minReplicas: 0
-        maxReplicas: 8
+        maxReplicas: 10
         rayStartParams: {}
         template:
           spec:

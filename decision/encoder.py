@@ -26,7 +26,7 @@ class Encoder:
         template = dialect.chat_template
         added = backend.get_added_tokens_decoder()
         controls = {id_: token for id_, token in added.items() if _is_control(token, template)}
-        secret = secrets.token_hex(8)
+        self._secret = secret = secrets.token_hex(8)
         self._aliases = {token.content: f"<{secret}x{id_}>" for id_, token in controls.items()}
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -46,6 +46,13 @@ class Encoder:
     def trust(self, text: str) -> str:
         """Mark the control tokens in `text` as real."""
         return self._control_pattern.sub(lambda match: self._aliases[match[0]], text)
+
+    def seal(self, text: str) -> str:
+        """Hide the control tokens in `text` from `trust`, until `unseal`."""
+        return self._control_pattern.sub(lambda m: f"{m[0][0]}{self._secret}-{m[0][1:]}", text)
+
+    def unseal(self, text: str) -> str:
+        return text.replace(f"{self._secret}-", "")
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]

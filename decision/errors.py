@@ -39,6 +39,10 @@ class BodyTooLargeError(InvalidRequestError):
     code = 413
 
 
+class NotFoundError(InvalidRequestError):
+    code = 404
+
+
 class UnauthorizedError(DecisionError):
     code = 401
     type = "authentication_error"

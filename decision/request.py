@@ -69,14 +69,7 @@ class DecisionRequest(BaseModel):
 
     @classmethod
     def from_body(cls, body: bytes | bytearray) -> Self:
-        # Pydantic's own parser would fail a whole batch for half an emoji.
-        try:
-            data = json.loads(body, object_pairs_hook=_refuse_repeated_keys)
-        except RecursionError:
-            raise InvalidRequestError(f"nested more than {MAX_NESTING} levels deep") from None
-        except ValueError as error:
-            raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-        return cls.from_data(data)
+        return cls.from_data(parse_json(body))
 
     @classmethod
     def from_data(cls, data: object) -> Self:
@@ -86,6 +79,16 @@ class DecisionRequest(BaseModel):
             return cls.model_validate(dict(data), by_name=False)
         except ValidationError as error:
             raise InvalidRequestError(explain(error)) from None
+
+
+def parse_json(body: bytes | bytearray) -> Any:
+    # Pydantic's own parser would fail a whole batch for half an emoji.
+    try:
+        return json.loads(body, object_pairs_hook=_refuse_repeated_keys)
+    except RecursionError:
+        raise InvalidRequestError(f"nested more than {MAX_NESTING} levels deep") from None
+    except ValueError as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from ray.serve import Application
 from deployments.admission import MAX_REQUESTS
 from deployments.autoscaling import scaling_options
 from deployments.config import AppConfig
+from deployments.draft import Draft
 from deployments.ingress import Ingress
 from deployments.placement import PrefixRouter
 from deployments.resources import Reservation
@@ -24,26 +25,42 @@ def build_component(args: dict[str, Any]) -> Application:
 
 
 def _bind(router_class: Any, config: AppConfig) -> Application:
-    reservation = Reservation.choose(config.target)
-    shared: dict[str, Any] = {
-        # Work is bounded in tokens, by the router's queue and the target's budget.
-        "max_ongoing_requests": 2 * MAX_REQUESTS,
-        # A replica that is being stopped has as long as its requests do.
-        "graceful_shutdown_timeout_s": config.timeout_ms / 1000,
-    }
-    target = serve.deployment(
-        name="Target",
-        request_router_config={"request_router_class": PrefixRouter},
-        health_check_period_s=2,
-        # The router logs each request; this would be a line for each shard.
-        logging_config={"enable_access_log": False},
-        **shared | reservation.deployment_options | scaling_options(config.target),
-    )(Target)
+    reservations = Reservation.choose_all(config)
+    drafting: tuple[Any, ...] = ()
+    if draft := reservations.get("draft"):
+        draft_app = _model(Draft, draft, config).bind(draft.config, draft.engine_args)
+        drafting = draft.engine_args | {"model": draft.config.model}, draft_app
+    target = reservations["target"]
+    target_app = _model(Target, target, config).bind(
+        target.config, target.engine_args, config.speculation, *drafting
+    )
     router = serve.deployment(
         name="Router",
         ray_actor_options={"num_cpus": config.router.num_cpus},
         # In an update, new routers start before old ones stop.
         max_surge_percent=100,
-        **shared | scaling_options(config.router),
+        **_shared_options(config) | scaling_options(config.router),
     )(router_class)
-    return router.bind(config, target.bind(config.target, reservation.engine_args))
+    return router.bind(config, target_app)
+
+
+def _model(replica_class: type, reservation: Reservation, config: AppConfig) -> Any:
+    return serve.deployment(
+        name=replica_class.__name__,
+        request_router_config={"request_router_class": PrefixRouter},
+        health_check_period_s=2,
+        # The router logs each request; this would be a line for each shard and each draft.
+        logging_config={"enable_access_log": False},
+        **_shared_options(config)
+        | reservation.deployment_options
+        | scaling_options(reservation.config),
+    )(replica_class)
+
+
+def _shared_options(config: AppConfig) -> dict[str, Any]:
+    return {
+        # Work is bounded in tokens, by the router's queue and the target's budget.
+        "max_ongoing_requests": 2 * MAX_REQUESTS,
+        # A replica that is being stopped has as long as its requests do.
+        "graceful_shutdown_timeout_s": config.timeout_ms / 1000,
+    }

@@ -1,8 +1,30 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
 from deployments.config import Replicated
+
+
+class Peak:
+    """A load's highest level since it was last read, so that work between two samples counts."""
+
+    def __init__(self) -> None:
+        self._level = self._peak = 0
+
+    @contextmanager
+    def add(self, amount: int) -> Iterator[None]:
+        self._level += amount
+        self._peak = max(self._peak, self._level)
+        try:
+            yield
+        finally:
+            self._level -= amount
+
+    def take(self) -> int:
+        peak, self._peak = self._peak, self._level
+        return peak
 
 
 class LoadPolicy:

@@ -18,6 +18,7 @@ from pydantic import (
 
 from decision.errors import explain
 from decision.limits import MAX_TIMEOUT_MS, Limits
+from speculative import SpeculationOptions
 
 
 class ConfigError(ValueError):
@@ -51,6 +52,10 @@ class TargetAutoscaling(Autoscaling):
     target_cache_use: float = Field(0.8, gt=0, le=1)
 
 
+class DraftAutoscaling(Autoscaling):
+    target_running_sequences: PositiveInt = 32
+
+
 class RouterAutoscaling(Autoscaling):
     min_replicas: PositiveInt = 1
     target_cpu_use: PositiveFloat = 0.6
@@ -75,19 +80,13 @@ class Replicated(_Section):
         return self.autoscaling.max_replicas if self.autoscaling else self.num_replicas
 
 
-class TargetConfig(Replicated):
+class ModelConfig(Replicated):
     model: str = Field(min_length=1)
     """A Hugging Face name, or a folder."""
-    name: str | None = None
-    """What responses call the model. `model`, if left out."""
-    scorer: Literal["auto", "tree", "branch"] = "auto"
-    autoscaling: TargetAutoscaling | None = None
     num_gpus: NonNegativeFloat | None = None
     """For each rank. If left out: one where the cluster has any."""
     num_cpus: NonNegativeFloat | None = None
     """For each replica. If left out: one beside a GPU, and otherwise its share of the cluster's."""
-    budget_tokens: PositiveInt | None = None
-    """Decision work inside the engine at once. If left out, half of one engine step."""
     engine_args: dict[str, Any] = {}
     """Passed to vLLM's `AsyncEngineArgs`."""
 
@@ -109,16 +108,35 @@ class TargetConfig(Replicated):
         return engine_args
 
     @property
-    def served_name(self) -> str:
-        return self.name or self.model
-
-    @property
     def num_stages(self) -> int:
         return int(self.engine_args.get("pipeline_parallel_size", 1))
 
     @property
     def num_ranks(self) -> int:
         return int(self.engine_args.get("tensor_parallel_size", 1)) * self.num_stages
+
+
+class TargetConfig(ModelConfig):
+    name: str | None = None
+    """What responses call the model. `model`, if left out."""
+    scorer: Literal["auto", "tree", "branch"] = "auto"
+    autoscaling: TargetAutoscaling | None = None
+    budget_tokens: PositiveInt | None = None
+    """Decision work inside the engine at once. If left out, half of one engine step."""
+    shared_step_tokens: PositiveInt | None = None
+    """Prefill in a step that also generates, while there are decisions to make."""
+    tool_parser: str | None = None
+    """One of vLLM's tool call parsers."""
+    chat_template: str | None = None
+    """For chat, in place of the model's: a file, or the template itself."""
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.model
+
+
+class DraftConfig(ModelConfig):
+    autoscaling: DraftAutoscaling | None = None
 
 
 class RouterConfig(Replicated):
@@ -130,6 +148,8 @@ class RouterConfig(Replicated):
 
 class AppConfig(_Section):
     target: TargetConfig
+    draft: DraftConfig | None = None
+    speculation: SpeculationOptions = SpeculationOptions()
     router: RouterConfig = RouterConfig()
     limits: Limits = Limits()
     timeout_ms: int = Field(600_000, gt=0, le=MAX_TIMEOUT_MS)

@@ -1,10 +1,17 @@
-"""What passes between a router and a target. Unpickling it imports neither PyTorch nor vLLM."""
+"""What passes between deployments. Unpickling it imports neither PyTorch nor vLLM."""
 
+from array import array
 from dataclasses import dataclass
 from typing import Literal
 
 from decision.dialect import Dialect
+from speculative import Ask, Draft
+from speculative.generation import Generation
+from speculative.request import VerifyRequest
 from tokentree import Shard
+
+# Texts that begin alike for this long are worth one replica's cache.
+_AFFINITY_LENGTH = 256
 
 
 @dataclass(frozen=True)
@@ -16,17 +23,52 @@ class ModelInfo:
     budget_tokens: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """What it takes to place a call on a target replica."""
+
+    number: int = 0
+    """Among the calls of one request."""
+    model_id: str | None = None
+    failed_replicas: frozenset[str] = frozenset()
+
+    @property
+    def prefix(self) -> bytes:
+        """Calls with the same one prefer the same replica."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class Parcel:
-    """A shard, and what it takes to place it and to give it its turn."""
+class Parcel(Work):
+    """A shard, and what it takes to give it its turn."""
 
     shard: Shard
-    number: int
-    model_id: str
     job_tokens: int
     backlog_tokens: int
     """Its share of the job's unfinished work, so that replicas can report what routers hold."""
-    failed_replicas: frozenset[str] = frozenset()
+
+    @property
+    def prefix(self) -> bytes:
+        return array("i", self.shard.prefix).tobytes()
+
+
+@dataclass(frozen=True)
+class GenerationWork(Work):
+    generation: Generation
+
+    @property
+    def prefix(self) -> bytes:
+        body = self.generation.body
+        return ascii(body.get("messages") or body.get("prompt"))[:_AFFINITY_LENGTH].encode()
+
+
+@dataclass(frozen=True)
+class VerifyWork(Work):
+    request: VerifyRequest
+
+    @property
+    def prefix(self) -> bytes:
+        return ascii(self.request.prompt_token_ids[: _AFFINITY_LENGTH // 16]).encode()
 
 
 @dataclass(frozen=True)
@@ -34,4 +76,17 @@ class Refusal:
     """Returned, not raised: vLLM's exceptions must not reach a router."""
 
     reason: Literal["engine_died", "engine_was_dead", "other_model", "failed"]
+    replica_id: str
+
+
+@dataclass(frozen=True)
+class DraftCall:
+    asks: list[Ask]
+    replica_id: str | None
+    """The replica that has these texts in its cache, if one does."""
+
+
+@dataclass(frozen=True)
+class DraftReply:
+    drafts: dict[str, Draft]
     replica_id: str

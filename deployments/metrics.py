@@ -1,31 +1,61 @@
 """Prometheus metrics, which Ray exports with the prefix `ray_`."""
 
+from typing import TYPE_CHECKING
+
 from ray.serve.metrics import Counter, Gauge, Histogram
 
+if TYPE_CHECKING:
+    from treepass.ledger import Yield
+
 _LATENCY_BOUNDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600]
+_LENGTH_BOUNDS = [0.5, 1, 2, 3, 4, 6, 8, 12, 16, 32]
 
 
 class RouterMetrics:
     def __init__(self) -> None:
-        self.requests = Counter("treeserve_requests", "Decision requests, by status.", ("code",))
+        self.requests = Counter("treeserve_requests", "By kind and status.", ("kind", "code"))
         self.decisions = Counter("treeserve_decisions", "Contexts answered.")
         self.latency = Histogram(
-            "treeserve_latency_seconds", "Time to answer a request.", _LATENCY_BOUNDS
+            "treeserve_latency_seconds", "Time to answer a request.", _LATENCY_BOUNDS, ("kind",)
         )
         self.queued_tokens = Gauge("treeserve_queued_tokens", "Accepted and not yet scored.")
-        self.retries = Counter("treeserve_shard_retries", "Shards sent again after a fault.")
+        self.retries = Counter("treeserve_shard_retries", "Calls sent again after a fault.")
+
+
+class EngineMetrics:
+    def __init__(self) -> None:
+        self.running_sequences = Gauge("treeserve_running_sequences", "Inside the engine.")
+        self.cache_use = Gauge("treeserve_cache_use", "Share of the KV cache that requests hold.")
 
 
 class TargetMetrics:
     def __init__(self) -> None:
-        self.running_sequences = Gauge("treeserve_running_sequences", "In the engine's batch.")
-        self.cache_use = Gauge("treeserve_cache_use", "Share of the KV cache that requests hold.")
         self._prefix_tokens = Counter("treeserve_prefix_tokens", "Prefix tokens, once a context.")
         self._cache_hits = Counter("treeserve_prefix_cached_tokens", "Those found in the cache.")
+        self._generated = Counter("treeserve_generated_tokens", "Tokens generated.")
+        self._accepted = Counter("treeserve_accepted_tokens", "Those that a draft supplied.")
+        self._draft_length = Histogram(
+            "treeserve_draft_length", "Draft tokens of a sequence in a step.", _LENGTH_BOUNDS
+        )
+        self._first_token = Histogram(
+            "treeserve_first_token_seconds", "Time to the first token.", _LATENCY_BOUNDS
+        )
+        self._token_gap = Histogram(
+            "treeserve_token_gap_seconds", "Time between a sequence's steps.", _LATENCY_BOUNDS
+        )
 
     def count_prefix(self, num_tokens: int, num_cached: int) -> None:
         count(self._prefix_tokens, num_tokens)
         count(self._cache_hits, min(num_cached, num_tokens))
+
+    def count_yield(self, step: "Yield") -> None:
+        count(self._generated, step.num_tokens)
+        if step.is_first:
+            self._first_token.observe(step.wait_s)
+        else:
+            count(self._accepted, step.num_tokens - 1)
+            self._draft_length.observe(step.num_drafted)
+            self._token_gap.observe(step.wait_s)
 
 
 def count(counter: Counter, amount: int) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,8 @@ from ray.serve.handle import DeploymentHandle
 from decision import DecisionError
 from decision.compiler import Compiler
 from decision.errors import UnavailableError
-from deployments.messages import ModelInfo, Parcel, Refusal
+from deployments.messages import GenerationWork, ModelInfo, Parcel, Refusal, VerifyWork, Work
+from speculative.request import VerifyResponse
 from tokentree import Scores
 
 logger = logging.getLogger("treeserve")
@@ -33,7 +35,15 @@ class Model:
     compiler: Compiler
 
 
+@dataclass
+class _Attempt:
+    work: Work
+    num_deaths: int = 0
+
+
 class TargetPool:
+    """Its calls raise `DecisionError`."""
+
     def __init__(self, target: DeploymentHandle[Any], on_retry: Callable[[], None]) -> None:
         self._target, self._on_retry = target, on_retry
         self._model: Model | None = None
@@ -48,42 +58,85 @@ class TargetPool:
             return self._model
 
     async def score(self, parcel: Parcel) -> list[Scores]:
-        """Raises `DecisionError` or `ModelChangedError`."""
-        num_deaths = 0
-        while not isinstance(reply := await self._call("score", parcel), list):
-            if isinstance(reply, Refusal):
-                self._raise_if_final(reply, parcel)
-                parcel = replace(
-                    parcel, failed_replicas=parcel.failed_replicas | {reply.replica_id}
-                )
-                if reply.reason == "engine_was_dead":
-                    # Not this shard's doing. Serve is about to replace that replica.
-                    await asyncio.sleep(_PAUSE_S)
-                    continue
-            num_deaths += 1
-            if num_deaths > _MAX_RETRIES:
-                raise UnavailableError(f"{num_deaths} replicas died while scoring these contexts")
-            logger.warning("A replica died under shard %d; sending it again.", parcel.number)
-            self._on_retry()
+        """Also raises `ModelChangedError`."""
+        scores: list[Scores] = await self._persist("score", parcel)
+        return scores
+
+    async def verify(self, work: VerifyWork) -> VerifyResponse:
+        response: VerifyResponse = await self._persist("verify", work)
+        return response
+
+    async def generate(self, work: GenerationWork) -> AsyncGenerator[str]:
+        """Retried only until its first chunk, as a second replica would not go on from there."""
+        attempt, has_begun = _Attempt(work), False
+        while True:
+            call, fault = self._target.options(stream=True).generate.remote(attempt.work), None
+            with _surviving(call):
+                async for reply in call:  # type: ignore[union-attr]
+                    if isinstance(reply, str):
+                        has_begun = True
+                        yield reply
+                    else:
+                        fault = reply
+                if fault is None:
+                    return
+            if has_begun and not isinstance(fault, DecisionError):
+                raise UnavailableError("the replica failed in the middle of the stream")
+            await self._prepare_retry(attempt, fault)
+
+    async def _persist(self, method: str, work: Work) -> Any:
+        attempt = _Attempt(work)
+        while isinstance(
+            reply := await self._call(method, attempt.work), Refusal | DecisionError | None
+        ):
+            await self._prepare_retry(attempt, reply)
         return reply
 
-    def _raise_if_final(self, refusal: Refusal, parcel: Parcel) -> None:
+    async def _prepare_retry(
+        self, attempt: _Attempt, fault: Refusal | DecisionError | None
+    ) -> None:
+        """Raises if there is to be none. A fault of None is a replica's death."""
+        work = attempt.work
+        if isinstance(fault, DecisionError):
+            raise fault
+        if fault:
+            self._raise_if_final(fault, work)
+            attempt.work = replace(work, failed_replicas=work.failed_replicas | {fault.replica_id})
+            if fault.reason == "engine_was_dead":
+                # Not this call's doing. Serve is about to replace that replica.
+                await asyncio.sleep(_PAUSE_S)
+                return
+        attempt.num_deaths += 1
+        if attempt.num_deaths > _MAX_RETRIES:
+            raise UnavailableError(f"{attempt.num_deaths} replicas died under this input")
+        logger.warning("A replica died under call %d; sending it again.", work.number)
+        self._on_retry()
+
+    def _raise_if_final(self, refusal: Refusal, work: Work) -> None:
         if refusal.reason == "failed":
-            raise DecisionError(f"scoring failed; see the log of replica {refusal.replica_id}")
+            raise DecisionError(f"the model failed; see the log of replica {refusal.replica_id}")
         if refusal.reason == "other_model":
-            if self._model and self._model.info.id == parcel.model_id:
+            if self._model and self._model.info.id == work.model_id:
                 self._model = None
             raise ModelChangedError
 
     async def _call(self, method: str, *args: object) -> Any:
         """The method's result, or None if its replica died."""
         call = getattr(self._target, method).remote(*args)
-        try:
+        with _surviving(call):
             return await call
-        except (RayActorError, TaskCancelledError):
-            return None
-        except DeploymentUnavailableError:
-            raise UnavailableError("the model failed to start; see the server's log") from None
-        except asyncio.CancelledError:
-            call.cancel()
-            raise
+        return None
+
+
+@contextmanager
+def _surviving(call: Any) -> Iterator[None]:
+    """Swallows the death of the call's replica, and cancels the call if its caller leaves."""
+    try:
+        yield
+    except (RayActorError, TaskCancelledError):
+        pass
+    except DeploymentUnavailableError:
+        raise UnavailableError("the model failed to start; see the server's log") from None
+    except (asyncio.CancelledError, GeneratorExit):
+        call.cancel()
+        raise

@@ -1,21 +1,25 @@
 """What one replica of a model reserves, and where its ranks run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import ray
 
-from deployments.config import ConfigError, TargetConfig
+from deployments.config import AppConfig, ConfigError, ModelConfig
+
+_DRAFT_SHARE = 0.2
 
 
 @dataclass(frozen=True)
 class Reservation:
-    config: TargetConfig
+    config: ModelConfig
     num_cpus: float
     gpus_per_rank: float
+    num_threads: int | None = None
+    """Where it computes on CPUs that it has not reserved."""
 
     @classmethod
-    def choose(cls, config: TargetConfig) -> Self:
+    def choose(cls, config: ModelConfig) -> Self:
         """Fill in what the config leaves out from the cluster as it is now."""
         num_gpus, num_cpus = config.num_gpus, config.num_cpus
         if num_gpus is None:
@@ -28,6 +32,20 @@ class Reservation:
             num_cpus = share // 1 or share * 100 // 1 / 100
         return cls(config, num_cpus, num_gpus)
 
+    @classmethod
+    def choose_all(cls, config: AppConfig) -> dict[str, Self]:
+        """By section. Left to themselves, target and draft share a device: they take turns."""
+        target = cls.choose(config.target)
+        if config.draft is None:
+            return {"target": target}
+        draft = cls.choose(config.draft)
+        if config.draft.num_cpus is None and not draft.gpus_per_rank:
+            draft = replace(draft, num_cpus=0, num_threads=max(1, int(target.num_cpus)))
+        if config.target.num_gpus is config.draft.num_gpus is None and draft.gpus_per_rank:
+            target = replace(target, gpus_per_rank=1 - _DRAFT_SHARE)
+            draft = replace(draft, gpus_per_rank=_DRAFT_SHARE)
+        return {"target": target, "draft": draft}
+
     @property
     def total(self) -> dict[str, float]:
         return {"CPU": self.num_cpus, "GPU": self.gpus_per_rank * self.config.num_ranks}
@@ -37,14 +55,20 @@ class Reservation:
         """vLLM has Ray actors as ranks on GPUs only; on CPUs they are the replica's processes."""
         several = "ray" if self.gpus_per_rank else "mp"
         executor = several if self.config.num_ranks > 1 else "uni"
-        return {"distributed_executor_backend": executor} | self.config.engine_args
+        defaults: dict[str, Any] = {"distributed_executor_backend": executor}
+        if 0 < self.gpus_per_rank < 1:
+            defaults["gpu_memory_utilization"] = round(0.9 * self.gpus_per_rank, 3)
+        return defaults | self.config.engine_args
 
     @property
     def deployment_options(self) -> dict[str, Any]:
         if self.engine_args["distributed_executor_backend"] != "ray":
-            return {"ray_actor_options": {"num_cpus": self.num_cpus, "num_gpus": self.total["GPU"]}}
+            actor: dict[str, Any] = {"num_cpus": self.num_cpus, "num_gpus": self.total["GPU"]}
+            if self.num_threads:
+                actor["runtime_env"] = {"env_vars": {"OMP_NUM_THREADS": str(self.num_threads)}}
+            return {"ray_actor_options": actor}
         if not self.gpus_per_rank:
-            raise ConfigError("target: the ray executor needs GPUs")
+            raise ConfigError("engine_args: the ray executor needs GPUs")
         first, *others = [{"GPU": self.gpus_per_rank} for _ in range(self.config.num_ranks)]
         return {
             "ray_actor_options": {
@@ -59,5 +83,5 @@ class Reservation:
 
 def _by_node(resource: str) -> list[float]:
     if not ray.is_initialized():
-        raise ConfigError("set target.num_gpus and target.num_cpus, or call ray.init() first")
+        raise ConfigError("set each model's num_gpus and num_cpus, or call ray.init() first")
     return [float(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]

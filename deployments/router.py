@@ -1,7 +1,8 @@
 import asyncio
+import json
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -12,18 +13,25 @@ from decision.job import Job
 from decision.response import Result
 from deployments.admission import Ticket, TokenQueue
 from deployments.config import AppConfig
-from deployments.messages import Parcel
+from deployments.messages import GenerationWork, Parcel, VerifyWork
 from deployments.metrics import RouterMetrics, count
+from deployments.parsing import VerifyInput, read_generation, read_verify_batch
 from deployments.placement import SHARDS_PER_BUDGET
 from deployments.pool import ModelChangedError, TargetPool
 from deployments.replica import prepare_process
+from speculative.request import VerifyRequest, VerifyResponse
 from tokentree import Scores, Shard
+from tokentree.tasks import map_concurrently
 
 _CHARACTERS_PER_TOKEN = 4
+JsonObject = dict[str, Any]
 
 
 class Router:
-    """Turns requests into shards and scores into answers. It imports neither PyTorch nor vLLM."""
+    """The methods of the application's handle. They raise `DecisionError`.
+
+    A router imports neither PyTorch nor vLLM.
+    """
 
     def __init__(self, config: AppConfig, target: DeploymentHandle[Any]) -> None:
         prepare_process()
@@ -37,36 +45,75 @@ class Router:
         self._sampled_at = time.monotonic(), time.process_time()
 
     async def decide(self, request: DecisionRequest | Mapping[str, Any]) -> DecisionResponse:
-        """Raises `DecisionError`."""
-        started = time.perf_counter()
-        try:
+        with self._observe("decision"):
             if not isinstance(request, DecisionRequest):
                 request = DecisionRequest.from_data(request)
-            response = await self._decide_in_time(request)
-        except DecisionError as error:
-            self._metrics.requests.inc(tags={"code": str(error.code)})
-            raise
-        except asyncio.CancelledError:
-            self._metrics.requests.inc(tags={"code": "499"})  # the caller left
-            raise
-        self._metrics.requests.inc(tags={"code": "200"})
-        self._metrics.latency.observe(time.perf_counter() - started)
-        count(self._metrics.decisions, sum(isinstance(r, Result) for r in response.results))
-        return response
-
-    async def _decide_in_time(self, request: DecisionRequest) -> DecisionResponse:
-        timeout_ms = request.timeout_ms or self._config.timeout_ms
-        # A full queue refuses a request before it has cost any tokenising.
-        with self._queue.enter(sum(map(len, request.contexts)) // _CHARACTERS_PER_TOKEN) as ticket:
-            try:
-                async with asyncio.timeout(timeout_ms / 1000):
+            # A full queue refuses a request before it has cost any tokenising.
+            estimate = sum(map(len, request.contexts)) // _CHARACTERS_PER_TOKEN
+            with self._queue.enter(estimate) as ticket:
+                async with self._deadline(time.monotonic(), request.timeout_ms):
                     while True:
                         with suppress(ModelChangedError):
-                            return await self._run(request, ticket)
-            except TimeoutError:
-                raise DeadlineError(f"no answer within {timeout_ms:,} ms (timeout_ms)") from None
+                            return await self._decide(request, ticket)
 
-    async def _run(self, request: DecisionRequest, ticket: Ticket) -> DecisionResponse:
+    async def complete(self, request: JsonObject) -> JsonObject:
+        """OpenAI's completions, as dicts."""
+        return await self._generate_whole(request, is_chat=False)
+
+    async def chat(self, request: JsonObject) -> JsonObject:
+        return await self._generate_whole(request, is_chat=True)
+
+    async def stream_completion(self, request: JsonObject) -> AsyncGenerator[JsonObject]:
+        async with aclosing(self.generate_json(request, is_chat=False, stream=True)) as chunks:
+            async for chunk in chunks:
+                yield json.loads(chunk)
+
+    async def stream_chat(self, request: JsonObject) -> AsyncGenerator[JsonObject]:
+        async with aclosing(self.generate_json(request, is_chat=True, stream=True)) as chunks:
+            async for chunk in chunks:
+                yield json.loads(chunk)
+
+    async def generate_json(
+        self, request: object, *, is_chat: bool, stream: bool
+    ) -> AsyncGenerator[str]:
+        """The JSON text of each chunk, or of the whole response."""
+        with self._observe("chat" if is_chat else "completion"):
+            generation = read_generation(request, self._config.target.served_name, is_chat, stream)
+            started = time.monotonic()
+            with self._queue.enter(len(repr(generation)) // _CHARACTERS_PER_TOKEN):
+                async with aclosing(self._pool.generate(GenerationWork(generation))) as chunks:
+                    while True:
+                        # A timeout must not span a yield, where the task is the consumer's.
+                        async with self._deadline(started):
+                            chunk = await anext(chunks, None)
+                        if chunk is None:
+                            return
+                        yield chunk
+
+    async def verify(
+        self, request: VerifyInput | list[VerifyInput]
+    ) -> VerifyResponse | list[VerifyResponse]:
+        with self._observe("verify"):
+            batch = read_verify_batch(request)
+
+            async def verify_one(numbered: tuple[int, VerifyRequest]) -> VerifyResponse:
+                try:
+                    return await self._pool.verify(VerifyWork(numbered[1]))
+                except InvalidRequestError as error:
+                    place = f"[{numbered[0]}]." if isinstance(request, list) else ""
+                    raise InvalidRequestError(place + error.message) from None
+
+            with self._queue.enter(sum(len(one.prompt_token_ids) for one in batch)):
+                async with self._deadline(time.monotonic()):
+                    responses = await map_concurrently(verify_one, [*enumerate(batch)], len(batch))
+            return responses if isinstance(request, list) else responses[0]
+
+    async def _generate_whole(self, request: JsonObject, is_chat: bool) -> JsonObject:
+        chunks = self.generate_json(request, is_chat=is_chat, stream=False)
+        response: JsonObject = json.loads("".join([chunk async for chunk in chunks]))
+        return response
+
+    async def _decide(self, request: DecisionRequest, ticket: Ticket) -> DecisionResponse:
         model = await self._pool.get_model()
         job = await asyncio.to_thread(Job, request, model.compiler, self._config.limits)
         if job.num_tokens > (limit := self._config.router.max_queued_tokens):
@@ -79,13 +126,40 @@ class Router:
         async def score(shard: Shard, number: int) -> list[Scores]:
             cost = sum(shard.costs)
             backlog = max(cost, ticket.num_tokens // self._max_shards_in_flight)
-            parcel = Parcel(shard, number, model.info.id, job.num_tokens, backlog)
+            parcel = Parcel(shard, job.num_tokens, backlog, number=number, model_id=model.info.id)
             scores = await self._pool.score(parcel)
             ticket.resize(max(0, ticket.num_tokens - cost))
             return scores
 
         shard_tokens = model.info.budget_tokens // SHARDS_PER_BUDGET
-        return await job.run(model.info.name, score, shard_tokens, self._max_shards_in_flight)
+        response = await job.run(model.info.name, score, shard_tokens, self._max_shards_in_flight)
+        count(self._metrics.decisions, sum(isinstance(r, Result) for r in response.results))
+        return response
+
+    @contextmanager
+    def _observe(self, kind: str) -> Iterator[None]:
+        started, code = time.perf_counter(), 500
+        try:
+            yield
+            code = 200
+            self._metrics.latency.observe(time.perf_counter() - started, {"kind": kind})
+        except DecisionError as error:
+            code = error.code
+            raise
+        except (asyncio.CancelledError, GeneratorExit):
+            code = 499  # the caller left
+            raise
+        finally:
+            self._metrics.requests.inc(tags={"kind": kind, "code": str(code)})
+
+    @asynccontextmanager
+    async def _deadline(self, started: float, timeout_ms: int | None = None) -> AsyncIterator[None]:
+        timeout_ms = timeout_ms or self._config.timeout_ms
+        try:
+            async with asyncio.timeout(started + timeout_ms / 1000 - time.monotonic()):
+                yield
+        except TimeoutError:
+            raise DeadlineError(f"no answer within {timeout_ms:,} ms (timeout_ms)") from None
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         wall, cpu = self._sampled_at

@@ -11,6 +11,8 @@ keep_local()
 if not torch.cuda.is_available():
     # Triton chooses its interpreter as it is imported.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+# Tiny models gain nothing from threads, whose busy waiting slows every other process.
+os.environ["OMP_NUM_THREADS"] = "1"
 # On a GPU, Triton would otherwise multiply float32 with 10 bits of mantissa.
 os.environ["TRITON_F32_DEFAULT"] = "ieee"
 
@@ -29,3 +31,8 @@ def tiny_model(tmp_path_factory):
     from tests.support.models import TinyModel
 
     return cache(lambda family: TinyModel.create(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def tiny_drafter(tiny_model, tmp_path_factory):
+    return tiny_model("qwen3").imitate(tmp_path_factory.mktemp("drafter"))

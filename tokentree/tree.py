@@ -60,8 +60,18 @@ class TokenTree:
         path_rows = [[rows[node] for node in path] for path in path_nodes]
         return cls(tokens, depths, subtree_ends), path_rows
 
+    @property
+    def is_chain(self) -> bool:
+        """Whether it has one path, and so is plain text."""
+        return not len(self) or int(self.depths[-1]) == len(self) - 1
+
     def mask(self, start: int = 0, stop: int | None = None) -> NDArray[np.bool_]:
         """Whether each of rows `start:stop` sees each of rows `:stop`: itself and its ancestors."""
         columns = np.arange(len(self))[:stop]
         rows = columns[start:, None]
         return (columns <= rows) & (rows < self.subtree_ends[:stop])
+
+    def packed_mask(self) -> NDArray[np.uint32]:
+        """`mask` in words: column `j` is bit `j % 32` of word `j // 32`."""
+        padded = np.pad(self.mask(), ((0, 0), (0, -len(self) % 32)))
+        return np.packbits(padded, axis=1, bitorder="little").view("<u4")

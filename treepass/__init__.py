@@ -3,6 +3,14 @@
 from importlib import metadata
 
 VLLM_VERSION = "0.35.0"
+SPECULATIVE_METHOD = "treeserve"
+
+
+def register_speculation() -> None:
+    """The `vllm.general_plugins` entry point, which runs in each of an engine's processes."""
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+    register_speculative_method(SPECULATIVE_METHOD, "treepass.speculator.RelayedSpeculatorConfig")
 
 
 def check_vllm_version() -> None:

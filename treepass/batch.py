@@ -7,16 +7,19 @@ from numpy.typing import NDArray
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from treepass.payload import TreePayload
+from tokentree import TokenTree
+from treepass.payload import Choices, Reads
 
 
 @dataclass(eq=False)
 class TreeRequest:
-    """A worker's state for one request, from its first chunk to its last."""
+    """A worker's state for one request's tree, from its first chunk to its last."""
 
-    payload: TreePayload
+    tree: TokenTree
     context_len: int
-    logprobs: torch.Tensor | None = None
+    wanted: Reads | Choices | None = None
+    """None for a generation's draft, whose rows vLLM samples."""
+    results: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,11 @@ class TreeChunk:
 
     @property
     def is_whole(self) -> bool:
-        return self.stop - self.start == len(self.request.payload.tree)
+        return self.stop - self.start == len(self.request.tree)
 
     @property
     def is_last(self) -> bool:
-        return self.stop == len(self.request.payload.tree)
+        return self.stop == len(self.request.tree)
 
     @property
     def batch_rows(self) -> NDArray[np.int64]:
@@ -44,7 +47,7 @@ class TreeChunk:
 
     @property
     def positions(self) -> NDArray[np.int32]:
-        return self.request.payload.tree.depths[self.start : self.stop] + self.request.context_len
+        return self.request.tree.depths[self.start : self.stop] + self.request.context_len
 
 
 def find_chunks(batch: InputBatch, requests: Mapping[str, TreeRequest]) -> list[TreeChunk]:

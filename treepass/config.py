@@ -1,7 +1,8 @@
 """From a user's engine arguments to vLLM's config."""
 
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from copy import deepcopy
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, get_args
 
 from vllm import AsyncEngineArgs
@@ -9,6 +10,12 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from vllm.usage.usage_lib import UsageContext
+
+from speculative import SpeculationOptions
+from treepass import SPECULATIVE_METHOD, register_speculation
+from treepass.draft_planner import MAX_VERIFIED_ROWS
+from treepass.obstacles import find_draft_obstacles
+from treepass.scheduler import SHARED_STEP_KEY
 
 _DEFAULTS = {"max_logprobs": MAX_LOGPROB_TOKEN_IDS}
 _CPU_DEFAULTS = {
@@ -21,35 +28,88 @@ _CPU_DEFAULTS = {
 # Every context recomputes the prefix's last, partial block, so blocks should be small.
 _BLOCK_SIZE = 16
 _RESERVED_ARGS = {"model", "worker_cls", "scheduler_cls", "logprobs_mode"}
+# A prefill this long takes about as long as two decode steps, whatever the model's size.
+_SHARED_STEP_TOKENS, _CPU_SHARED_STEP_TOKENS = 512, 64
 
 
-def build_config(model: str, engine_args: Mapping[str, Any]) -> VllmConfig:
-    if reserved := sorted(_RESERVED_ARGS & engine_args.keys()):
-        raise ValueError(f"engine_args: treeserve sets {', '.join(reserved)} itself")
-    if unknown := sorted(engine_args.keys() - AsyncEngineArgs.__dataclass_fields__.keys()):
-        raise ValueError(f"engine_args: vLLM has no argument named {', '.join(unknown)}")
+@dataclass(frozen=True)
+class Duties:
+    """What an engine does beside scoring trees."""
+
+    speculation: SpeculationOptions | None = None
+    """The largest drafts that it must take, if its model can take any."""
+    drafter_args: Mapping[str, Any] | None = None
+    """The engine arguments and `model` of its drafter, which it then has to be able to serve."""
+    shared_step_tokens: int | None = None
+    is_drafter: bool = False
+
+
+def build_config(
+    model: str, engine_args: Mapping[str, Any], duties: Duties
+) -> tuple[VllmConfig, list[str]]:
+    """Also gives all that stops the engine from verifying drafts."""
     is_cpu = current_platform.is_cpu()
-    args: dict[str, Any] = {**_DEFAULTS, **(_CPU_DEFAULTS if is_cpu else {}), **engine_args}
-    if 0 <= args["max_logprobs"] < MAX_LOGPROB_TOKEN_IDS:
-        raise ValueError(f"engine_args: max_logprobs must be at least {MAX_LOGPROB_TOKEN_IDS}")
-    worker = "treepass.cpu.worker.CpuTreeWorker" if is_cpu else "treepass.worker.TreeWorker"
-    parsed = AsyncEngineArgs(model=model, worker_cls=worker, **args)
-    _build_sections(parsed)
-    config = parsed.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    args = _parse(model, {**_DEFAULTS, **(_CPU_DEFAULTS if is_cpu else {}), **engine_args})
+    args.worker_cls = (
+        "treepass.cpu.worker.CpuTreeWorker" if is_cpu else "treepass.worker.TreeWorker"
+    )
+    if duties.is_drafter:
+        args.logprobs_mode = "processed_logprobs"
+    default_step = _CPU_SHARED_STEP_TOKENS if is_cpu else _SHARED_STEP_TOKENS
+    args.additional_config |= {SHARED_STEP_KEY: duties.shared_step_tokens or default_step}
+
+    config = deepcopy(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    options = duties.speculation
+    obstacles = find_draft_obstacles(config)
+    if not (options and options.max_depth):
+        obstacles.append("a max_depth of 0")
+    elif not obstacles:
+        register_speculation()
+        args.speculative_config = _speculative_config(options, config.scheduler_config.max_num_seqs)
+        config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if obstacles and duties.drafter_args:
+        raise ValueError(f"draft: the target cannot verify drafts with {', '.join(obstacles)}")
+
     cache = config.cache_config
     if not (cache.user_specified_block_size or config.model_config.use_mla):
         cache.block_size, cache.user_specified_block_size = _BLOCK_SIZE, True
     # vLLM has only now settled whether scheduling is asynchronous.
-    scheduling = config.scheduler_config
-    scheduler = "AsyncTreeScheduler" if scheduling.async_scheduling else "TreeScheduler"
-    scheduling.scheduler_cls = f"treepass.scheduler.{scheduler}"
-    return config
+    prefix = "Async" if config.scheduler_config.async_scheduling else ""
+    config.scheduler_config.scheduler_cls = (
+        f"treepass.scheduler.{prefix}TreeScheduler"
+        if obstacles
+        else f"treepass.draft_scheduler.{prefix}DraftScheduler"
+    )
+    return config, obstacles
 
 
-def _build_sections(args: AsyncEngineArgs) -> None:
-    """vLLM's command line turns every mapping into its config class; its Python API, only some."""
+def _parse(model: str, engine_args: dict[str, Any]) -> AsyncEngineArgs:
+    if reserved := sorted(_RESERVED_ARGS & engine_args.keys()):
+        raise ValueError(f"engine_args: treeserve sets {', '.join(reserved)} itself")
+    if unknown := sorted(engine_args.keys() - AsyncEngineArgs.__dataclass_fields__.keys()):
+        raise ValueError(f"engine_args: vLLM has no argument named {', '.join(unknown)}")
+    if 0 <= engine_args["max_logprobs"] < MAX_LOGPROB_TOKEN_IDS:
+        raise ValueError(f"engine_args: max_logprobs must be at least {MAX_LOGPROB_TOKEN_IDS}")
+    args = AsyncEngineArgs(model=model, **deepcopy(engine_args))
+    # vLLM's command line turns every mapping into its config class; its Python API, only some.
     for field in fields(args):
         value = getattr(args, field.name)
         for kind in get_args(field.type) or [field.type]:
             if isinstance(value, dict) and isinstance(kind, type) and is_dataclass(kind):
                 setattr(args, field.name, kind(**value))
+    return args
+
+
+def _speculative_config(options: SpeculationOptions, max_batch_size: int) -> dict[str, Any]:
+    """Larger batches get shallower drafts. Each depth keeps a range of batch sizes, because vLLM
+    captures CUDA graphs only for those that have one."""
+    ranges, first = [], 1
+    for depth in range(options.max_depth, 0, -1):
+        last = max(first, min(MAX_VERIFIED_ROWS // (depth + 1), max_batch_size - depth))
+        ranges.append((first, last, depth))
+        first = last + 1
+    return {
+        "method": SPECULATIVE_METHOD,
+        "num_speculative_tokens": options.max_draft_tokens,
+        "num_speculative_tokens_per_batch_size": [*ranges, (first, first, 0)],
+    }

@@ -8,9 +8,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from tokentree import Fork, TreeQuery
-from treepass.config import build_config
+from treepass.config import Duties, build_config
 from treepass.load import EngineLoad
 from treepass.scorers import BranchScorer, TreeScorer
+from treepass.vocabulary import check_same_vocabulary
 
 logger = logging.getLogger("treeserve")
 
@@ -23,6 +24,8 @@ class Engine:
     scorer: TreeScorer | BranchScorer
     tokenizer: PreTrainedTokenizerBase
     load: EngineLoad
+    draft_obstacles: list[str]
+    """Empty if it can verify drafts as it generates."""
 
     @classmethod
     async def start(
@@ -30,15 +33,19 @@ class Engine:
         model: str,
         engine_args: Mapping[str, Any],
         scorer: Literal["auto", "tree", "branch"] = "auto",
+        duties: Duties | None = None,
     ) -> Self:
         # Forking a process that holds threads, as Ray's and PyTorch's do, can deadlock.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        config = build_config(model, engine_args)
+        duties = duties or Duties()
+        config, draft_obstacles = build_config(model, engine_args, duties)
         tokenizer = AutoTokenizer.from_pretrained(
             config.model_config.tokenizer,
             revision=config.model_config.tokenizer_revision,
             trust_remote_code=config.model_config.trust_remote_code,
         )
+        if duties.drafter_args:
+            check_same_vocabulary(tokenizer, duties.drafter_args)
         load = EngineLoad()
         llm = AsyncLLM.from_vllm_config(
             config,
@@ -46,7 +53,10 @@ class Engine:
             disable_log_stats=engine_args.get("disable_log_stats", True),
         )
         try:
-            engine = cls(llm, await _choose_scorer(llm, scorer), tokenizer, load)
+            engine = cls(llm, await _choose_scorer(llm, scorer), tokenizer, load, draft_obstacles)
+            has_trees = duties.speculation and duties.speculation.paths > 1
+            if has_trees and not isinstance(engine.scorer, TreeScorer):
+                raise ValueError("speculation.paths: trees need the tree pass; set paths to 1")
             # Compiles the kernels now, rather than under a user's deadline.
             await engine.scorer.score([0], TreeQuery([Fork((0, 0), (0,)), Fork((0, 1), (0,))]))
         except BaseException:
@@ -58,6 +68,10 @@ class Engine:
     def step_tokens(self) -> int:
         """The most tokens in one forward pass."""
         return self.llm.vllm_config.scheduler_config.max_num_batched_tokens
+
+    @property
+    def vocab_size(self) -> int:
+        return self.llm.model_config.get_vocab_size()
 
     @property
     def is_dead(self) -> bool:

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from vllm.utils.torch_utils import async_tensor_h2d
 
+from tokentree import TokenTree
 from treepass.batch import TreeChunk
-from treepass.payload import TreePayload
 
 # Query rows in a tile. The heads that share a KV head are packed as rows, so they share its loads.
 _TILE_ROWS = 64
@@ -28,24 +28,24 @@ class TreeTiles:
     @classmethod
     def cut(cls, chunks: list[TreeChunk], block_table: torch.Tensor, group_size: int) -> Self:
         tiles = []
-        tree_offsets: dict[TreePayload, int] = {}
+        tree_offsets: dict[TokenTree, int] = {}
         num_nodes = 0
         for chunk in chunks:
-            payload = chunk.request.payload
-            if payload not in tree_offsets:
-                tree_offsets[payload] = num_nodes
-                num_nodes += len(payload.tree)
+            tree = chunk.request.tree
+            if tree not in tree_offsets:
+                tree_offsets[tree] = num_nodes
+                num_nodes += len(tree)
             tile = (
                 chunk.batch_index,
                 chunk.batch_row,
                 chunk.request.context_len,
                 chunk.start,
                 chunk.stop,
-                tree_offsets[payload],
+                tree_offsets[tree],
             )
             num_rows = (chunk.stop - chunk.start) * group_size
             tiles += [(*tile, first_row) for first_row in range(0, num_rows, _TILE_ROWS)]
-        ends = np.concatenate([payload.tree.subtree_ends for payload in tree_offsets])
+        ends = np.concatenate([tree.subtree_ends for tree in tree_offsets])
         device = block_table.device
         return cls(
             async_tensor_h2d(np.array(tiles, np.int32), device, torch.int32),

@@ -1,19 +1,34 @@
-"""Which models the tree pass scores exactly: those whose tokens meet only in plain attention."""
+"""What stops an engine from running the tree pass exactly, or from verifying drafts."""
 
 from collections.abc import Iterator
 
-from vllm.config import CUDAGraphMode, get_layers_from_vllm_config
+from vllm.config import CUDAGraphMode, VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+from treepass import SPECULATIVE_METHOD
+
 # Their caches are all [blocks, KV heads, block, 2 * head], keys before values.
 _KNOWN_BACKENDS = {"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "CPU_ATTN"}
 
 
+def find_draft_obstacles(config: VllmConfig) -> list[str]:
+    model, parallel = config.model_config, config.parallel_config
+    checks = {
+        "recurrent layers": model.is_hybrid or model.is_attention_free or model.has_inner_state,
+        "pipeline or context parallelism": parallel.world_size != parallel.tensor_parallel_size,
+        "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
+        "watermarking": config.watermark_config,
+        "trace replay or sampling masks": model.enable_trace_replay or model.return_sampling_mask,
+        "vLLM's own speculation": config.speculative_config,
+    }
+    return [name for name, is_present in checks.items() if is_present]
+
+
 def find_obstacles(runner: GPUModelRunner) -> list[str]:
-    """All that stops an exact tree pass on this runner, once its cache is allocated."""
+    """The tree pass needs tokens to meet only in plain attention. Ask once the cache exists."""
     layers = get_layers_from_vllm_config(runner.vllm_config, AttentionLayerBase)  # type: ignore[type-abstract]
     obstacles = [name for layer in layers.values() for name in _in_layer(layer, runner)]
     return list(dict.fromkeys(obstacles or _in_engine(runner)))
@@ -55,6 +70,7 @@ def _in_engine(runner: GPUModelRunner) -> Iterator[str]:
         "data parallelism": parallel.data_parallel_size > 1,
         "a KV connector": config.kv_transfer_config,
         "kv_sharing_fast_prefill": config.cache_config.kv_sharing_fast_prefill,
-        "vLLM's own speculation": config.speculative_config,
+        "vLLM's own speculation": config.speculative_config
+        and config.speculative_config.custom_method != SPECULATIVE_METHOD,
     }
     yield from (name for name, is_present in checks.items() if is_present)

@@ -1,24 +1,51 @@
-"""How a tree travels from the scorer, through vLLM's request, to the scheduler and the ranks."""
+"""What travels inside vLLM's request, from a replica to the scheduler and the ranks."""
 
+import pickle
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from vllm import SamplingParams
 
+from speculative import Distribution, Sampling, SpeculationOptions
 from tokentree import TokenTree, TreeQuery
 from tokentree.tree import Ints
 
-_KEY = "treeserve_tree"
+_SCORING, _CHOOSING, _SPECULATION = "treeserve_tree", "treeserve_choose", "treeserve_speculation"
 
 
-@dataclass(frozen=True, eq=False)
-class TreePayload:
-    """The tree that ends a prompt, and which token to read at which of its rows."""
+class Reads(NamedTuple):
+    """The log-probability of each token, at its row."""
+
+    rows: Ints
+    tokens: Ints
+
+
+class Choices(NamedTuple):
+    """The token that the model samples at every row."""
+
+    sampling: Sampling
+    distribution: Distribution | None
+
+
+class TreePayload(NamedTuple):
+    """The tree that ends a prompt, and what is wanted of it."""
 
     tree: TokenTree
-    read_rows: Ints
-    read_tokens: Ints
+    wanted: Reads | Choices
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Where a generation's drafts come from: the prediction if it has one, or else the relay."""
+
+    options: SpeculationOptions
+    relay_address: str | None = None
+    prediction: list[int] | None = None
+
+    def to_extra_args(self) -> dict[str, Any]:
+        return {_SPECULATION: pickle.dumps(self)}
 
 
 def tree_params(query: TreeQuery) -> SamplingParams:
@@ -27,19 +54,33 @@ def tree_params(query: TreeQuery) -> SamplingParams:
     read_rows = np.repeat(query.fork_rows, query.fork_widths)
     size = np.array([len(tree)])
     parts = [size, tree.tokens, tree.depths, tree.subtree_ends, read_rows, query.choices]
-    return SamplingParams(
-        max_tokens=1,
-        temperature=0,
-        detokenize=False,
-        skip_clone=True,
-        extra_args={_KEY: np.concatenate(parts, dtype=np.int32).tobytes()},
-    )
+    return _prefill_params(_SCORING, np.concatenate(parts, dtype=np.int32).tobytes())
+
+
+def choice_params(tree: TokenTree, choices: Choices) -> SamplingParams:
+    return _prefill_params(_CHOOSING, pickle.dumps(TreePayload(tree, choices)))
 
 
 def find_payload(params: SamplingParams | None) -> TreePayload | None:
-    data = params.extra_args.get(_KEY) if params and params.extra_args else None
-    # JSON has no bytes, so nothing that a client puts in `extra_args` passes for a tree.
-    return _decode(data) if isinstance(data, bytes) else None
+    if data := _find(params, _SCORING):
+        return _decode(data)
+    return pickle.loads(data) if (data := _find(params, _CHOOSING)) else None
+
+
+def find_speculation(params: SamplingParams | None) -> Speculation | None:
+    return pickle.loads(data) if (data := _find(params, _SPECULATION)) else None
+
+
+def _prefill_params(key: str, data: bytes) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=1, temperature=0, detokenize=False, skip_clone=True, extra_args={key: data}
+    )
+
+
+def _find(params: SamplingParams | None, key: str) -> bytes | None:
+    data = params.extra_args.get(key) if params and params.extra_args else None
+    # JSON has no bytes, so nothing that came from a client passes for ours.
+    return data if isinstance(data, bytes) else None
 
 
 @lru_cache(maxsize=64)
@@ -47,4 +88,4 @@ def _decode(data: bytes) -> TreePayload:
     numbers = np.frombuffer(data, np.int32)
     tree_end = 1 + 3 * numbers[0]
     tree = TokenTree(*numbers[1:tree_end].reshape(3, -1))
-    return TreePayload(tree, *numbers[tree_end:].reshape(2, -1))
+    return TreePayload(tree, Reads(*numbers[tree_end:].reshape(2, -1)))

@@ -23,8 +23,16 @@ class TreeRunner(GPUModelRunner):
         super().__init__(vllm_config, device)
         self.tree_requests: dict[str, TreeRequest] = {}
         self.tree_chunks: list[TreeChunk] = []
-        self._block_table = torch.empty(0)
+        """This step's rows that need a tree mask. A chain is plain text, and needs none."""
+        self._all_chunks: list[TreeChunk] = []
+        self.slot_mapping = self._block_table = torch.empty(0)
         self._tiles: TreeTiles | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if readout := self.prompt_logprobs_worker:
+            stock = readout.compute_prompt_token_id_logprobs
+            readout.compute_prompt_token_id_logprobs = partial(self._read_out, stock)  # type: ignore[method-assign]
 
     def enable_tree_pass(self) -> list[str]:
         """Hook the model for trees, or return the obstacles and leave it as it is."""
@@ -32,10 +40,6 @@ class TreeRunner(GPUModelRunner):
             return obstacles
         for layer in get_layers_from_vllm_config(self.vllm_config, Attention).values():
             layer.impl.forward = partial(self.attend, layer.impl.forward)  # type: ignore[method-assign]
-        readout = self.prompt_logprobs_worker
-        assert readout is not None
-        stock_readout = readout.compute_prompt_token_id_logprobs
-        readout.compute_prompt_token_id_logprobs = partial(self._read_out, stock_readout)  # type: ignore[method-assign]
         return []
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
@@ -44,7 +48,9 @@ class TreeRunner(GPUModelRunner):
         for new in scheduler_output.scheduled_new_reqs:
             if payload := find_payload(new.sampling_params):
                 context_len = new.prompt_len - len(payload.tree)
-                self.tree_requests[new.req_id] = TreeRequest(payload, context_len)
+                self.tree_requests[new.req_id] = TreeRequest(
+                    payload.tree, context_len, payload.wanted
+                )
 
     def _remove_request(self, req_id: str) -> bool:
         self.tree_requests.pop(req_id, None)
@@ -64,9 +70,13 @@ class TreeRunner(GPUModelRunner):
     ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
         # Cache slots follow the packed order, so they are mapped before positions change.
         block_tables, slot_mappings = super().prepare_attn(input_batch)
-        if self.tree_requests and (chunks := find_chunks(input_batch, self.tree_requests)):
+        self._all_chunks = (
+            find_chunks(input_batch, self.tree_requests) if self.tree_requests else []
+        )
+        if chunks := [chunk for chunk in self._all_chunks if not chunk.request.tree.is_chain]:
             place_by_depth(input_batch.positions, chunks)
-            self.tree_chunks, self._block_table = chunks, block_tables[0]
+            self.tree_chunks = chunks
+            self._block_table, self.slot_mapping = block_tables[0], slot_mappings[0]
         return block_tables, slot_mappings
 
     def attend(
@@ -98,12 +108,11 @@ class TreeRunner(GPUModelRunner):
         batch: InputBatch,
         *args: Any,
     ) -> dict[str, torch.Tensor]:
-        """Send finished trees' scores down vLLM's channel for prompt log-probabilities."""
+        """Send finished trees' results down vLLM's channel for prompt log-probabilities."""
         finished = stock_readout(compute_logits, hidden_states, batch, *args)
-        if self.tree_chunks:
-            read_chunks(self.tree_chunks, hidden_states, compute_logits)
-            for chunk in self.tree_chunks:
-                if chunk.is_last and chunk.request.logprobs is not None:
-                    finished[batch.req_ids[chunk.batch_index]] = chunk.request.logprobs
-            self.tree_chunks, self._tiles = [], None
+        read_chunks(self._all_chunks, hidden_states, compute_logits)
+        for chunk in self._all_chunks:
+            if chunk.is_last and chunk.request.results is not None:
+                finished[batch.req_ids[chunk.batch_index]] = chunk.request.results
+        self._all_chunks, self.tree_chunks, self._tiles = [], [], None
         return finished

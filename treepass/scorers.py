@@ -25,7 +25,7 @@ class _EngineScorer:
         # vLLM wants room for the one token that it samples.
         return self.llm.model_config.max_model_len - 1
 
-    async def _prefill(
+    async def prefill(
         self, prompt: list[int], params: SamplingParams, cache_salt: str | None
     ) -> RequestOutput:
         inputs = tokens_input(prompt, cache_salt=cache_salt)
@@ -44,7 +44,7 @@ class TreeScorer(_EngineScorer):
     ) -> Scores:
         async def score_part(part: TreeQuery) -> RequestOutput:
             prompt = context + part.tree.tokens.tolist()
-            return await self._prefill(prompt, tree_params(part), cache_salt)
+            return await self.prefill(prompt, tree_params(part), cache_salt)
 
         parts = query.split(min(max(self.max_rows, query.depth), self.max_tokens - len(context)))
         outputs = await map_concurrently(score_part, parts, _MAX_REQUESTS_PER_CONTEXT)
@@ -70,7 +70,7 @@ class BranchScorer(_EngineScorer):
                 skip_clone=True,
                 logprob_token_ids=list(fork.choices),
             )
-            return await self._prefill([*context, *fork.path], params, cache_salt)
+            return await self.prefill([*context, *fork.path], params, cache_salt)
 
         forks = [
             Fork(fork.path, fork.choices[first : first + MAX_LOGPROB_TOKEN_IDS])

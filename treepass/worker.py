@@ -2,13 +2,13 @@ from typing import cast
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from treepass.runner import TreeRunner
+from treepass.draft_runner import DraftRunner
 
 
 class TreeWorker(Worker):
-    def _make_model_runner(self) -> TreeRunner:
+    def _make_model_runner(self) -> DraftRunner:
         assert self.device is not None
-        return TreeRunner(self.vllm_config, self.device)
+        return DraftRunner(self.vllm_config, self.device)
 
     def enable_tree_pass(self) -> list[str]:
-        return cast(TreeRunner, self.model_runner).enable_tree_pass()
+        return cast(DraftRunner, self.model_runner).enable_tree_pass()

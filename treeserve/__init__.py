@@ -1,4 +1,4 @@
-"""What users import: the models and errors of a decision, the same by handle as over HTTP."""
+"""What users import: the models and errors of a call, the same by handle as over HTTP."""
 
 from decision.errors import (
     DeadlineError,
@@ -10,6 +10,7 @@ from decision.errors import (
 )
 from decision.request import DecisionRequest
 from decision.response import DecisionResponse, FieldAnswer, Result
+from speculative.request import VerifyRequest, VerifyResponse
 
 __all__ = [
     "DeadlineError",
@@ -22,4 +23,6 @@ __all__ = [
     "OverloadedError",
     "Result",
     "UnavailableError",
+    "VerifyRequest",
+    "VerifyResponse",
 ]

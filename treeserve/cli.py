@@ -19,7 +19,9 @@ def serve(
     config: Annotated[
         Path | None, typer.Argument(help="A Ray Serve config. By default, SmolLM2-1.7B-Instruct.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="In place of the config's model.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="In place of the config's model, with no drafter.")
+    ] = None,
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="In place of the config's port.")
     ] = None,
@@ -27,7 +29,7 @@ def serve(
         int | None, typer.Option(min=1, max=65535, help="For Prometheus. By default, any free one.")
     ] = None,
 ) -> None:
-    """Serve decisions from this machine until interrupted."""
+    """Serve decisions and text from this machine until interrupted."""
     keep_local()
     # Ray reads the environment as it is imported, and takes a second that --help should not.
     from deployments.config import ConfigError

@@ -25,7 +25,7 @@ def start_local_ray(**options: Any) -> Path:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     with patch.object(services, "start_api_server", start_with_own_home):
         context: Any = ray.init(address="local", include_dashboard=False, **options)
-    return Path(context["session_dir"], "logs")
+    return Path(context.address_info["session_dir"], "logs")
 
 
 _HOME = TemporaryDirectory(prefix="treeserve-")  # removed at exit

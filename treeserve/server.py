@@ -75,13 +75,12 @@ def _check_resources(config: ServeDeploySchema) -> None:
     available = ray.cluster_resources()
     for application in config.applications:
         if application.import_path in BUILDERS:
-            target = AppConfig.from_args(application.args).target
-            for resource, each in Reservation.choose(target).total.items():
-                wanted, present = each * max(1, target.min_replicas), available.get(resource, 0)
-                if round(wanted, 4) > present:
-                    raise StartError(
-                        f"the target needs {wanted:g} {resource}, and this machine has {present:g}"
-                    )
+            models = Reservation.choose_all(AppConfig.from_args(application.args))
+            who = "the target and the draft need" if "draft" in models else "the target needs"
+            for name in ("GPU", "CPU"):
+                wanted = sum(m.total[name] * max(1, m.config.min_replicas) for m in models.values())
+                if round(wanted, 4) > (present := available.get(name, 0)):
+                    raise StartError(f"{who} {wanted:g} {name}, and this machine has {present:g}")
 
 
 def _wait_until_running(num_applications: int, logs: Path) -> None:

@@ -28,7 +28,10 @@ def load_config(
         for application in ours:
             AppConfig.from_args(application.args)
             if model:
+                # The config's drafter and tool parser were chosen for another model.
                 application.args["target"]["model"] = model
+                application.args["target"].pop("tool_parser", None)
+                application.args.pop("draft", None)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except ValidationError as error:

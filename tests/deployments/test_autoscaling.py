@@ -9,7 +9,8 @@ import pytest
 import ray
 from ray import serve
 
-from tests.support.cluster import App, make_contexts, target_args
+from tests.support.cluster import App, make_contexts, model_args, repeating, target_args
+from tests.support.generation import CHAIN
 from tests.support.replay import assert_replays
 from tests.support.servers import free_port, home_without_cloud_probes, started, wait_for
 
@@ -41,8 +42,9 @@ def autoscaler_config(address):
     }
 
 
-@pytest.fixture
-def app(tmp_path):
+@pytest.fixture(scope="module")
+def empty_app(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("autoscaling")
     # Ray's own AutoscalingCluster begins and ends by stopping every Ray process on the machine.
     port, http_port = free_port(), free_port()
     (tmp_path / "cluster.json").write_text(json.dumps(autoscaler_config(f"127.0.0.1:{port}")))
@@ -74,33 +76,36 @@ def count_nodes():
     return sum(node["Alive"] for node in ray.nodes())
 
 
+@pytest.fixture(scope="module")
+def app(empty_app, tiny_model, tiny_drafter):
+    quick = {"max_replicas": 2, "upscale_delay_s": 1, "look_back_period_s": 3}
+    sleepy = quick | {"min_replicas": 0, "downscale_delay_s": 5, "target_running_sequences": 8}
+    decisions = {"target_queued_tokens": 5000}
+    empty_app.deploy(
+        {
+            "target": target_args(tiny_model("qwen3")) | {"autoscaling": sleepy | decisions},
+            "draft": model_args(tiny_drafter) | {"num_cpus": 0, "autoscaling": sleepy},
+            "speculation": CHAIN.model_dump(),
+            "router": {"autoscaling": quick | {"target_cpu_use": 0.02}},
+        }
+    )
+    return empty_app
+
+
+def count_replicas(app, state="RUNNING"):
+    return [len(app.replicas(name, state)) for name in ("Target", "Draft")]
+
+
+def assert_asleep(app):
+    for _ in range(50):
+        assert app.http.get("/health").is_success
+        assert app.http.get("/v1/models").is_success
+    assert count_replicas(app, None) == [0, 0]
+
+
 def test_replicas_go_from_zero_to_two_on_a_new_node_and_back(app, tiny_model):
     model = tiny_model("qwen3")
-    autoscaling = {
-        "min_replicas": 0,
-        "max_replicas": 2,
-        "target_queued_tokens": 5000,
-        "upscale_delay_s": 1,
-        "downscale_delay_s": 5,
-        "look_back_period_s": 3,
-    }
-    router = {
-        "autoscaling": {
-            "max_replicas": 2,
-            "target_cpu_use": 0.02,
-            "upscale_delay_s": 1,
-            "look_back_period_s": 3,
-        }
-    }
-    app.deploy({"target": target_args(model) | {"autoscaling": autoscaling}, "router": router})
-
-    def assert_asleep():
-        for _ in range(50):
-            assert app.http.get("/health").is_success
-            assert app.http.get("/v1/models").is_success
-        assert app.replicas(state=None) == []
-
-    assert_asleep()
+    assert_asleep(app)
     assert app.post(["impatient"], timeout_ms=100).status_code == 504
     single = app.decide(make_contexts(6), trace=True)
     assert_replays(single, model.next_logprobs, tolerance=5e-5)
@@ -113,4 +118,29 @@ def test_replicas_go_from_zero_to_two_on_a_new_node_and_back(app, tiny_model):
     assert count_nodes() == 2
 
     wait_for(lambda: app.replicas(state=None) == [])
-    assert_asleep()
+    assert_asleep(app)
+
+
+def test_chat_alone_scales_target_and_drafter_up_and_down_and_streams_finish(app):
+    texts = set()
+
+    def chat(_):
+        chunks = app.openai.chat.completions.create(
+            model="tiny",
+            messages=[{"role": "user", "content": "Hello"}],
+            max_completion_tokens=60,
+            temperature=0,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        )
+        choices = [chunk.choices[0] for chunk in chunks]
+        assert choices[-1].finish_reason == "length"
+        texts.add("".join(choice.delta.content or "" for choice in choices))
+
+    with repeating(chat, 4):
+        with repeating(chat, 12):
+            wait_for(lambda: count_replicas(app) == [2, 2])
+        wait_for(lambda: count_replicas(app, None) == [1, 1])
+    assert len(texts) == 1
+    wait_for(lambda: count_replicas(app, None) == [0, 0])
+    assert_asleep(app)

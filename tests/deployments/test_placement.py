@@ -8,7 +8,7 @@ IDLE = dict.fromkeys("abcd", 0)
 
 
 def rank(prefix, queue_lengths=IDLE, number=0):
-    return rank_replicas(Parcel(Shard([prefix], [], []), number, "", 0, 0), queue_lengths)
+    return rank_replicas(Parcel(Shard([prefix], [], []), 0, 0, number=number), queue_lengths)
 
 
 def test_prefixes_spread_evenly_and_a_new_replica_takes_only_its_share():

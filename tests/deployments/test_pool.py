@@ -10,7 +10,7 @@ from deployments.messages import Parcel, Refusal
 from deployments.pool import ModelChangedError, TargetPool
 from tokentree import Shard
 
-PARCEL = Parcel(Shard([], [], []), 0, "model", 1, 1)
+PARCEL = Parcel(Shard([], [], []), 1, 1, model_id="model")
 
 
 def scripted(*replies):

@@ -19,8 +19,8 @@ _ENGINE_ARGS = {
 
 
 @asynccontextmanager
-async def running(model, **engine_args):
-    engine = await Engine.start(model.path, _ENGINE_ARGS | engine_args)
+async def running(model, duties=None, **engine_args):
+    engine = await Engine.start(model.path, _ENGINE_ARGS | engine_args, duties=duties)
     try:
         yield engine
     finally:

@@ -1,5 +1,6 @@
 """Tiny models with random weights, and their scores from `transformers`."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,6 +60,17 @@ class TinyModel:
         module.save_pretrained(folder)
         byte_level().save_pretrained(folder)
         return cls(str(folder), module)
+
+    def imitate(self, folder: Path, vocab_size=VOCAB_SIZE + 8):
+        """A drafter that agrees about two times in three, and has a padded vocabulary."""
+        torch.manual_seed(1)
+        module = deepcopy(self.module)
+        module.resize_token_embeddings(vocab_size, mean_resizing=False)
+        for weight in module.parameters():
+            weight.data += 0.01 * torch.randn_like(weight)
+        module.save_pretrained(folder)
+        byte_level().save_pretrained(folder)
+        return TinyModel(str(folder), module)
 
     def next_logprobs(self, tokens):
         return next_logprobs(self.module, tokens)

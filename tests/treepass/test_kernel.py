@@ -21,7 +21,7 @@ def make_chunks():
     chunks, row = [], 0
     for index, (payload, context_len, start, stop) in enumerate([*spans, (small, 33, 0, 4)]):
         row += 3  # rows that are not the tree's
-        chunks.append(TreeChunk(TreeRequest(payload, context_len), index, row, start, stop))
+        chunks.append(TreeChunk(TreeRequest(payload.tree, context_len), index, row, start, stop))
         row += stop - start
     return chunks, row + 2
 
@@ -31,9 +31,7 @@ def dense_attention(query, cache, blocks, chunk):
     entries = cache[blocks].transpose(0, 1).flatten(1, 2)[:, : context_len + chunk.stop]
     keys, values = entries.double().chunk(2, -1)
     sees = torch.ones(chunk.stop - chunk.start, context_len + chunk.stop, dtype=torch.bool)
-    sees[:, context_len:] = torch.from_numpy(
-        chunk.request.payload.tree.mask(chunk.start, chunk.stop)
-    )
+    sees[:, context_len:] = torch.from_numpy(chunk.request.tree.mask(chunk.start, chunk.stop))
     queries = query[chunk.batch_rows].double().transpose(0, 1)
     return torch.nn.functional.scaled_dot_product_attention(
         queries, keys, values, sees.to(DEVICE), enable_gqa=True

@@ -14,6 +14,7 @@ from decision import DecisionRequest
 from decision.compiler import Compiler
 from decision.decider import Decider
 from decision.dialect import Dialect
+from speculative import SpeculationOptions
 from tests.support.engines import (
     HAS_GPU,
     assert_exact,
@@ -25,6 +26,8 @@ from tests.support.engines import (
 from tests.support.replay import assert_replays
 from tests.support.schemas import AWKWARD
 from tokentree import Fork, TreeQuery
+from treepass.config import Duties
+from treepass.payload import Speculation
 from treepass.scorers import BranchScorer, TreeScorer
 
 STEP_TOKENS = 256
@@ -38,7 +41,9 @@ def model(tiny_model):
 @pytest.fixture(scope="module")
 async def engine(model):
     sizes = {"max_model_len": 768, "max_num_batched_tokens": STEP_TOKENS}
-    async with running(model, async_scheduling=True, **sizes) as engine:
+    async with running(
+        model, Duties(SpeculationOptions()), async_scheduling=True, **sizes
+    ) as engine:
         yield engine
 
 
@@ -162,12 +167,14 @@ async def test_a_decision_replays_from_its_trace(engine, model):
     assert_replays(response.model_dump(), model.next_logprobs)
 
 
+DRAFTED = Speculation(SpeculationOptions(adaptive=False), prediction=list(range(512)))
 SAMPLING = [
     {"temperature": 0, "logprobs": 3},
     {"temperature": 0.7, "min_p": 0.1, "logprobs": 0},
     {"top_k": 20, "top_p": 0.8, "logprob_token_ids": [8, 9]},
     {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": -1.0, "logprobs": 1},
     {"structured_outputs": StructuredOutputsParams(regex="[a-z]{30}"), "logprobs": 1},
+    {"extra_args": DRAFTED.to_extra_args(), "presence_penalty": 0.5, "logprobs": 1},
 ]
 
 

@@ -151,7 +151,7 @@ def _find_spans(
         distances = query_indices[:, None] - key_indices
         sees = (distances >= 0) & (distances < (window or seq_len))
         if chunk := chunks.get(index):
-            tree_mask = chunk.request.payload.tree.mask(chunk.start, chunk.stop)
+            tree_mask = chunk.request.tree.mask(chunk.start, chunk.stop)
             sees[chunk.start - chunk.stop :, -chunk.stop :] = torch.from_numpy(tree_mask)
         blocks = batch.block_table_tensor[index, first_block : -(-seq_len // block_size)]
         rows = slice(starts[index], starts[index + 1])

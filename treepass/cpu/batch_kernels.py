@@ -165,6 +165,14 @@ def combine_sampled_and_draft_tokens(
             input_ids.numpy()[end - num_drafts : end] = draft_tokens.numpy()[slot, :num_drafts]
 
 
+def expand_idx_mapping(
+    idx_mapping: Tensor, row_slots: Tensor, row_depths: Tensor, logit_starts: Tensor, **_: object
+) -> None:
+    for slot, first, last in _requests(idx_mapping, logit_starts):
+        row_slots.numpy()[first:last] = slot
+        row_depths.numpy()[first:last] = np.arange(last - first)
+
+
 def get_num_sampled_and_rejected(
     num_sampled: Tensor,
     num_rejected: Tensor,

@@ -37,6 +37,7 @@ KERNELS: dict[str, Any] = {
         "input_batch._get_num_sampled_and_rejected_kernel": (
             batch_kernels.get_num_sampled_and_rejected
         ),
+        "input_batch._expand_idx_mapping_kernel": batch_kernels.expand_idx_mapping,
         "input_batch._post_update_kernel": batch_kernels.post_update,
         "sample.gumbel._temperature_kernel": sampling_kernels.temperature,
         "sample.min_p._min_p_kernel": sampling_kernels.min_p,

@@ -11,28 +11,13 @@ from torch import Tensor
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample as interpreted_gumbel_sample
 
+from speculative.noise import gumbel_noise
+
 
 def _bits(words: Tensor, count: int) -> Tensor:
     """Unpack a mask of 32-bit words, lowest bit first."""
     bits = np.unpackbits(words.numpy().view(np.uint8), count=count, bitorder="little")
     return torch.from_numpy(bits.view(np.bool_))
-
-
-def _rotate(words: np.ndarray, shift: int) -> np.ndarray:
-    return np.asarray((words << shift) | (words >> (32 - shift)))
-
-
-def gumbel_noise(seed: int, position: int, vocab_size: int) -> Tensor:
-    """The noise that a GPU draws: MurmurHash3 of the seed, the position and each token."""
-    keys = np.array([[seed], [seed >> 32], [position]], np.int64).astype(np.uint32)
-    hashes = np.zeros(1, np.uint32)
-    for key in (*keys, np.arange(vocab_size, dtype=np.uint32)):
-        hashes = _rotate(hashes ^ _rotate(key * 0xCC9E2D51, 15) * 0x1B873593, 13) * 5 + 0xE6546B64
-    hashes ^= 16  # the length in bytes
-    hashes = (hashes ^ hashes >> 16) * 0x85EBCA6B
-    hashes = (hashes ^ hashes >> 13) * 0xC2B2AE35
-    uniform = ((hashes ^ hashes >> 16) + 0.5) / 2**32
-    return torch.from_numpy(-np.log(-np.log1p(-uniform))).float()
 
 
 def gumbel_sample(
@@ -53,8 +38,8 @@ def gumbel_sample(
     for row, slot in enumerate(slots.tolist()):
         if slot >= 0 and temperature[slot] != 0:
             scaled = logits[row].float() / (temperature[slot] if apply_temperature else 1)
-            noise = gumbel_noise(int(seed[slot]), int(pos[row]), len(scaled))
-            sampled[row] = (scaled + noise).argmax()
+            noise = gumbel_noise(int(seed[slot]), int(pos[row]), np.arange(len(scaled)))
+            sampled[row] = (scaled + torch.from_numpy(noise)).argmax()
     return sampled
 
 

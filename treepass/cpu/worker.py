@@ -7,11 +7,11 @@ from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-from treepass.runner import TreeRunner
+from treepass.draft_runner import DraftRunner
 from treepass.worker import TreeWorker
 
 
-class CpuTreeRunner(TreeRunner):
+class CpuTreeRunner(DraftRunner):
     def attend(
         self, stock_forward: Callable[..., torch.Tensor], *args: Any, **options: Any
     ) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""One Ray cluster for this folder's tests, with two replicas of a tiny model."""
+"""One Ray cluster for this folder's tests, with two replicas of a tiny model and a drafter."""
 
 import os
 from dataclasses import dataclass
@@ -10,7 +10,8 @@ import ray
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 
-from tests.support.cluster import App, target_args
+from tests.support.cluster import App, model_args, target_args
+from tests.support.generation import TREE
 from tests.support.servers import free_port
 from treeserve.cluster import start_local_ray
 
@@ -55,11 +56,13 @@ def model(tiny_model):
 
 
 @pytest.fixture(scope="package")
-def deployed_app(cluster, model):
+def deployed_app(cluster, model, tiny_drafter):
     app = App("treeserve", cluster.port)
     app.deploy(
         {
             "target": target_args(model) | {"num_replicas": 2},
+            "draft": model_args(tiny_drafter),
+            "speculation": TREE.model_dump(),
             "router": {"max_queued_tokens": 1_000_000},
             "cors_origins": ["https://app.example"],
         }

@@ -9,7 +9,8 @@ from ray import serve
 from ray.core.generated.gcs_pb2 import ActorTableData
 
 from deployments.app import build_component
-from tests.support.cluster import SCHEMA, App, make_contexts, target_args
+from tests.support.cluster import SCHEMA, App, make_contexts, model_args, target_args
+from tests.support.generation import SAMPLINGS, TREE, assert_same_output, completion, count_drafts
 from tests.support.replay import assert_replays
 from tests.support.tokenizers import byte_level
 
@@ -47,7 +48,7 @@ def test_greedy_rounds_cross_the_cluster(app):
 
 
 @pytest.fixture(scope="module")
-def host(cluster, model):
+def host(cluster, model, tiny_drafter):
     """Someone else's application, with routes of its own, around ours with separate ranks."""
     api = FastAPI()
 
@@ -61,13 +62,18 @@ def host(cluster, model):
         async def relay(self, request: dict):
             return (await self.treeserve.decide.remote(request)).model_dump()
 
+        @api.post("/v1/completions")
+        async def complete(self, request: dict):
+            return await self.treeserve.complete.remote(request)
+
     # Two ranks cannot share a card, so a single GPU runs one, as a Ray actor all the same.
     is_one_card = torch.cuda.device_count() == 1
     ranks = {"distributed_executor_backend": "ray"} if is_one_card else {"tensor_parallel_size": 2}
     target = target_args(model, **ranks) | (
         {"num_gpus": 0.6} if torch.cuda.device_count() > 1 else {}
     )
-    serve.run(Host.bind(build_component({"target": target})), name="host", route_prefix="/host")
+    args = {"target": target, "draft": model_args(tiny_drafter), "speculation": TREE.model_dump()}
+    serve.run(Host.bind(build_component(args)), name="host", route_prefix="/host")
     yield App("host", cluster.port)
     serve.delete("host")
 
@@ -76,6 +82,14 @@ def test_separate_ranks_inside_another_application_are_exact(host, model):
     request = {"schema": SCHEMA, "contexts": make_contexts(12), "trace": True}
     response = host.http.post("/host/v1/decision", json=request).json()
     assert_replays(response, model.next_logprobs, TOLERANCE)
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS.values(), ids=SAMPLINGS)
+def test_separate_ranks_verify_chains_and_trees_as_one_rank_decodes(host, app, sampling):
+    body = completion(**sampling, max_tokens=32)
+    drafted = host.http.post("/host/v1/completions", json=body).json()
+    assert_same_output(drafted, app.complete(body | {"speculation": False}))
+    assert min(count_drafts(drafted)) > 0
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on GPUs, ranks are Ray actors")

@@ -1,14 +1,11 @@
-import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from tests.support.cluster import API_KEY, SCHEMA
+from tests.support.cluster import IDLE, SCHEMA
 from tests.support.servers import is_alive, wait_for
 
-IDLE = {"queued_tokens": 0, "running_sequences": 0, "cache_use": 0}
 # About 950,000 tokens: most of the queue, and far more than is ever allowed to finish here.
 BULK = [f"{n} " + "~" * 1400 for n in range(620)]
 
@@ -18,15 +15,12 @@ def is_busy(app):
 
 
 def test_a_disconnect_cancels_every_shard(app, cluster):
-    body = json.dumps({"schema": SCHEMA, "contexts": BULK}).encode()
-    head = f"POST /v1/decision HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {API_KEY}\r\n"
     wait_for(lambda: app.loads() == [IDLE, IDLE])
-    with socket.create_connection(("127.0.0.1", app.port)) as connection:
-        connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+    with app.left_open("/v1/decision", {"schema": SCHEMA, "contexts": BULK}):
         wait_for(lambda: is_busy(app))
     wait_for(lambda: app.loads() == [IDLE, IDLE])
     # Had the job run on, it would have been counted as answered.
-    wait_for(lambda: cluster.read_metric("requests_total", code="499"), seconds=60)
+    wait_for(lambda: cluster.read_metric("requests_total", kind="decision", code="499"), seconds=60)
     wait_for(lambda: cluster.read_metric("queued_tokens") == [0], seconds=60)
 
 

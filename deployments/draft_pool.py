@@ -1,0 +1,46 @@
+"""The draft replicas, as a target sees them."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from deployments.messages import DraftCall, DraftReply
+from speculative import Ask, Draft
+
+logger = logging.getLogger("treeserve")
+
+_PAUSE_S = 1.0
+
+
+class DraftPool:
+    def __init__(self, draft: DeploymentHandle[Any]) -> None:
+        self._draft = draft
+        self._holders: dict[str, str] = {}
+
+    async def draft_all(self, asks: list[Ask]) -> dict[str, Draft]:
+        """Returns only once a drafter is up. The wait wakes one, and stops further asks."""
+        by_holder = defaultdict(list)
+        for ask in asks:
+            by_holder[self._holders.get(ask.sequence_id)].append(ask)
+        calls = [DraftCall(batch, holder) for holder, batch in by_holder.items()]
+        replies = await asyncio.gather(*map(self._call, calls))
+        self._holders = {id_: reply.replica_id for reply in replies for id_ in reply.drafts}
+        return {id_: draft for reply in replies for id_, draft in reply.drafts.items()}
+
+    async def _call(self, call: DraftCall) -> DraftReply:
+        while True:
+            try:
+                reply: DraftReply = await self._draft.draft.remote(call)
+            except (RayError, RayServeException) as error:
+                if call.asks:
+                    logger.warning("Generating without the drafter (%s).", type(error).__name__)
+                # The text has moved on, and may be what killed it.
+                call = DraftCall([], None)
+                await asyncio.sleep(_PAUSE_S)
+            else:
+                return reply

@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+
+from tokentree.tree import Ints
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Whoever samples with these, at one position, draws the same noise."""
+
+    seed: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+
+
+@dataclass(frozen=True)
+class Ask:
+    """All that a drafter needs to continue one text, so that any replica can answer."""
+
+    sequence_id: str
+    text: Ints
+    sampling: Sampling
+    depth: int
+    vocab_size: int
+    """The target's. It may be padded otherwise than the drafter's."""
+    paths: int = 1
+    with_distribution: bool = False
+    cache_salt: str | None = None

@@ -1,0 +1,68 @@
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentree import TokenTree
+from tokentree.tree import Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Distribution:
+    """What each token of a chain was sampled from, a row for each."""
+
+    probabilities: NDArray[np.float32]
+    token_ids: Ints | None = None
+    """The token of each probability; repeats add up. None if rows span the vocabulary."""
+
+    def __getitem__(self, rows: slice) -> "Distribution":
+        token_ids = None if self.token_ids is None else self.token_ids[rows]
+        return Distribution(self.probabilities[rows], token_ids)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    best_path: int
+    """The first of the paths with the most accepted tokens."""
+    rows: list[int]
+    """The accepted tokens' rows in the tree."""
+    tokens: list[int]
+    """The accepted tokens, and then one of the target's."""
+
+    @property
+    def kv_offsets(self) -> list[int]:
+        """How far back each accepted row's KV must move, for the path to lie as plain text."""
+        return [row - depth for depth, row in enumerate(self.rows)]
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """Guesses at how a text goes on."""
+
+    tree: TokenTree
+    path_rows: list[list[int]]
+    distribution: Distribution | None = None
+
+    @classmethod
+    def of(cls, paths: Iterable[Sequence[int]], distribution: Distribution | None = None) -> Self:
+        return cls(*TokenTree.pack(map(tuple, paths)), distribution)
+
+    def verify(self, choices: Sequence[int]) -> Verdict:
+        """`choices` holds the target's token after the text, and then after each row.
+
+        It may end early, where a step had no room for the whole tree.
+        """
+        tokens = self.tree.tokens[: len(choices) - 1].tolist()
+
+        def accept(rows: list[int]) -> list[int]:
+            parent = -1
+            for depth, row in enumerate(rows):
+                if row >= len(tokens) or tokens[row] != choices[parent + 1]:
+                    return rows[:depth]
+                parent = row
+            return rows
+
+        best_path, rows = max(enumerate(map(accept, self.path_rows)), key=lambda p: len(p[1]))
+        return Verdict(best_path, rows, [choices[row + 1] for row in (-1, *rows)])

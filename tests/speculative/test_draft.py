@@ -1,0 +1,92 @@
+"""The tables' values are from TensorRT-LLM's tests of explicit draft tokens (Apache-2.0)."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from speculative import Draft
+
+PACKINGS = [
+    (["0123"], 0, "0123", [0, 1, 2, 3], ["0123"], "1000 1100 1110 1111"),
+    (["0123", "0234"], 0, "0123234", [0, 1, 2, 3, 1, 2, 3], ["0123", "0456"], None),
+    (
+        ["0123", "0162", "0562"],
+        10,
+        "012362562",
+        [10, 11, 12, 13, 12, 13, 11, 12, 13],
+        ["0123", "0145", "0678"],
+        "100000000 110000000 111000000 111100000 110010000 110011000 100000100 100000110 100000111",
+    ),
+    (
+        ["0123", "0124"],
+        0,
+        "01234",
+        [0, 1, 2, 3, 3],
+        ["0123", "0124"],
+        "10000 11000 11100 11110 11101",
+    ),
+]
+ACCEPTANCES = [
+    ("how things", ["how do ", "how are", "however", "hello w"], 0, 4, "ow t"),
+    ("however you", ["how do ", "how tho", "however", "hello w"], 2, 7, "owever "),
+    ("how things", ["heruist", "habit i", "handove", "hammer "], 0, 1, "o"),
+]
+path_lists = st.lists(st.lists(st.integers(0, 2), max_size=12), min_size=1, max_size=12)
+
+
+def digits(text):
+    return [int(digit) for digit in text]
+
+
+def follow(draft, target):
+    """The choices of a target that is set on one text."""
+    return [target[0], *(target[depth + 1] for depth in draft.tree.depths)]
+
+
+@pytest.mark.parametrize(("paths", "base", "tokens", "positions", "indices", "mask"), PACKINGS)
+def test_expected_packings(paths, base, tokens, positions, indices, mask):
+    draft = Draft.of(map(digits, paths))
+    assert draft.tree.tokens.tolist() == digits(tokens)
+    assert (base + draft.tree.depths).tolist() == positions
+    assert draft.path_rows == list(map(digits, indices))
+    if mask:
+        assert draft.tree.mask().tolist() == list(map(digits, mask.split()))
+        assert draft.tree.packed_mask().tolist() == [[int(row[::-1], 2)] for row in mask.split()]
+
+
+@pytest.mark.parametrize(("target", "paths", "best_path", "length", "emits"), ACCEPTANCES)
+def test_expected_acceptances(target, paths, best_path, length, emits):
+    draft = Draft.of(path.encode() for path in paths)
+    verdict = draft.verify(follow(draft, target.encode()))
+    assert (verdict.best_path, len(verdict.rows)) == (best_path, length)
+    assert bytes(verdict.tokens[1:]).decode() == emits
+
+
+@pytest.mark.parametrize("size", [0, 31, 32, 33, 70])
+def test_a_packed_mask_takes_as_many_words_as_it_needs(size):
+    tree = Draft.of([range(size // 2), range(100, 100 + size - size // 2)]).tree
+    words, columns = tree.packed_mask(), np.arange(size)
+    assert words.shape == (size, -(-size // 32))
+    assert np.array_equal(words[:, columns // 32] >> columns % 32 & 1, tree.mask())
+
+
+@given(path_lists, st.lists(st.integers(0, 2), min_size=13, max_size=13))
+def test_the_first_longest_agreement_wins_and_compacts_to_plain_text(paths, target):
+    draft = Draft.of(paths)
+    verdict = draft.verify(follow(draft, target))
+    lengths = [max(n for n in range(len(p) + 1) if p[:n] == target[:n]) for p in paths]
+    assert verdict.best_path == lengths.index(max(lengths))
+    assert verdict.tokens == target[: max(lengths) + 1]
+    cache = draft.tree.tokens.tolist()
+    for row, offset in zip(verdict.rows, verdict.kv_offsets, strict=True):
+        cache[row - offset] = cache[row]
+    assert cache[: max(lengths)] == verdict.tokens[:-1]
+
+
+@given(path_lists, st.integers(0, 30))
+def test_rows_that_a_step_had_no_room_for_are_not_accepted(paths, num_rows):
+    draft, target = Draft.of(paths), [*paths[-1], *[0] * 13]
+    verdict = draft.verify(follow(draft, target)[: 1 + num_rows])
+    assert all(row < num_rows for row in verdict.rows)
+    assert verdict.tokens == target[: len(verdict.tokens)]

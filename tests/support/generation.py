@@ -1,0 +1,120 @@
+"""A target and a drafter in this process, joined by the real relay."""
+
+import asyncio
+import json
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+import pytest
+
+from speculative import SpeculationOptions
+from speculative.checks import check_draft
+from speculative.generation import Generation
+from speculative.request import VerifyRequest
+from treepass.checker import DraftChecker
+from treepass.generator import Generator
+from treepass.relay import Relay
+
+# A tiny drafter is no faster than a tiny target, so an adaptive depth would be zero.
+CHAIN = SpeculationOptions(max_depth=4, adaptive=False)
+TREE = SpeculationOptions(max_depth=4, paths=6, adaptive=False)
+REJECTION = SpeculationOptions(max_depth=4, verification="rejection", adaptive=False)
+
+_JSON_SCHEMA = {
+    "type": "object",
+    "properties": {"kind": {"enum": ["time", "timer"]}, "note": {"pattern": "^[a-z ]{20}$"}},
+    "required": ["kind", "note"],
+    "additionalProperties": False,
+}
+SAMPLINGS = {
+    "greedy": {"temperature": 0},
+    "seeded": {},
+    "top_k": {"top_k": 8},
+    "top_p": {"top_p": 0.7},
+    "min_p": {"min_p": 0.2},
+    "penalties": {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": -0.4},
+    "logit_bias": {"logit_bias": {"70": 4, "71": 3}},
+    "min_tokens": {"min_tokens": 30, "logit_bias": {"2": 6}, "ignore_eos": False},
+    "bad_words": {"bad_words": ["e", "time"], "temperature": 0.6},
+    "json_schema": {
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "ticket", "schema": _JSON_SCHEMA},
+        },
+        "ignore_eos": False,
+    },
+}
+
+
+def completion(**keys):
+    defaults = {"prompt": "My card was charged twice.", "max_tokens": 48, "temperature": 1}
+    return defaults | {"seed": 7, "ignore_eos": True, "return_token_ids": True} | keys
+
+
+def tokens(response):
+    return response["choices"][0]["token_ids"]
+
+
+def count_drafts(response):
+    """Accepted, and rejected."""
+    details = response["usage"]["completion_tokens_details"]
+    return details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]
+
+
+def assert_same_output(drafted, plain):
+    assert drafted["usage"]["completion_tokens"] == plain["usage"]["completion_tokens"]
+    for ours, theirs in zip(drafted["choices"], plain["choices"], strict=True):
+        assert ours | {"logprobs": None} == theirs | {"logprobs": None}
+        if theirs["logprobs"]:
+            assert ours["logprobs"]["tokens"] == theirs["logprobs"]["tokens"]
+            for key in ("token_logprobs", "top_logprobs"):
+                expected = [pytest.approx(entry, abs=1e-4) for entry in theirs["logprobs"][key]]
+                assert ours["logprobs"][key] == expected
+
+
+async def verify(engine, **keys):
+    request = VerifyRequest(**keys)
+    draft = check_draft(request, request.draft_logits, engine.vocab_size, engine.scorer.max_tokens)
+    return await DraftChecker(engine.scorer).verify(request, draft)
+
+
+@dataclass
+class Pair:
+    """`source` may be swapped for a faulty one. `rounds` has each ask with its draft."""
+
+    engine: object
+    source: object
+    rounds: list = field(default_factory=list)
+    yields: list = field(default_factory=list)
+
+    def __post_init__(self):
+        self.generator = Generator(self.engine, "tiny", self.yields.append, "hermes")
+        self.relay = Relay(self._draft_all)
+
+    async def _draft_all(self, asks):
+        drafts = await self.source(asks)
+        self.rounds += [(ask, drafts[ask.sequence_id]) for ask in asks if ask.sequence_id in drafts]
+        return drafts
+
+    def stream(self, body, options=CHAIN):
+        generation = Generation.from_data(body, is_chat="messages" in body)
+        return aclosing(self.generator.generate(generation, options, self.relay.address))
+
+    async def generate(self, body, options=CHAIN):
+        async with self.stream(body, options) as chunks:
+            return json.loads(await anext(chunks))
+
+    async def compare(self, body, options=CHAIN):
+        """The drafted response, which must equal the plain one."""
+        plain = await self.generate(body | {"speculation": False})
+        drafted = await self.generate(body | {"speculation": True}, options)
+        assert count_drafts(plain) == (0, 0)
+        assert_same_output(drafted, plain)
+        return drafted
+
+    async def compare_together(self, bodies, options=CHAIN):
+        plain = [await self.generate(body | {"speculation": False}) for body in bodies]
+        drafted = await asyncio.gather(*(self.generate(body, options) for body in bodies))
+        for ours, theirs in zip(drafted, plain, strict=True):
+            assert_same_output(ours, theirs)
+        return drafted

@@ -1,0 +1,164 @@
+"""Output with drafts equals output without them."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from speculative import Draft, SpeculationOptions
+from tests.support.engines import assert_exact, random_query, random_tokens
+from tests.support.generation import (
+    CHAIN,
+    REJECTION,
+    SAMPLINGS,
+    TREE,
+    assert_same_output,
+    completion,
+    count_drafts,
+    tokens,
+)
+
+shapes = pytest.mark.parametrize("options", [CHAIN, TREE], ids=["chain", "tree"])
+
+
+@shapes
+@pytest.mark.parametrize("sampling", SAMPLINGS.values(), ids=SAMPLINGS)
+async def test_every_sampling(pair, options, sampling):
+    accepted, rejected = count_drafts(await pair.compare(completion(**sampling), options))
+    assert accepted > 0
+    assert rejected > 0
+
+
+@shapes
+async def test_a_mixed_batch(pair, options):
+    bodies = [completion(**keys, seed=n, logprobs=2) for n, keys in enumerate(SAMPLINGS.values())]
+    bodies[1]["speculation"] = False
+    accepted = [count_drafts(r)[0] for r in await pair.compare_together(bodies, options)]
+    assert [count > 0 for count in accepted] == [True, False, *[True] * (len(bodies) - 2)]
+
+
+async def test_greedy_trees_follow_transformers_and_take_other_paths_than_the_first(pair, model):
+    prompt = random_tokens("trees", 21)
+    text = prompt + tokens(await pair.generate(completion(prompt=prompt, temperature=0), TREE))
+    assert text[21:] == [model.next_logprobs(text[:n]).argmax() for n in range(21, len(text))]
+
+    def takes_an_alternative(ask, draft):
+        paths = [draft.tree.tokens[rows].tolist() for rows in draft.path_rows[1:]]
+        return any(text[len(ask.text) :][: len(path)] == path for path in paths)
+
+    assert sum(takes_an_alternative(*round_) for round_ in pair.rounds) >= 2
+    # The blocks that those paths were moved into are now in the prefix cache.
+    query = random_query(0)
+    scores = await pair.engine.scorer.score(text, query)
+    assert scores.num_cached_tokens >= 64
+    assert_exact(scores, model, text, query)
+
+
+@shapes
+@pytest.mark.parametrize(
+    "keys",
+    [{"logprobs": 0}, {"logprobs": 3}, {"echo": True}, {"n": 3}, {"prompt": ["a b", "c"]}],
+    ids=str,
+)
+async def test_options_that_drafting_honours(pair, options, keys):
+    assert count_drafts(await pair.compare(completion(**keys), options))[0] > 0
+
+
+async def test_prompt_logprobs(pair):
+    drafted, plain = [
+        await pair.generate(completion(prompt_logprobs=0, speculation=on)) for on in (True, False)
+    ]
+    assert count_drafts(drafted)[0] > 0
+    assert len(drafted["choices"][0]["prompt_logprobs"]) == drafted["usage"]["prompt_tokens"]
+    assert_same_output(drafted, plain)
+
+
+async def test_chat_with_no_top_logprobs(pair):
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 24, "seed": 3}
+    body |= {"logprobs": True, "top_logprobs": 0, "ignore_eos": True}
+    drafted, plain = [await pair.generate(body | {"speculation": on}) for on in (True, False)]
+    ours, theirs = [r["choices"][0]["logprobs"]["content"] for r in (drafted, plain)]
+    assert count_drafts(drafted)[0] > 0
+    assert ours == [e | {"logprob": pytest.approx(e["logprob"], abs=1e-4)} for e in theirs]
+
+
+@pytest.mark.parametrize("cause", ["end_of_text", "stop_string", "max_tokens"])
+async def test_a_stop_inside_an_accepted_run(pair, cause):
+    prompt, letters = random_tokens("stop", 9), pair.engine.tokenizer.encode("a b c d e f g h i j")
+    body = completion(prompt=prompt, allowed_token_ids=[*letters, 2], seed=5, logprobs=1)
+    plain = tokens(await pair.generate(body | {"speculation": False}))
+
+    async def perfect(asks):
+        return {a.sequence_id: Draft.of([plain[len(a.text) - 9 :][: a.depth]]) for a in asks}
+
+    pair.source = perfect
+    num_cut = 0
+    for n in range(8, 14):
+        keys = {"max_tokens": n}
+        if cause == "end_of_text":
+            keys = {"ignore_eos": False, "seed": n, "min_tokens": 4}
+            plain = tokens(
+                await pair.generate(body | keys | {"speculation": False, "ignore_eos": True})
+            )
+        elif cause == "stop_string":
+            keys = {"stop": pair.engine.tokenizer.decode(plain[3:n], True)}
+        pair.yields.clear()
+        response = await pair.compare(body | keys)
+        steps = pair.yields[len(tokens(response)) :]  # after the plain run's
+        assert count_drafts(response)[0] == len(tokens(response)) - len(steps)
+        num_cut += 1 < steps[-1].num_tokens < 1 + CHAIN.max_depth
+    assert num_cut
+
+
+@shapes
+async def test_up_to_the_length_limit(pair, options):
+    for length in (490, 491, 509, 511):
+        body = completion(prompt=random_tokens(length, length), max_tokens=512 - length)
+        response = await pair.compare(body, options)
+        assert response["usage"]["total_tokens"] == 512
+
+
+@shapes
+async def test_under_preemption(pair, options):
+    bodies = [completion(prompt=random_tokens(n, 120), max_tokens=60, seed=n) for n in range(12)]
+    responses = await pair.compare_together(bodies, options)
+    assert sum(r["usage"]["total_tokens"] for r in responses) > 96 * 16
+
+
+@shapes
+async def test_decisions_and_generation_interleaved_are_each_as_alone(pair, model, options):
+    bodies = [completion(seed=n, max_tokens=64) for n in range(3)]
+    generating = asyncio.ensure_future(pair.compare_together(bodies, options))
+    cases = []
+    while not generating.done():
+        case = random_tokens(f"{options}{len(cases)}", 70), random_query(len(cases))
+        cases.append((await pair.engine.scorer.score(*case), *case))
+    assert all(count_drafts(response)[0] for response in await generating)
+    assert len(cases) > 5
+    for scores, context, query in cases[::4]:
+        assert_exact(scores, model, context, query)
+
+
+async def test_an_adaptive_depth_varies_and_changes_nothing(pair):
+    async def instant(asks):
+        return {ask.sequence_id: Draft.of([range(ask.depth)]) for ask in asks}
+
+    pair.source = instant
+    await pair.compare(completion(max_tokens=200), SpeculationOptions(max_depth=4))
+    assert {step.num_drafted for step in pair.yields[201:]} > {0}
+
+
+async def test_rejection_sampling_is_plain_decoding_when_greedy(pair):
+    assert count_drafts(await pair.compare(completion(temperature=0), REJECTION))[0] > 0
+
+
+async def test_a_prediction_needs_no_drafter_and_survives_edits(pair):
+    letters = np.unique(pair.engine.tokenizer.encode("0 1 2 3 4 5 6 7 8 9 ! ? ; ( ) + = % &"))
+    body = completion(allowed_token_ids=letters.tolist(), max_tokens=200, temperature=2)
+    text = (await pair.generate(body | {"speculation": False}))["choices"][0]["text"]
+    edited = text[:50] + "an insertion" + text[50:120] + text[135:]
+    response = await pair.compare(body | {"prediction": {"type": "content", "content": edited}})
+    accepted, rejected = count_drafts(response)
+    assert accepted > 100
+    assert rejected > 0
+    assert pair.rounds == []

@@ -1,0 +1,76 @@
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import get_layers_from_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+
+from treepass.batch import TreeRequest
+from treepass.runner import TreeRunner
+from treepass.speculator import RelayedSpeculator
+from treepass.step import find_drafts
+from treepass.verifier import Verifier
+
+
+class DraftRunner(TreeRunner):
+    """Feeds each step the drafts that the scheduler sent, and keeps their accepted paths."""
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if isinstance(self.speculator, RelayedSpeculator):
+            assert self.sampler is not None
+            assert self.speculative_config is not None
+            self.rejection_sampler = Verifier(self.sampler, self.speculative_config, self.device)
+
+    def update_requests(self, scheduler_output: SchedulerOutput) -> None:
+        """The one place where drafts, of any source and shape, become a step's inputs."""
+        super().update_requests(scheduler_output)
+        verifier = self.rejection_sampler
+        if not (isinstance(verifier, Verifier) and scheduler_output.scheduled_spec_decode_tokens):
+            return
+        verifier.drafts = drafts = find_drafts(scheduler_output)
+        slots = [self.req_states.req_id_to_index[request_id] for request_id in drafts]
+        tokens = np.full((len(drafts), self.num_speculative_steps), -1)
+        for row, slot, (request_id, draft) in zip(tokens, slots, drafts.items(), strict=True):
+            row[: len(draft.tree)] = draft.tree.tokens
+            if not draft.tree.is_chain:
+                # The text's last token is computed in this same step, as a plain row.
+                text_len = int(self.req_states.num_computed_tokens_np[slot]) + 1
+                self.tree_requests[request_id] = TreeRequest(draft.tree, text_len)
+        rows = async_tensor_h2d(slots, self.device, torch.int64)
+        self.req_states.draft_tokens[rows] = async_tensor_h2d(tokens, self.device, torch.int64)
+
+    def sample(
+        self,
+        hidden_states: torch.Tensor,
+        input_batch: InputBatch,
+        grammar_output: GrammarOutput | None,
+    ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
+        sampled = super().sample(hidden_states, input_batch, grammar_output)
+        verifier = self.rejection_sampler
+        if isinstance(verifier, Verifier) and input_batch.num_draft_tokens:
+            moves = [
+                (first_row + 1 + row, first_row + 1 + row - offset)
+                for first_row, verdict in zip(
+                    input_batch.query_start_loc_np.tolist(), verifier.verdicts, strict=False
+                )
+                for row, offset in zip(verdict.rows, verdict.kv_offsets, strict=True)
+                if offset
+            ]
+            if moves:
+                self._move_kv(np.array(moves).T)
+            for request_id in verifier.drafts:
+                self.tree_requests.pop(request_id, None)
+        return sampled
+
+    def _move_kv(self, moves: np.ndarray) -> None:
+        """`moves` holds rows of this step: sources, and then destinations."""
+        slots = self.slot_mapping[async_tensor_h2d(moves, self.device, torch.int64)]
+        block_size = self.kernel_block_sizes[0]
+        (from_blocks, to_blocks), (from_slots, to_slots) = slots // block_size, slots % block_size
+        for layer in get_layers_from_vllm_config(self.vllm_config, Attention).values():
+            layer.kv_cache[to_blocks, :, to_slots] = layer.kv_cache[from_blocks, :, from_slots]

@@ -1,0 +1,134 @@
+"""OpenAI's completions and chat, through vLLM's own serving layer."""
+
+import json
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+from vllm.entrypoints.openai.models.protocol import BaseModelPath
+from vllm.entrypoints.openai.models.serving import OpenAIServingModels
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.renderers.chat_utils import load_chat_template
+from vllm.renderers.online_renderer import OnlineRenderer
+
+from decision import DecisionError, InvalidRequestError
+from decision.dialect import Dialect
+from decision.encoder import Encoder
+from decision.errors import explain
+from speculative import SpeculationOptions
+from speculative.generation import Generation
+from treepass.chat_text import keep_messages_as_text
+from treepass.engine import Engine
+from treepass.ledger import Account, Ledger, Yield
+from treepass.payload import Speculation
+
+
+class Generator:
+    def __init__(
+        self,
+        engine: Engine,
+        name: str,
+        on_yield: Callable[[Yield], None] = lambda _: None,
+        tool_parser: str | None = None,
+        chat_template: str | None = None,
+    ) -> None:
+        self._engine, llm = engine, engine.llm
+        self._ledger = Ledger(llm.output_processor, on_yield)
+        self._encoder = Encoder(Dialect.of(engine.tokenizer, engine.scorer.max_tokens))
+        keep_messages_as_text(llm.renderer, self._encoder)
+
+        chat: dict[str, Any] = {
+            "request_logger": None,
+            "chat_template": load_chat_template(chat_template),
+            "chat_template_content_format": "auto",
+            "enable_auto_tools": tool_parser is not None,
+            "tool_parser": tool_parser,
+            "reasoning_parser": llm.vllm_config.structured_outputs_config.reasoning_parser,
+        }
+        renderer = OnlineRenderer(llm.model_config, llm.renderer, **chat)
+        models = OpenAIServingModels(llm, [BaseModelPath(name=name, model_path=name)])
+        shared: dict[str, Any] = {"online_renderer": renderer, "enable_prompt_tokens_details": True}
+        self._chat = OpenAIServingChat(llm, models, "assistant", **shared, **chat)
+        self._completion = OpenAIServingCompletion(llm, models, request_logger=None, **shared)
+        for serving in (OpenAIServingChat, OpenAIServingCompletion):
+            logging.getLogger(serving.__module__).addFilter(_hide_callers_text)
+
+    async def generate(
+        self, generation: Generation, options: SpeculationOptions, relay_address: str | None
+    ) -> AsyncGenerator[str]:
+        """The response's JSON, or each chunk's. Raises `DecisionError`."""
+        speculation = self._admit(generation, options, relay_address)
+        with self._ledger.open() as account:
+            reply = await self._start(generation, account, speculation)
+            if isinstance(reply, BaseModel):
+                yield _add_usage(reply.model_dump_json(), account)
+                return
+            async with aclosing(reply) as events:
+                async for event in events:
+                    chunk = event.removeprefix("data: ").rstrip()
+                    if chunk.startswith('{"error"'):
+                        raise _to_error(ErrorResponse.model_validate_json(chunk))
+                    if chunk != "[DONE]":
+                        yield _add_usage(chunk, account) if '"usage":{' in chunk else chunk
+
+    def _admit(
+        self, generation: Generation, options: SpeculationOptions, relay_address: str | None
+    ) -> Speculation | None:
+        obstacles = [*generation.undraftable_options, *self._engine.draft_obstacles]
+        if not (relay_address or generation.prediction):
+            obstacles.append("a server that has no drafter")
+        if generation.speculation and obstacles:
+            raise InvalidRequestError(f"speculation cannot go with {'; '.join(obstacles)}")
+        if obstacles or generation.speculation is False:
+            return None
+        prediction = self._encoder.encode(generation.prediction) if generation.prediction else None
+        return Speculation(options, relay_address, prediction)
+
+    async def _start(
+        self, generation: Generation, account: Account, speculation: Speculation | None
+    ) -> BaseModel | AsyncGenerator[str]:
+        ours = {"request_id": account.id, "vllm_xargs": speculation and speculation.to_extra_args()}
+        reply: BaseModel | AsyncGenerator[str]
+        try:
+            if generation.is_chat:
+                chat = ChatCompletionRequest.model_validate(generation.body)
+                reply = await self._chat.create_chat_completion(chat.model_copy(update=ours))
+            else:
+                text = CompletionRequest.model_validate(generation.body)
+                reply = await self._completion.create_completion(text.model_copy(update=ours))
+        except ValidationError as error:
+            raise InvalidRequestError(explain(error)) from None
+        except Exception as error:
+            reply = create_error_response(error)
+        if isinstance(reply, ErrorResponse):
+            raise _to_error(reply)
+        return reply
+
+
+def _add_usage(response_json: str, account: Account) -> str:
+    response = json.loads(response_json)
+    if usage := response.get("usage"):
+        usage["completion_tokens_details"] = (usage.get("completion_tokens_details") or {}) | {
+            "accepted_prediction_tokens": account.num_accepted,
+            "rejected_prediction_tokens": account.num_rejected,
+        }
+    return json.dumps(response, separators=(",", ":"))
+
+
+def _to_error(response: ErrorResponse) -> DecisionError:
+    is_servers_fault = response.error.code >= 500 and response.error.code != 501
+    return (DecisionError if is_servers_fault else InvalidRequestError)(response.error.message)
+
+
+def _hide_callers_text(record: logging.LogRecord) -> bool:
+    """vLLM logs a stream's exception, whose message may quote the request."""
+    if record.exc_info:
+        record.msg, record.exc_info = f"{record.msg} ({type(record.exc_info[1]).__name__})", None
+    return True
