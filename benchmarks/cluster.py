@@ -124,6 +124,30 @@ class Scenarios:
         flooded, refusals = await measure(512, 18)
         return calm | {"rate_512_clients": flooded, "refusals_a_second": refusals}
 
+    async def streams(self) -> Figures:
+        """16 chat streams: alone, and beside a decision job that never lets up."""
+        gaps: list[float] = []
+        decided: list[int] = []
+
+        async def chat() -> None:
+            await self.client.time_gaps_ms(*self.messages.take(1), gaps)
+
+        async def decide() -> None:
+            decided.append(len((await self.client.decide(self.tickets.take(16)))["results"]))
+
+        async def measure(num_streams: int, num_deciders: int) -> tuple[float, float]:
+            async with repeating(chat, num_streams), repeating(decide, num_deciders):
+                await asyncio.sleep(5)
+                gaps.clear()
+                decided.clear()
+                await asyncio.sleep(15)
+                return np.quantile(gaps or [0], 0.99), sum(decided) / 15
+
+        (_, alone), (idle, _), (busy, kept) = [
+            await measure(*n) for n in [(0, 8), (16, 0), (16, 8)]
+        ]
+        return {"idle_p99_ms": idle, "busy_p99_ms": busy, "rate_alone": alone, "rate_kept": kept}
+
     async def soak(self) -> Figures:
         """Lengths spread evenly on a log scale, from 50 tokens to the model's limit."""
         processes = {name: find_processes(name) for name in ("Router", "Target")}
@@ -155,7 +179,7 @@ class Scenarios:
 
 
 # Growth comes first, while the router's heap is still small.
-NAMES = ["growth", "affinity", "latency", "flood", "soak"]
+NAMES = ["growth", "affinity", "latency", "flood", "streams", "soak"]
 
 
 async def run(port: int, data: Path, names: list[str], **sizes: Any) -> None:
@@ -178,6 +202,7 @@ def main(
     data: Annotated[Path, typer.Argument(help="Banking77's train.csv.")],
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     target: Annotated[str, typer.Option(help="More keys of the target's config, as JSON.")] = "{}",
+    draft: Annotated[str, typer.Option(help="The draft's config, as JSON.")] = "null",
     scenario: Annotated[
         list[str] | None, typer.Option(help=f"Of {NAMES}. By default, all.")
     ] = None,
@@ -192,7 +217,8 @@ def main(
         "max_num_batched_tokens": step_tokens,
     }
     sizes = {"cache_tokens": cache_tokens, "step_tokens": step_tokens, "soak_s": soak_s}
-    with serving({"target": config, "router": {"max_queued_tokens": _QUEUE_TOKENS}}, port):
+    router = {"max_queued_tokens": _QUEUE_TOKENS}
+    with serving({"target": config, "draft": json.loads(draft), "router": router}, port):
         asyncio.run(run(port, data, scenario or NAMES, **sizes))
 
 

@@ -80,6 +80,19 @@ class Client:
             reply = await response.json()
             return reply if response.ok else None
 
+    async def time_gaps_ms(self, prompt: str, gaps: list[float]) -> None:
+        """Streams one chat, and notes the time between its chunks as they come."""
+        body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 512}
+        body |= {"stream": True, "ignore_eos": True, "return_token_ids": True}
+        async with self.session.post("/v1/chat/completions", json=body) as response:
+            response.raise_for_status()
+            last = None
+            async for line in response.content:
+                if b'"token_ids":[' in line:
+                    now = time.perf_counter()
+                    gaps += [1000 * (now - last)] if last else []
+                    last = now
+
     async def time_ms(self, contexts: list[str], **keys: Any) -> float:
         started = time.perf_counter()
         assert await self.decide(contexts, **keys)

@@ -8,7 +8,11 @@ import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
 # Hidden size, MLP size, layers, attention heads.
-SHAPES = {"qwen3-0.6b": (1024, 3072, 28, 16), "qwen3-8b": (4096, 12288, 36, 32)}
+SHAPES = {
+    "qwen3-0.6b": (1024, 3072, 28, 16),
+    "qwen3-8b": (4096, 12288, 36, 32),
+    "qwen3-32b": (5120, 25600, 64, 64),
+}
 
 
 def main(

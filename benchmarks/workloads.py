@@ -32,3 +32,13 @@ def load_workloads(banking77: Path) -> dict[str, Workload]:
         "ticket12": Workload(json.loads(_TICKET12.read_text()), tickets),
         "banking77": Workload(intent_schema(messages), itertools.cycle(texts)),
     }
+
+
+def make_file_edit() -> tuple[str, str]:
+    """A prompt that asks for one change to a file of 100 lines, and the file."""
+    parts = ["cache", "queue", "mail", "log", "search", "upload", "backup", "proxy", "auth", "chat"]
+    keys = ["size", "limit", "timeout", "retries", "port", "level", "delay", "workers", "age", "id"]
+    rng = random.Random(0)
+    lines = [f"{part}_{key} = {rng.randrange(100)}" for part in parts for key in keys]
+    file = "```\n" + "\n".join(lines) + "\n```"
+    return f"{file}\n\nSet search_port to 9200. Reply with the whole file, and nothing else.", file

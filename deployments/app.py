@@ -24,12 +24,16 @@ def build_component(args: dict[str, Any]) -> Application:
     return _bind(Router, AppConfig.from_args(args))
 
 
+def bind_draft(draft: Reservation, config: AppConfig) -> Application:
+    application: Application = _model(Draft, draft, config).bind(draft.config, draft.engine_args)
+    return application
+
+
 def _bind(router_class: Any, config: AppConfig) -> Application:
     reservations = Reservation.choose_all(config)
     drafting: tuple[Any, ...] = ()
     if draft := reservations.get("draft"):
-        draft_app = _model(Draft, draft, config).bind(draft.config, draft.engine_args)
-        drafting = draft.engine_args | {"model": draft.config.model}, draft_app
+        drafting = draft.engine_args | {"model": draft.config.model}, bind_draft(draft, config)
     target = reservations["target"]
     target_app = _model(Target, target, config).bind(
         target.config, target.engine_args, config.speculation, *drafting

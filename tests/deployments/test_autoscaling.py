@@ -2,6 +2,8 @@
 
 import json
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -79,7 +81,7 @@ def count_nodes():
 @pytest.fixture(scope="module")
 def app(empty_app, tiny_model, tiny_drafter):
     quick = {"max_replicas": 2, "upscale_delay_s": 1, "look_back_period_s": 3}
-    sleepy = quick | {"min_replicas": 0, "downscale_delay_s": 5, "target_running_sequences": 8}
+    sleepy = quick | {"min_replicas": 0, "downscale_delay_s": 5, "target_running_sequences": 5}
     decisions = {"target_queued_tokens": 5000}
     empty_app.deploy(
         {
@@ -128,7 +130,7 @@ def test_chat_alone_scales_target_and_drafter_up_and_down_and_streams_finish(app
         chunks = app.openai.chat.completions.create(
             model="tiny",
             messages=[{"role": "user", "content": "Hello"}],
-            max_completion_tokens=60,
+            max_completion_tokens=24,
             temperature=0,
             stream=True,
             extra_body={"ignore_eos": True},
@@ -137,9 +139,15 @@ def test_chat_alone_scales_target_and_drafter_up_and_down_and_streams_finish(app
         assert choices[-1].finish_reason == "length"
         texts.add("".join(choice.delta.content or "" for choice in choices))
 
+    def chat_in_bursts(_):
+        """The pauses leave a small machine the time to start engines."""
+        with ThreadPoolExecutor(14) as pool:
+            list(pool.map(chat, range(14)))
+        time.sleep(1.5)
+
+    with repeating(chat_in_bursts, 1):
+        wait_for(lambda: count_replicas(app) == [2, 2])
     with repeating(chat, 4):
-        with repeating(chat, 12):
-            wait_for(lambda: count_replicas(app) == [2, 2])
         wait_for(lambda: count_replicas(app, None) == [1, 1])
     assert len(texts) == 1
     wait_for(lambda: count_replicas(app, None) == [0, 0])

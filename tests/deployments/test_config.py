@@ -33,8 +33,19 @@ def test_every_shipped_config_builds(path, tmp_path, nodes):
         path.write_text(spec["serveConfigV2"])
     [application] = load_config(path).applications
     assert build_app(application.args)._bound_deployment.name == "Router"
-    engine_args = AppConfig.from_args(application.args).target.engine_args
+    config = AppConfig.from_args(application.args)
+    engine_args = config.target.engine_args | config.draft.engine_args
     assert engine_args.keys() <= {field.name for field in fields(AsyncEngineArgs)}
+
+
+def test_left_to_themselves_target_and_draft_share_a_device(nodes):
+    config = AppConfig.from_args({"target": {"model": "m"}, "draft": {"model": "d"}})
+    on_cpus = Reservation.choose_all(config)
+    assert [(r.total["CPU"], r.num_threads) for r in on_cpus.values()] == [(8, None), (0, 8)]
+    nodes[0]["GPU"] = 1
+    on_a_card = Reservation.choose_all(config).values()
+    assert [r.total["GPU"] for r in on_a_card] == [0.8, 0.2]
+    assert [r.engine_args["gpu_memory_utilization"] for r in on_a_card] == [0.72, 0.18]
 
 
 @pytest.mark.parametrize(

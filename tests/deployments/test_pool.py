@@ -6,8 +6,9 @@ import pytest
 from ray.exceptions import ActorDiedError
 
 from decision.errors import DecisionError, UnavailableError
-from deployments.messages import Parcel, Refusal
+from deployments.messages import GenerationWork, Parcel, Refusal
 from deployments.pool import ModelChangedError, TargetPool
+from speculative.generation import Generation
 from tokentree import Shard
 
 PARCEL = Parcel(Shard([], [], []), 1, 1, model_id="model")
@@ -22,7 +23,15 @@ def scripted(*replies):
             raise reply
         return reply
 
-    return TargetPool(SimpleNamespace(score=SimpleNamespace(remote=remote)), lambda: None), sent
+    async def stream(work):
+        for chunk in await remote(work):
+            if isinstance(chunk, Exception):
+                raise chunk
+            yield chunk
+
+    streaming = SimpleNamespace(generate=SimpleNamespace(remote=stream))
+    target = SimpleNamespace(score=SimpleNamespace(remote=remote), options=lambda **_: streaming)
+    return TargetPool(target, lambda: None), sent
 
 
 async def test_a_shard_is_retried_elsewhere():
@@ -51,3 +60,12 @@ async def test_other_refusals_are_not_retried(reason, error):
     with pytest.raises(error):
         await pool.score(PARCEL)
     assert len(sent) == 1
+
+
+async def test_a_stream_is_retried_only_before_its_first_chunk():
+    pool, sent = scripted(ActorDiedError(), ["first", ActorDiedError()], ["again"])
+    chunks = pool.generate(GenerationWork(Generation(True, {})))
+    assert await anext(chunks) == "first"
+    with pytest.raises(UnavailableError, match="in the middle of the stream"):
+        await anext(chunks)
+    assert len(sent) == 2

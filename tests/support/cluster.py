@@ -67,7 +67,7 @@ class App:
             timeout=600,
         )
         self.openai = openai.OpenAI(
-            base_url=self.http.base_url.join("/v1"), api_key=API_KEY, max_retries=0
+            base_url=f"http://127.0.0.1:{self.port}/v1", api_key=API_KEY, max_retries=0
         )
 
     def deploy(self, args):

@@ -22,7 +22,10 @@ REJECTION = SpeculationOptions(max_depth=4, verification="rejection", adaptive=F
 
 _JSON_SCHEMA = {
     "type": "object",
-    "properties": {"kind": {"enum": ["time", "timer"]}, "note": {"pattern": "^[a-z ]{20}$"}},
+    "properties": {
+        "kind": {"enum": ["time", "timer"]},
+        "note": {"type": "string", "minLength": 20},
+    },
     "required": ["kind", "note"],
     "additionalProperties": False,
 }

@@ -72,3 +72,8 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def spawned_by(process):
+    """Its children, but for the one that `multiprocessing` keeps for itself."""
+    return [c for c in process.children() if "resource_tracker" not in " ".join(c.cmdline())]

@@ -1,6 +1,7 @@
 """Generation and verification through the router, with the `openai` client and by handle."""
 
 import json
+import os
 
 import numpy as np
 import openai
@@ -48,7 +49,12 @@ def test_a_tool_call(app):
     }
     response = app.openai.chat.completions.create(
         **CHAT,
-        tools=[{"type": "function", "function": {"name": "timer", "parameters": parameters}}],
+        tools=[
+            {
+                "type": "function",
+                "function": {"name": "timer", "parameters": parameters, "strict": True},
+            }
+        ],
         tool_choice={"type": "function", "function": {"name": "timer"}},
     )
     [call] = response.choices[0].message.tool_calls
@@ -117,10 +123,12 @@ def test_draft_logits_by_array_and_by_reference(app, model):
     for response in (verify(logits), verify(reference)):
         assert isinstance(response, VerifyResponse)
         assert response.accepted == 1
+    process = psutil.Process(ray.get(owner.__ray_call__.remote(lambda _: os.getpid())))
     ray.kill(owner)
-    wait_for(lambda: not ray._private.state.actors(owner._actor_id.hex())["State"] == "ALIVE")
+    wait_for(lambda: not is_alive(process))
     with pytest.raises(InvalidRequestError, match="draft_logits: the reference"):
-        verify(expired)
+        # The node's store drops a dead owner's objects a moment later.
+        wait_for(lambda: not verify(expired), seconds=60)
 
 
 @pytest.mark.parametrize("stream", [True, False])

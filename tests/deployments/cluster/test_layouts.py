@@ -12,6 +12,7 @@ from deployments.app import build_component
 from tests.support.cluster import SCHEMA, App, make_contexts, model_args, target_args
 from tests.support.generation import SAMPLINGS, TREE, assert_same_output, completion, count_drafts
 from tests.support.replay import assert_replays
+from tests.support.servers import spawned_by
 from tests.support.tokenizers import byte_level
 
 TOLERANCE = 5e-5
@@ -95,10 +96,8 @@ def test_separate_ranks_verify_chains_and_trees_as_one_rank_decodes(host, app, s
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on GPUs, ranks are Ray actors")
 def test_cpu_ranks_are_processes_of_their_replica(host):
     [replica] = host.replicas()
-    titles = [
-        child.cmdline()[0] for child in psutil.Process(replica["pid"]).children(recursive=True)
-    ]
-    assert sum("Worker_TP" in title for title in titles) == 2
+    [engine] = spawned_by(psutil.Process(replica["pid"]))
+    assert len(spawned_by(engine)) == 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from tests.support.cluster import IDLE, SCHEMA
-from tests.support.servers import is_alive, wait_for
+from tests.support.servers import is_alive, spawned_by, wait_for
 
 # About 950,000 tokens: most of the queue, and far more than is ever allowed to finish here.
 BULK = [f"{n} " + "~" * 1400 for n in range(620)]
@@ -44,7 +44,7 @@ def test_a_kill_under_load_loses_nothing_and_the_replica_is_replaced(app, cluste
     wait_for(lambda: len(app.replicas()) == 2)
     doomed = app.replicas()[0]
     replica = psutil.Process(doomed["pid"])
-    [engine] = [child for child in replica.children() if "EngineCore" in child.cmdline()[0]]
+    [engine] = spawned_by(replica)
     num_retries = sum(cluster.read_metric("shard_retries_total"))
     with app.under_load():
         # Frozen first, until every client waits on it, so that it surely dies holding shards.
