@@ -13,7 +13,7 @@ _LENGTH_BOUNDS = [0.5, 1, 2, 3, 4, 6, 8, 12, 16, 32]
 
 class RouterMetrics:
     def __init__(self) -> None:
-        self.requests = Counter("treeserve_requests", "By kind and status.", ("kind", "code"))
+        self.requests = Counter("treeserve_requests", "By kind and status.", ("kind", "code"))  # type: ignore[arg-type]
         self.decisions = Counter("treeserve_decisions", "Contexts answered.")
         self.latency = Histogram(
             "treeserve_latency_seconds", "Time to answer a request.", _LATENCY_BOUNDS, ("kind",)

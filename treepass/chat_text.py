@@ -14,11 +14,11 @@ def keep_messages_as_text(renderer: BaseRenderer[Any], encoder: Encoder) -> None
 
     async def render(messages: list[Any], params: Any) -> Any:
         conversation, prompt = await stock_render(messages, params)
-        sealed = [_seal(message, encoder) for message in messages]
+        sealed: list[Any] = [_seal(message, encoder) for message in messages]
         if sealed != messages:
             _, rendered = await stock_render(sealed, params)
             text = encoder.unseal(encoder.trust(rendered["prompt"]))  # type: ignore[typeddict-item]
-            prompt["prompt_token_ids"] = encoder.encode(text)  # type: ignore[arg-type, typeddict-unknown-key]
+            prompt["prompt_token_ids"] = encoder.encode(text)  # type: ignore[typeddict-unknown-key]
         return conversation, prompt
 
     renderer.render_messages_async = render  # type: ignore[method-assign]
