@@ -19,6 +19,13 @@ def choose(field: Field, probabilities: Sequence[float]) -> int:
     return _first_best(probabilities)
 
 
+def choose_labels(probabilities: Sequence[float], counts: range) -> set[int]:
+    """The likeliest set of an allowed size, if labels are independent."""
+    ranked = sorted(range(len(probabilities)), key=lambda index: -probabilities[index])
+    num_likely = sum(probability > 0.5 for probability in probabilities)
+    return set(ranked[: min(max(num_likely, counts[0]), counts[-1])])
+
+
 def quantile(field: Field, probabilities: Sequence[float], level: float) -> int:
     """The lowest value whose cumulative probability reaches `level`."""
     total = 0.0

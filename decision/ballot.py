@@ -1,8 +1,6 @@
-import heapq
-
 import numpy as np
 
-from decision.aggregate import choose, quantile
+from decision.answers import Tally, answer_field, assemble
 from decision.field import Field
 from decision.plan import Plan
 from decision.prompt import Context
@@ -17,7 +15,7 @@ class Ballot:
 
     def __init__(self, plan: Plan, context: Context, request: DecisionRequest) -> None:
         self._plan, self._context, self._request = plan, context, request
-        self._walks = {f.name: GreedyWalk(plan.tries[f.name].root) for f in plan.greedy_fields}
+        self._walks = {poll.id: GreedyWalk(plan.tries[poll.id].root) for poll in plan.greedy_polls}
         self._tree_logprobs = np.empty(0)
         self._num_rows = 0
         self.tokens = plan.prompt.prefix + context.tokens
@@ -39,43 +37,24 @@ class Ballot:
 
     def result(self) -> Result:
         plan, request = self._plan, self._request
-        weighed = zip(plan.tree_fields, plan.forest.weigh(self._tree_logprobs), strict=True)
-        answers = {field.name: self._tree_answer(field, *weights) for field, weights in weighed}
-        answers |= {field.name: self._greedy_answer(field) for field in plan.greedy_fields}
+        weighed = zip(plan.tree_polls, plan.forest.weigh(self._tree_logprobs), strict=True)
+        tallies = {p.id: Tally(*weights, len(plan.tries[p.id].nodes)) for p, weights in weighed}
+        answers = {field.name: self._answer(field, tallies) for field in plan.fields}
         return Result(
-            decision={field.name: answers[field.name].value for field in plan.fields},
-            fields={field.name: answers[field.name] for field in plan.fields},
+            decision=assemble(plan.fields, answers),
+            fields=answers,
             usage=ResultUsage(
                 context_tokens=max(0, len(self.tokens) - plan.prompt.num_shared_tokens),
                 scored_rows=self._num_rows,
                 truncated_tokens=self._context.num_truncated if request.truncate else None,
             ),
-            trace={f.name: self._trace(f) for f in plan.fields} if request.trace else None,
+            trace={poll.id: self._trace(poll) for poll in plan.polls} if request.trace else None,
         )
 
-    def _tree_answer(
-        self, field: Field, probabilities: list[float], label_mass: float | None
-    ) -> FieldAnswer:
-        chosen = choose(field, probabilities)
-        by_key = list(zip(field.keys, probabilities, strict=True))
-        if (top := self._request.top_probabilities) is not None:
-            by_key = heapq.nlargest(top, by_key, key=lambda pair: pair[1])
-        interval = None
-        if field.ascending:
-            low, high = quantile(field, probabilities, 0.1), quantile(field, probabilities, 0.9)
-            interval = field.values[low], field.values[high]
-        return FieldAnswer(
-            value=field.values[chosen],
-            probability=probabilities[chosen],
-            probabilities=dict(by_key),
-            interval_p10_p90=interval,
-            scored_nodes=len(self._plan.tries[field.name].nodes),
-            tree=True,
-            label_mass=label_mass,
-        )
-
-    def _greedy_answer(self, field: Field) -> FieldAnswer:
-        walk = self._walks[field.name]
+    def _answer(self, field: Field, tallies: dict[str, Tally]) -> FieldAnswer:
+        if (walk := self._walks.get(field.id)) is None:
+            own = [tallies[poll.id] for poll in field.polls]
+            return answer_field(field, own, self._request.top_probabilities)
         assert isinstance(walk.position, int)
         return FieldAnswer(
             value=field.values[walk.position],
@@ -85,10 +64,10 @@ class Ballot:
             label_mass=walk.label_mass,
         )
 
-    def _trace(self, field: Field) -> FieldTrace:
-        trie = self._plan.tries[field.name]
-        paths = zip(field.keys, trie.paths, strict=True)
+    def _trace(self, poll: Field) -> FieldTrace:
+        trie = self._plan.tries[poll.id]
+        paths = zip(poll.keys, trie.paths, strict=True)
         return FieldTrace(
-            prompt_token_ids=[*self.tokens, *trie.paths[0][: trie.stem_len]],
-            paths={key: list(path[trie.stem_len :]) for key, path in paths},
+            prompt_token_ids=[*self.tokens, *trie.stem, *trie.paths[0][: trie.num_shared]],
+            paths={key: list(path[trie.num_shared :]) for key, path in paths},
         )

@@ -8,6 +8,7 @@ from cachetools import LRUCache, cached
 from decision.dialect import Dialect
 from decision.encoder import Encoder
 from decision.errors import InvalidRequestError, quote
+from decision.layout import Typesetter
 from decision.plan import Plan
 from decision.request import DecisionRequest
 from decision.wording import WORDINGS, Wording
@@ -44,10 +45,11 @@ class Compiler:
 
     def _fingerprint(self, request: DecisionRequest) -> bytes:
         version = self.resolve_version(request)
-        inputs = [request.schema_, request.instructions, request.mode, request.tree_max, version]
+        inputs = [request.schema_, request.instructions, request.layout, version]
+        inputs += [request.mode, request.tree_max]
         return hashlib.sha256(json.dumps(inputs, default=repr).encode()).digest()
 
     def _compile(self, request: DecisionRequest) -> Plan:
         wording = self._wordings[self.resolve_version(request)]
-        frame = self._dialect.frame.ask(wording.question)
-        return Plan(request, self._encoder, frame, wording, self._dialect.max_tokens)
+        dialect = self._dialect
+        return Plan(request, Typesetter(self._encoder, dialect.frame, wording, dialect.max_tokens))

@@ -1,6 +1,7 @@
 """Numeric ranges as exact decimals."""
 
 import math
+from collections.abc import Collection
 from decimal import Decimal
 from fractions import Fraction
 
@@ -9,18 +10,23 @@ from decision.limits import MAX_DIGITS, MAX_VALUES
 
 
 def expand_grid(
-    minimum: float, maximum: float, step: float, *, from_zero: bool
+    minimum: float, maximum: float, step: float, *, from_zero: bool, excluded: Collection[float]
 ) -> tuple[tuple[str, ...], str]:
     """The text of each value, all with the same number of decimals, and the text of the step.
 
-    The grid is counted from `minimum`, or from zero as JSON Schema's `multipleOf` is.
+    The grid is counted from `minimum`, or from zero as JSON Schema's `multipleOf` is. It
+    stops short of a bound that is `excluded`.
     """
     if minimum > maximum:
         raise ValueError(f"minimum {quote(minimum)} is above maximum {quote(maximum)}")
     # Through repr, 0.1 is one tenth and not the double nearest to it.
     low, high, spacing = (Fraction(repr(number)) for number in (minimum, maximum, step))
     first = math.ceil(low / spacing) * spacing if from_zero else low
+    if first == low and minimum in excluded:
+        first += spacing
     count = (high - first) // spacing + 1
+    if first + (count - 1) * spacing == high and maximum in excluded:
+        count -= 1
     if count < 1:
         raise ValueError(f"no multiple of {quote(step)} lies between minimum and maximum")
     if count > MAX_VALUES:

@@ -82,7 +82,7 @@ class Job:
         num_values = len(self._contexts) * plan.count_returned_values(request)
         if request.trace:
             lengths = (len(plan.prompt.prefix) + len(c.tokens) for c in self._contexts.values())
-            num_values += len(plan.fields) * sum(lengths)
+            num_values += len(plan.polls) * sum(lengths)
         if num_values > limits.max_returned_values:
             raise InvalidRequestError(
                 f"the request would return {num_values:,} values; the limit is"

@@ -20,6 +20,15 @@ class Context:
     num_truncated: int = 0
 
 
+def encode_branches(encoder: Encoder, fixed: str, texts: Sequence[str]) -> tuple[list[Path], int]:
+    """The tokens of texts that each follow `fixed`, and how many of its last they replace."""
+    alone = encoder.encode(_SAMPLE + fixed)
+    continued = encoder.encode_all([_SAMPLE + fixed + text for text in texts])
+    # The last token that every text leaves alone is the root of their tree.
+    root = min(count_shared(alone, tokens) for tokens in continued) - 1
+    return [tuple(tokens[root:]) for tokens in continued], len(alone) - root
+
+
 class Prompt:
     """Tokenises catalogue, context and answers apart, into the tokens of their joint text.
 
@@ -41,12 +50,7 @@ class Prompt:
         """The prefix, and the rest of the lead."""
         self._num_skipped = len(alone) - num_common
 
-        unanswered = encoder.encode(_SAMPLE + self._closing)
-        answered = encoder.encode_all([_SAMPLE + self._closing + answer for answer in answers])
-        # The last token that every answer leaves alone is the root of their tree.
-        root = min(count_shared(unanswered, tokens) for tokens in answered) - 1
-        self.paths: list[Path] = [tuple(tokens[root:]) for tokens in answered]
-        self._num_dropped = len(unanswered) - root
+        self.paths, self._num_dropped = encode_branches(encoder, self._closing, answers)
 
     def count_template_tokens(self) -> int:
         """The length of the shortest prompt."""

@@ -9,6 +9,7 @@ from decision.errors import InvalidRequestError, explain, quote
 from decision.limits import MAX_CONTEXTS, MAX_NESTING, MAX_TIMEOUT_MS, MAX_VALUES
 
 Mode: TypeAlias = Literal["auto", "tree", "greedy"]
+Layout: TypeAlias = Literal["catalogue", "question"]
 Truncation: TypeAlias = Literal["head", "tail", "ends"]
 
 
@@ -46,6 +47,8 @@ class DecisionRequest(BaseModel):
     """Compact `{name: spec}`, or a JSON Schema object."""
     instructions: Text = ""
     """Shown to the model with the fields, and cached with them."""
+    layout: Layout = "catalogue"
+    """`question` asks each field on its own after the context, so that none affects another."""
     mode: Mode = "auto"
     """`tree` scores every value; `greedy` follows the best token; `auto` goes by `tree_max`."""
     tree_max: int = Field(MAX_VALUES, ge=0)

@@ -17,9 +17,9 @@ class _Model(BaseModel):
 
 
 class FieldAnswer(_Model):
-    value: Value
+    value: Value | list[Value]
     probability: float
-    """Of `value`, among the allowed values."""
+    """Of `value`, among the allowed values. For a list, of exactly these labels."""
     probabilities: dict[str, float] | None = _optional()
     """Tree fields only. Keyed by the bare string, or by the JSON text of any other value."""
     interval_p10_p90: tuple[Value, Value] | None = _optional()
@@ -44,8 +44,10 @@ class ResultUsage(_Model):
 
 
 class Result(_Model):
-    decision: dict[str, Value]
+    decision: dict[str, Any]
+    """An instance of the schema."""
     fields: dict[str, FieldAnswer]
+    """Flat: the names of nested fields are joined with dots."""
     usage: ResultUsage
     trace: dict[str, FieldTrace] | None = _optional()
 

@@ -1,173 +1,210 @@
-"""Reads compact schemas and JSON Schema into fields."""
+"""Reads compact schemas and JSON Schema into a flat list of fields."""
 
-import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
-import pydantic
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic.alias_generators import to_camel
 
 from decision.errors import InvalidRequestError, explain, quote
-from decision.field import Aggregate, Field
-from decision.grid import expand_grid
-from decision.limits import MAX_FIELDS, MAX_VALUES
+from decision.field import BOOLEAN_TEXTS, Field
+from decision.keywords import Resolver, Spec, is_null
+from decision.limits import MAX_BODY_BYTES, MAX_FIELDS, MAX_NESTING, MAX_VALUES
+from decision.values import Choice, ValueSpec, check_count, check_distinct
 
-# Keywords that constrain nothing. Any other that is not understood is refused, never ignored.
-_ANNOTATIONS = {"title", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "description"}
-_OBJECT_KEYWORDS |= {"$schema", "$id", "$defs", "definitions"}
-_ENUM_TYPES = ("enum", "choice", "selection")
-_PYTHON_TYPES = {"string": (str,), "boolean": (bool,), "integer": (int,), "number": (int, float)}
+_NULL: Spec = {"type": "null"}
 
 
-def _check_number(value: Any) -> Any:
-    if type(value) not in (int, float) or not abs(value) < 1e300:
-        raise ValueError("must be a finite number")
-    return value
+class _ListSpec(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, alias_generator=to_camel)
 
-
-_Number = Annotated[Any, BeforeValidator(_check_number)]
-
-
-class _Spec(BaseModel):
-    """One field, in either dialect."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    type: Literal["boolean", "enum", "choice", "selection", "string", "integer", "number"] = "enum"
+    type: str
+    items: dict[str, Any] = {}
     description: str | None = None
-    choices: list[Any] | None = pydantic.Field(
-        None, validation_alias=AliasChoices("choices", "enum")
-    )
-    minimum: _Number = None
-    maximum: _Number = None
-    step: _Number = None
-    multiple_of: _Number = pydantic.Field(None, validation_alias="multipleOf")
-    aggregate: Aggregate = pydantic.Field(
-        "mode", validation_alias=AliasChoices("aggregate", "x-aggregate")
-    )
+    min_items: NonNegativeInt = 0
+    max_items: NonNegativeInt = MAX_VALUES
+    unique_items: bool = True
 
 
 def parse_schema(schema: Mapping[str, Any]) -> tuple[Field, ...]:
-    specs = _properties(schema) if _is_json_schema(schema) else schema
-    if not 1 <= len(specs) <= MAX_FIELDS:
-        raise InvalidRequestError(f"schema: has {len(specs):,} fields; it needs 1 to {MAX_FIELDS}")
-    fields = []
-    for name, spec in specs.items():
-        try:
-            fields.append(_parse_field(name, spec))
-        except ValidationError as error:
-            raise field_error(name, explain(error)) from None
-        except UnicodeEncodeError:
-            raise field_error(name, "holds an unpaired surrogate, which is not text") from None
-        except ValueError as error:
-            raise field_error(name, str(error)) from None
-    return tuple(fields)
+    reader = _Reader(schema)
+    with _blaming(()):
+        root = reader.resolver.resolve(schema) if _is_json_schema(schema) else None
+        reader.read_members((), schema if root is None else _properties(root), "")
+    return tuple(reader.fields)
+
+
+def find_description(schema: Mapping[str, Any]) -> str:
+    """Of the whole schema. Pydantic writes a model's docstring there."""
+    description = schema.get("description")
+    return description if isinstance(description, str) else ""
 
 
 def field_error(name: str, problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"schema field {quote(name)}: {problem}")
+    return InvalidRequestError(f"schema field {quote(name, 200)}: {problem}")
+
+
+class _Reader:
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self.resolver = Resolver(schema)
+        self.fields: list[Field] = []
+        self._ids: set[str] = set()
+        self._num_characters = 0
+
+    def read_members(self, path: tuple[str, ...], specs: Mapping[str, Any], about: str) -> None:
+        if not 1 <= len(specs) <= MAX_FIELDS:
+            raise ValueError(f"has {len(specs):,} fields; it needs 1 to {MAX_FIELDS}")
+        if len(path) >= MAX_NESTING:
+            raise ValueError("holds itself, or is nested too deeply, so it is not finite")
+        for name, spec in specs.items():
+            with _blaming((*path, name)):
+                if not name:
+                    raise ValueError("the name is empty")
+                self._read((*path, name), spec, about)
+
+    def _read(self, path: tuple[str, ...], raw: object, about: str) -> None:
+        """`about` describes the objects that hold it."""
+        specs, description = self._list_alternatives(raw)
+        about = f"{about} {description}".strip()
+        first, *others = [spec for spec in specs if not is_null(spec)] or specs
+        if _is_object(first) and not others:
+            if len(specs) > 1:
+                self._add(Field(path, BOOLEAN_TEXTS, about, is_presence=True))
+            self.read_members(path, _properties(first), about)
+        elif first.get("type") == "array" and not others:
+            self._add(self._read_labels(path, _ListSpec.model_validate(first), about))
+        else:
+            self._add(self._read_values(path, specs, about))
+
+    def _list_alternatives(self, raw: object) -> tuple[list[Spec], str]:
+        """Also gives their description. Where there are several, each one's own is its note."""
+        whole = self.resolver.resolve(raw)
+        specs = [spec for each in self.resolver.alternatives(whole) for spec in _spell_out(each)]
+        described = [spec for spec in specs if not is_null(spec)]
+        own = described[0].pop("description", None) if len(described) == 1 else None
+        if not isinstance(description := whole.get("description") or own or "", str):
+            raise ValueError("description: must be a string")
+        return specs, description
+
+    def _read_labels(self, path: tuple[str, ...], spec: _ListSpec, about: str) -> Field:
+        specs, description = self._list_alternatives(spec.items)
+        field = self._read_values(path, specs, about or description)
+        counts = range(spec.min_items, min(spec.max_items, len(field.texts)) + 1)
+        if not counts:
+            raise ValueError("minItems is above maxItems, or above the number of labels")
+        if field.aggregate != "mode":
+            raise ValueError(f"aggregate {field.aggregate} is not for a list")
+        return replace(field, label_counts=counts)
+
+    def _read_values(self, path: tuple[str, ...], specs: list[Spec], about: str) -> Field:
+        choices: list[Choice] = []
+        parsed, steps = [], []
+        for raw in specs:
+            if _is_object(raw) or raw.get("type") == "array":
+                raise ValueError(
+                    "an object or a list cannot be one of several answers: give each its own field"
+                )
+            parsed.append(spec := ValueSpec.model_validate(raw))
+            own, step = spec.expand()
+            self.resolver.spend(sum(128 + len(choice.text) for choice in own) // 1024)
+            if spec.description and len(own) == 1:
+                own = [Choice(own[0].text, spec.description)]
+            known = {choice.text for choice in choices}
+            choices += [choice for choice in own if choice.text not in known]
+            check_count(len(choices))
+            steps += [] if spec.type == "null" else [step]
+        texts, notes = zip(*choices, strict=True)
+        field = Field(
+            path,
+            texts,
+            about,
+            steps[0] if len(steps) == 1 else None,
+            next((spec.aggregate for spec in parsed if spec.aggregate != "mode"), "mode"),
+            notes if any(notes) else (),
+            next((spec.question for spec in parsed if spec.question), ""),
+        )
+        check_distinct(field.values, field.keys)
+        if field.aggregate != "mode" and not field.ascending:
+            raise ValueError(f"aggregate {field.aggregate} needs numeric values, and no null")
+        return field
+
+    def _add(self, field: Field) -> None:
+        if len(self.fields) == MAX_FIELDS:
+            raise ValueError(f"with it, the schema has more than {MAX_FIELDS} fields")
+        own = "".join([field.name, field.description, field.question])
+        values = "".join([*field.texts, *field.notes])
+        num_polls = len(field.texts) if field.label_counts else 1
+        self._num_characters += num_polls * len(own) + len(values)
+        if self._num_characters > MAX_BODY_BYTES:
+            raise ValueError(f"with it, the schema expands to over {MAX_BODY_BYTES:,} characters")
+        (own + values).encode()
+        ids = {field.name, *(poll.id for poll in field.polls)}
+        if not ids.isdisjoint(self._ids):
+            raise ValueError("another field has the same name")
+        self._ids |= ids
+        self.fields.append(field)
+
+
+@contextmanager
+def _blaming(path: tuple[str, ...]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        problem = str(error)
+        if isinstance(error, ValidationError):
+            problem = explain(error)
+        elif isinstance(error, UnicodeEncodeError):
+            problem = "holds an unpaired surrogate, which is not text"
+        if path:
+            raise field_error(".".join(path), problem) from None
+        raise InvalidRequestError(f"schema: {problem}") from None
+
+
+def _spell_out(spec: Spec) -> list[Spec]:
+    """`nullable`, `multi` and a type that may be null, as the alternatives that they stand for."""
+    is_nullable, is_multi = spec.pop("nullable", False), spec.pop("multi", False)
+    if not (isinstance(is_nullable, bool) and isinstance(is_multi, bool)):
+        raise ValueError("nullable and multi must be true or false")
+    kinds = spec.get("type")
+    if isinstance(kinds, list) and len(others := [kind for kind in kinds if kind != "null"]) == 1:
+        spec["type"] = others[0]
+        listed = spec.get("enum")
+        if "null" in kinds and isinstance(listed, list) and None in listed:
+            spec["enum"], is_nullable = [value for value in listed if value is not None], True
+        elif "null" in kinds and spec.keys().isdisjoint({"enum", "const"}):
+            is_nullable = True
+    if is_multi:
+        outer = {k: spec.pop(k) for k in ("description", "minItems", "maxItems") if k in spec}
+        spec = {"type": "array", "items": spec} | outer
+    return [spec, _NULL.copy()] if is_nullable else [spec]
 
 
 def _is_json_schema(schema: Mapping[str, Any]) -> bool:
     # Compact fields may have these names too, but a spec is an object that holds plain values.
     properties = schema.get("properties")
-    return isinstance(schema.get("type"), str) or (
+    return any(isinstance(schema.get(key), str) for key in ("type", "$ref")) or (
         isinstance(properties, dict) and all(isinstance(p, dict) for p in properties.values())
     )
 
 
-def _constraints(schema: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in schema.items()
-        if key not in _ANNOTATIONS and (key == "x-aggregate" or not key.startswith("x-"))
-    }
+def _is_object(spec: Spec) -> bool:
+    return spec.get("type") == "object" or "properties" in spec
 
 
-def _properties(schema: Mapping[str, Any]) -> dict[str, Any]:
-    properties = schema.get("properties")
-    if schema.get("type", "object") != "object" or not isinstance(properties, dict):
-        raise InvalidRequestError(
-            'schema: must be {name: {"type": ...}}, or a JSON Schema object with properties'
-        )
-    if unknown := _constraints(schema).keys() - _OBJECT_KEYWORDS:
-        raise InvalidRequestError(f"schema: the keyword {quote(min(unknown))} is not supported")
-    required = schema.get("required", [])
+def _properties(spec: Spec) -> dict[str, Any]:
+    properties = spec.get("properties")
+    if spec.get("type", "object") != "object" or not isinstance(properties, dict):
+        raise ValueError('must be {name: {"type": ...}}, or a JSON Schema object with properties')
+    if unknown := spec.keys() - _OBJECT_KEYWORDS:
+        raise ValueError(f"the keyword {quote(min(unknown))} is not supported")
+    str(spec.get("description")).encode()
+    required = spec.get("required", [])
     if not isinstance(required, list):
-        raise InvalidRequestError("schema: required must be a list of names")
+        raise ValueError("required must be a list of names")
     for name in required:
         if not isinstance(name, str) or name not in properties:
-            raise InvalidRequestError(f"schema: {quote(name)} is required but not in properties")
+            raise ValueError(f"{quote(name)} is required but not in properties")
     return properties
-
-
-def _parse_field(name: str, raw_spec: object) -> Field:
-    if not name:
-        raise ValueError("the name is empty")
-    if not isinstance(raw_spec, dict):
-        raise ValueError('must be an object, such as {"type": "boolean"}')
-    spec = _Spec.model_validate(_constraints(raw_spec))
-    texts, step = _allowed_texts(spec)
-    field = Field(name, texts, spec.description or "", step, spec.aggregate)
-    "".join([name, field.description, *texts]).encode()
-    if spec.aggregate != "mode" and not field.ascending:
-        raise ValueError(f"aggregate {spec.aggregate} needs numeric values")
-    return field
-
-
-def _allowed_texts(spec: _Spec) -> tuple[tuple[str, ...], str | None]:
-    if spec.choices is None and spec.type in ("integer", "number"):
-        return _range_texts(spec)
-    if any(x is not None for x in (spec.minimum, spec.maximum, spec.step, spec.multiple_of)):
-        raise ValueError("minimum, maximum and step are for an integer or number without choices")
-    if spec.choices is not None:
-        return _choice_texts(spec.choices, spec.type), None
-    if spec.type == "boolean":
-        return ("true", "false"), None
-    raise ValueError("has no finite set of answers: give it choices, or a boolean or numeric type")
-
-
-def _range_texts(spec: _Spec) -> tuple[tuple[str, ...], str]:
-    if spec.minimum is None or spec.maximum is None:
-        raise ValueError(f"type {spec.type} needs minimum and maximum")
-    if spec.step is not None and spec.multiple_of is not None:
-        raise ValueError("give step or multipleOf, not both")
-    step = spec.multiple_of if spec.step is None else spec.step
-    if step is None:
-        if spec.type == "number":
-            raise ValueError("type number needs step (multipleOf in JSON Schema)")
-        step = 1
-    if step <= 0:
-        raise ValueError("the step must be above zero")
-    from_zero = spec.step is None
-    if spec.type == "integer" and (step % 1 or (spec.minimum % 1 and not from_zero)):
-        raise ValueError("type integer needs a whole minimum and step")
-    return expand_grid(spec.minimum, spec.maximum, step, from_zero=from_zero)
-
-
-def _choice_texts(choices: list[Any], type_name: str) -> tuple[str, ...]:
-    if not 1 <= len(choices) <= MAX_VALUES:
-        raise ValueError(f"has {len(choices):,} values; it needs 1 to {MAX_VALUES:,}")
-    texts = []
-    earlier: dict[str | float, object] = {}
-    for value in choices:
-        if isinstance(value, dict | list) or (
-            type(value) in (int, float) and not abs(value) < 1e300
-        ):
-            raise ValueError(f"{quote(value)} is not a string, finite number, boolean or null")
-        if type_name not in _ENUM_TYPES and type(value) not in _PYTHON_TYPES[type_name]:
-            raise ValueError(f"{quote(value)} is not of type {type_name}")
-        texts.append(json.dumps(value, ensure_ascii=False))
-        # 1 and "1" share a key; 1 and 1.0 are one number.
-        for identity in {value} if isinstance(value, str) else _identities(value, texts[-1]):
-            if identity in earlier:
-                raise ValueError(
-                    f"{quote(earlier[identity])} and {quote(value)} are the same value"
-                )
-            earlier[identity] = value
-    return tuple(texts)
-
-
-def _identities(value: float | None, text: str) -> set[str | float]:
-    return {text} if value is None or isinstance(value, bool) else {text, value}

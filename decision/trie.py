@@ -18,7 +18,7 @@ class IndistinctValuesError(ValueError):
     """Two values, by index, of which one's tokens begin the other's."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Node:
     """A point where the values that are still possible part ways."""
 
@@ -30,6 +30,8 @@ class Node:
 class ValueTrie:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
+        self.stem: Path = ()
+        """What precedes every path."""
         self.nodes: list[Node] = []
         """Depth-first. A node's choices are in the order of their first listed values."""
         self.num_reads = 0
@@ -40,7 +42,7 @@ class ValueTrie:
         for first, second in pairwise(order):
             if paths[second][: len(paths[first])] == paths[first]:
                 raise IndistinctValuesError(first, second)
-        self.stem_len = count_shared(paths[order[0]], paths[order[-1]])
+        self.num_shared = count_shared(paths[order[0]], paths[order[-1]])
 
         roots: list[Node | int] = []
         pending = [(order, roots)]
@@ -53,6 +55,11 @@ class ValueTrie:
                 siblings.append(node)
                 pending += [(group, node.children) for group in reversed(groups)]
         self.root = roots[0]
+
+    def graft_onto(self, stem: Path) -> None:
+        self.stem = stem
+        for node in self.nodes:
+            node.fork = node.fork._replace(path=stem + node.fork.path)
 
     def _add_node(self, values: list[int]) -> tuple[Node, list[list[int]]]:
         """`values` are sorted by path, as are the groups that they part into."""

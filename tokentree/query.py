@@ -42,7 +42,7 @@ class TreeQuery:
         if self.depth > max_rows:
             raise ValueError(f"a path of {self.depth} tokens does not fit {max_rows} rows")
         # Every context leaves different room; rounding down lets them share a few splits.
-        max_rows = max(self.depth, 1 << (max_rows.bit_length() - 1))
+        max_rows = self.depth + (1 << (max_rows - self.depth).bit_length() >> 1)
         if max_rows not in self._parts:
             self._parts[max_rows] = [TreeQuery(forks) for forks in self._group(max_rows)]
         return self._parts[max_rows]

@@ -46,7 +46,7 @@ class RelayLine:
     """The scheduler's end. After a missed deadline, it is busy until that reply has come."""
 
     def __init__(self, address: str) -> None:
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
+        self._socket = zmq.Context[zmq.Socket[bytes]].instance().socket(zmq.PAIR)
         self._socket.linger = 0
         self._socket.connect(address)
         self._is_waiting = False

@@ -36,7 +36,8 @@ class _EngineScorer:
 class TreeScorer(_EngineScorer):
     """One request for a context and its whole tree, or a few if the tree is too large."""
 
-    # Every row scans the rows before it, so past this size several passes are cheaper than one.
+    # Every row scans the rows before it, so past this many beside the longest path, several
+    # passes are cheaper than one.
     max_rows: int = 2048
 
     async def score(
@@ -46,7 +47,7 @@ class TreeScorer(_EngineScorer):
             prompt = context + part.tree.tokens.tolist()
             return await self.prefill(prompt, tree_params(part), cache_salt)
 
-        parts = query.split(min(max(self.max_rows, query.depth), self.max_tokens - len(context)))
+        parts = query.split(min(query.depth + self.max_rows, self.max_tokens - len(context)))
         outputs = await map_concurrently(score_part, parts, _MAX_REQUESTS_PER_CONTEXT)
         return Scores(
             logprobs=np.concatenate([output.prompt_token_id_logprobs for output in outputs]),

@@ -75,14 +75,14 @@ def test_a_path_that_begins_another_is_refused():
     ],
 )
 def test_aggregates(aggregate, values, probabilities, expected):
-    field = Field("f", tuple(map(str, values)), aggregate=aggregate)
+    field = Field(("f",), tuple(map(str, values)), aggregate=aggregate)
     assert values[choose(field, probabilities)] == expected
 
 
 @given(st.dictionaries(st.integers(-50, 50), st.integers(1, 20), min_size=1), st.integers(1, 9))
 def test_a_quantile_is_the_first_value_to_reach_its_level(counts, tenths):
     total = sum(counts.values())
-    field = Field("f", tuple(map(str, counts)))
+    field = Field(("f",), tuple(map(str, counts)))
     index = quantile(field, [count / total for count in counts.values()], tenths / 10)
     reaches = [v for v in counts if 10 * sum(counts[u] for u in counts if u <= v) >= tenths * total]
     assert field.values[index] == min(reaches)

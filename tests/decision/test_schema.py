@@ -78,7 +78,7 @@ def test_compact_fields_may_have_the_names_of_keywords(names):
     [
         ("boolean", "must be an object"),
         ({"type": "string"}, "has no finite set of answers"),
-        ({"type": "array"}, "type: Input should be"),
+        ({"type": "text"}, "type: Input should be"),
         ({"type": "boolean", "descripton": "x"}, "descripton: unknown key"),
         ({"type": "string", "enum": ["a"], "pattern": "b"}, "pattern: unknown key"),
         ({"choices": []}, "has 0 values; it needs 1 to 1,024"),

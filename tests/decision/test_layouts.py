@@ -1,0 +1,47 @@
+import pytest
+
+from decision import InvalidRequestError
+from tests.support.replay import assert_replays
+from tests.support.schemas import AWKWARD
+from tests.support.tokenizers import byte_level
+
+REFUND = {"type": "boolean", "question": "Do they want a refund?"}
+
+
+def first_fields(response):
+    return response["results"][0]["fields"]
+
+
+async def test_questions_replay_from_their_trace_and_take_one_pass(decide, scorer):
+    response = await decide(AWKWARD, layout="question", trace=True)
+    assert_replays(response, scorer.next_logprobs)
+    assert len(scorer.calls) == 1
+
+
+async def test_a_question_depends_on_neither_its_name_nor_the_others(decide):
+    alone = first_fields(await decide({"a": REFUND}, layout="question"))
+    among = first_fields(await decide(AWKWARD | {"b": REFUND, "c": REFUND}, layout="question"))
+    assert alone["a"] == among["b"] == among["c"]
+
+
+async def test_in_a_catalogue_it_does(decide):
+    alone = first_fields(await decide({"a": REFUND}))
+    assert alone["a"] != first_fields(await decide(AWKWARD | {"a": REFUND}))["a"]
+
+
+@pytest.mark.parametrize("layout", ["catalogue", "question"])
+async def test_the_model_reads_every_description(decide, layout):
+    spec = {"choices": {"a": "[1]", "b": None}, "description": "[2]"}
+    schema = {"description": "[3]", "properties": {"one": spec, "many": spec | {"multi": True}}}
+    response = await decide(schema, layout=layout, instructions="[4]", trace=True)
+    for poll in ("one", 'many["a"]'):
+        prompt = byte_level().decode(response["results"][0]["trace"][poll]["prompt_token_ids"])
+        assert all(f"[{n}]" in prompt for n in (1, 2, 3, 4))
+
+
+async def test_questions_need_to_fit_the_window_only_one_at_a_time(decide):
+    schema = {f"f{n}": {"type": "boolean", "description": "~" * 1000} for n in range(5)}
+    assert len(first_fields(await decide(schema, layout="question"))) == 5
+    schema["long"] = {"type": "boolean", "description": "~" * 3000}
+    with pytest.raises(InvalidRequestError, match=r"'long': its question takes 3,\d+ tokens"):
+        await decide(schema, layout="question")
