@@ -25,6 +25,10 @@ class DecisionError(Exception):
         self.message = message
         """Unlike `str(error)`, free of the traceback that Ray adds on the way through a handle."""
 
+    @staticmethod
+    def of(code: int, message: str) -> "DecisionError":
+        return _BY_CODE.get(code, DecisionError)(message)
+
     def to_response(self) -> ErrorResponse:
         detail = ErrorDetail(code=self.code, type=self.type, message=self.message)
         return ErrorResponse(error=detail)
@@ -63,6 +67,12 @@ class UnavailableError(DecisionError):
 class DeadlineError(DecisionError):
     code = 504
     type = "timeout_error"
+
+
+_BY_CODE = {
+    kind.code: kind
+    for kind in DecisionError.__subclasses__() + InvalidRequestError.__subclasses__()
+}
 
 
 def quote(value: object, max_len: int = 60) -> str:

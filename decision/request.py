@@ -84,14 +84,14 @@ class DecisionRequest(BaseModel):
             raise InvalidRequestError(explain(error)) from None
 
 
-def parse_json(body: bytes | bytearray) -> Any:
+def parse_json(body: bytes | bytearray, subject: str = "the body") -> Any:
     # Pydantic's own parser would fail a whole batch for half an emoji.
     try:
         return json.loads(body, object_pairs_hook=_refuse_repeated_keys)
     except RecursionError:
         raise InvalidRequestError(f"nested more than {MAX_NESTING} levels deep") from None
     except ValueError as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+        raise InvalidRequestError(f"{subject} is not valid JSON: {error}") from None
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,22 +1,25 @@
 """The HTTP routes."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any, Literal, Protocol
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 from starlette.exceptions import HTTPException
 
 from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
-from decision.errors import BodyTooLargeError, ErrorDetail, ErrorResponse
-from decision.limits import MAX_BODY_BYTES
+from decision.errors import ErrorDetail, ErrorResponse
 from decision.request import parse_json
+from deployments.formats import systemone
+from deployments.page import add_page
+from deployments.wire import read_body, send, send_error
 from speculative.request import VerifyRequest, VerifyResponse
 
-_OPENAI_BODY = {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}
+_OBJECT_BODY = {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}
 
 
 class ModelCard(BaseModel):
@@ -30,6 +33,19 @@ class ModelList(BaseModel):
     object: Literal["list"] = "list"
     data: list[ModelCard]
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def models(self) -> list[dict[str, str]]:
+        """The same in TypeSafe's format."""
+        return [
+            {
+                "name": card.id,
+                "description": "Served by treeserve.",
+                "release_date": datetime.fromtimestamp(card.created, UTC).date().isoformat(),
+            }
+            for card in self.data
+        ]
+
 
 class Health(BaseModel):
     status: Literal["ok"] = "ok"
@@ -37,6 +53,8 @@ class Health(BaseModel):
 
 class Service(Protocol):
     async def decide(self, request: DecisionRequest) -> DecisionResponse: ...
+    async def system_one(self, request: Any) -> dict[str, Any]: ...
+    async def openai_decisions(self, request: Any) -> dict[str, Any]: ...
     async def verify(self, request: Any) -> VerifyResponse | list[VerifyResponse]: ...
     def generate_json(
         self, request: object, *, is_chat: bool, stream: bool
@@ -57,14 +75,29 @@ def build_api(service: Service) -> FastAPI:
     )
     async def decide(request: Request) -> Response:
         """Answer every field of a schema for each context, with probabilities."""
-        return _send(await service.decide(DecisionRequest.from_body(await _read_body(request))))
+        return send(await service.decide(DecisionRequest.from_body(await read_body(request))))
 
-    @api.post("/v1/completions", openapi_extra={"requestBody": _OPENAI_BODY})
+    @api.post(systemone.PATH, openapi_extra={"requestBody": _OBJECT_BODY})
+    async def system_one(request: Request) -> Response:
+        """TypeSafe's questions."""
+        body = await read_body(request)
+        try:
+            data = parse_json(body)
+        except InvalidRequestError as error:
+            raise systemone.MalformedBodyError(error.message) from None
+        return send(await service.system_one(data))
+
+    @api.post("/v1/decisions", openapi_extra={"requestBody": _OBJECT_BODY})
+    async def openai_decisions(request: Request) -> Response:
+        """OpenAI's questions."""
+        return send(await service.openai_decisions(parse_json(await read_body(request))))
+
+    @api.post("/v1/completions", openapi_extra={"requestBody": _OBJECT_BODY})
     async def complete(request: Request) -> Response:
         """OpenAI's completions, with the further key `speculation`."""
         return await _generate(service, request, is_chat=False)
 
-    @api.post("/v1/chat/completions", openapi_extra={"requestBody": _OPENAI_BODY})
+    @api.post("/v1/chat/completions", openapi_extra={"requestBody": _OBJECT_BODY})
     async def chat(request: Request) -> Response:
         """OpenAI's chat, with the further key `speculation`."""
         return await _generate(service, request, is_chat=True)
@@ -76,7 +109,7 @@ def build_api(service: Service) -> FastAPI:
     )
     async def verify(request: Request) -> VerifyResponse | list[VerifyResponse]:
         """Check a draft against the model in one pass. A list of requests gives a list."""
-        return await service.verify(parse_json(await _read_body(request)))
+        return await service.verify(parse_json(await read_body(request)))
 
     @api.get("/v1/models")
     async def list_models() -> ModelList:
@@ -88,21 +121,22 @@ def build_api(service: Service) -> FastAPI:
         return Health()
 
     @api.exception_handler(DecisionError)
-    async def send_decision_error(_: Request, error: DecisionError) -> Response:
-        return send_error(error)
+    async def send_decision_error(request: Request, error: DecisionError) -> Response:
+        return send_error(error, request.scope)
 
     @api.exception_handler(HTTPException)
     async def send_routing_error(_: Request, error: HTTPException) -> Response:
         detail = ErrorDetail(
             code=error.status_code, type=InvalidRequestError.type, message=error.detail
         )
-        return _send(ErrorResponse(error=detail), error.status_code, error.headers)
+        return send(ErrorResponse(error=detail), error.status_code, error.headers)
 
+    add_page(api)
     return api
 
 
 async def _generate(service: Service, request: Request, is_chat: bool) -> Response:
-    data = parse_json(await _read_body(request))
+    data = parse_json(await read_body(request))
     stream = isinstance(data, dict) and data.get("stream") is True
     chunks = service.generate_json(data, is_chat=is_chat, stream=stream)
     if not stream:
@@ -121,28 +155,6 @@ async def _as_events(first: str, others: AsyncGenerator[str]) -> AsyncGenerator[
         except DecisionError as error:
             yield f"data: {error.to_response().model_dump_json()}\n\n"
         yield "data: [DONE]\n\n"
-
-
-async def _read_body(request: Request) -> bytearray:
-    too_large = BodyTooLargeError(f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return body
-
-
-def send_error(error: DecisionError) -> Response:
-    return _send(error.to_response(), error.code, error.headers)
-
-
-def _send(
-    model: BaseModel, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(model.model_dump_json(), status, headers, media_type="application/json")
 
 
 def _describe_body(model: type[BaseModel]) -> dict[str, Any]:

@@ -11,11 +11,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from decision.errors import UnauthorizedError
-from deployments.api import send_error
 from deployments.config import ConfigError
+from deployments.page import PAGE_FILES
+from deployments.wire import send_error
 
 API_KEY_VARIABLE = "TREESERVE_API_KEY"
-_OPEN_PATHS = {"/health", "/docs", "/openapi.json"}
+_OPEN_PATHS = {"/health", "/docs", "/openapi.json", *PAGE_FILES}
 
 
 def add_guards(api: FastAPI, cors_origins: list[str]) -> None:
@@ -46,7 +47,7 @@ class _KeyGuard:
             await self.app(scope, receive, send)
         else:
             error = UnauthorizedError("send the server's API key as `Authorization: Bearer KEY`")
-            await send_error(error)(scope, receive, send)
+            await send_error(error, scope)(scope, receive, send)
 
     def _fits(self, scope: Scope) -> bool:
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")

@@ -13,6 +13,8 @@ from decision.job import Job
 from decision.response import Result
 from deployments.admission import Ticket, TokenQueue
 from deployments.config import AppConfig
+from deployments.formats.openai_decisions import answer_openai
+from deployments.formats.systemone import answer_system_one
 from deployments.messages import GenerationWork, Parcel, VerifyWork
 from deployments.metrics import RouterMetrics, count
 from deployments.parsing import VerifyInput, read_generation, read_verify_batch
@@ -55,6 +57,13 @@ class Router:
                     while True:
                         with suppress(ModelChangedError):
                             return await self._decide(request, ticket)
+
+    async def system_one(self, request: JsonObject) -> JsonObject:
+        """TypeSafe's format, as dicts."""
+        return await answer_system_one(request, self.decide)
+
+    async def openai_decisions(self, request: JsonObject) -> JsonObject:
+        return await answer_openai(request, self.decide)
 
     async def complete(self, request: JsonObject) -> JsonObject:
         """OpenAI's completions, as dicts."""

@@ -1,4 +1,4 @@
-"""What users import: the models and errors of a call, the same by handle as over HTTP."""
+"""What users import: the client, and the models and errors of a call."""
 
 from decision.errors import (
     DeadlineError,
@@ -6,13 +6,19 @@ from decision.errors import (
     ErrorResponse,
     InvalidRequestError,
     OverloadedError,
+    UnauthorizedError,
     UnavailableError,
 )
 from decision.request import DecisionRequest
 from decision.response import DecisionResponse, FieldAnswer, Result
 from speculative.request import VerifyRequest, VerifyResponse
+from treeserve.answer import Answer
+from treeserve.client import AsyncClient, Client
 
 __all__ = [
+    "Answer",
+    "AsyncClient",
+    "Client",
     "DeadlineError",
     "DecisionError",
     "DecisionRequest",
@@ -22,6 +28,7 @@ __all__ = [
     "InvalidRequestError",
     "OverloadedError",
     "Result",
+    "UnauthorizedError",
     "UnavailableError",
     "VerifyRequest",
     "VerifyResponse",

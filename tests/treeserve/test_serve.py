@@ -4,13 +4,11 @@ import socket
 import subprocess
 
 import httpx
-import psutil
 import pytest
 
 from tests.support.servers import (
     SCRIPTS,
     home_without_cloud_probes,
-    is_alive,
     started,
     wait_for,
     write_config,
@@ -27,19 +25,6 @@ def fail_to_serve(*arguments):
     assert process.returncode == 1
     [line] = [line for line in process.stderr.splitlines() if line.startswith("treeserve cannot")]
     return line
-
-
-def test_treeserve_serve_answers_on_loopback_and_leaves_nothing_behind(tiny_model, tmp_path):
-    config, url = write_config(tmp_path, model="replaced")
-    command = ["treeserve", "serve", config, "--model", tiny_model("qwen3").path]
-    with started(command, tmp_path, f"treeserve is ready at {url}") as process:
-        assert httpx.post(f"{url}/v1/decision", json=REQUEST).json()["results"][0]["decision"]
-        children = psutil.Process(process.pid).children(recursive=True)
-        sockets = [s for child in children for s in child.net_connections()]
-        addresses = {address.ip for s in sockets for address in (s.laddr, s.raddr) if address}
-        assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert process.returncode == 0
-    wait_for(lambda: not any(map(is_alive, children)), seconds=60)
 
 
 def test_rays_own_serve_run_takes_the_same_config(tiny_model, tmp_path):

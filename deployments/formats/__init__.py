@@ -1,0 +1,1 @@
+"""Other services' decision formats, as adapters to ours."""

@@ -1,0 +1,87 @@
+"""What the formats share: questions that neither their ids nor each other can affect."""
+
+import json
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from decision import DecisionRequest, DecisionResponse, InvalidRequestError
+from decision.limits import MAX_FIELDS
+from decision.response import Result
+from tokentree.tasks import map_concurrently
+
+MAX_QUESTIONS = 400
+MAX_OPTIONS = 255
+
+Decide: TypeAlias = Callable[[DecisionRequest], Awaitable[DecisionResponse]]
+Option: TypeAlias = tuple[str | bool, str]
+"""A value and its description."""
+
+
+class Question(NamedTuple):
+    text: str
+    options: Sequence[Option]
+
+
+@dataclass(frozen=True)
+class Answers:
+    model: str
+    probabilities: list[list[float]]
+    """For each question, of each option."""
+    input_tokens: int
+    cached_tokens: int
+
+
+async def ask(
+    decide: Decide,
+    key: str,
+    context: str,
+    questions: Mapping[str, Question],
+    instructions: str = "",
+) -> Answers:
+    """Errors call the context by `key`, and each question by its own."""
+    specs = [(name, _write_spec(question)) for name, question in questions.items()]
+    body = {"contexts": [context], "instructions": instructions, "layout": "question"}
+    requests = [
+        DecisionRequest.from_data(body | {"schema": dict(specs[first : first + MAX_FIELDS])})
+        for first in range(0, len(specs), MAX_FIELDS)
+    ]
+    try:
+        responses = await map_concurrently(decide, requests, len(requests))
+    except InvalidRequestError as error:
+        message = error.message.replace("contexts[0]", key, 1).removeprefix("schema field ")
+        raise InvalidRequestError(message.removesuffix(" or set truncate")) from None
+    results = [result for r in responses for result in r.results if isinstance(result, Result)]
+    fields = [field for result in results for field in result.fields.values()]
+    return Answers(
+        responses[0].model,
+        [list((field.probabilities or {}).values()) for field in fields],
+        sum(r.usage.prompt_tokens + r.usage.scored_rows for r in responses),
+        sum(r.usage.cached_tokens for r in responses),
+    )
+
+
+def as_text(content: object) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return json.dumps(content, ensure_ascii=False)
+
+
+def number_if_repeated(labels: Sequence[str]) -> list[str]:
+    """The levels of a scale are scored by their words, which then have to differ."""
+    if len(set(labels)) == len(labels):
+        return list(labels)
+    return [f"{level}: {label}" for level, label in enumerate(labels)]
+
+
+def find_likeliest(probabilities: Sequence[float]) -> int:
+    return probabilities.index(max(probabilities))
+
+
+def expect_level(probabilities: Sequence[float]) -> float:
+    return sum(level * probability for level, probability in enumerate(probabilities))
+
+
+def _write_spec(question: Question) -> dict[str, Any]:
+    choices = [{"value": value, "description": note} for value, note in question.options]
+    return {"choices": choices, "question": question.text or "Which of these is right?"}

@@ -1,0 +1,134 @@
+"""TypeSafe's `POST /v1/systemone`."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from decision.errors import DecisionError, InvalidRequestError, explain
+from deployments.formats.questions import (
+    MAX_OPTIONS,
+    MAX_QUESTIONS,
+    Decide,
+    Option,
+    Question,
+    as_text,
+    ask,
+    expect_level,
+    find_likeliest,
+    number_if_repeated,
+)
+
+PATH = "/v1/systemone"
+_Content: TypeAlias = str | dict[str, Any] | list[Any]
+
+
+class MalformedBodyError(InvalidRequestError):
+    code = 422
+
+
+class _Question(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    instructions: _Content | None = None
+
+
+class _Noul(_Question):
+    type: Literal["noul"]
+    criteria: dict[Literal["true", "false"], _Content | None] | None = None
+
+    def list_options(self) -> list[Option]:
+        criteria = self.criteria or {}
+        return [(True, as_text(criteria.get("true"))), (False, as_text(criteria.get("false")))]
+
+    def answer(self, probabilities: list[float]) -> dict[str, Any]:
+        return {"noul": probabilities[0]}
+
+
+class _Choice(_Question):
+    type: Literal["choice"]
+    criteria: dict[str, _Content | None] = Field(min_length=1, max_length=MAX_OPTIONS)
+
+    def list_options(self) -> list[Option]:
+        return [(name, as_text(description)) for name, description in self.criteria.items()]
+
+    def answer(self, probabilities: list[float]) -> dict[str, Any]:
+        chance = 1 / len(probabilities)
+        return {
+            "choice": list(self.criteria)[find_likeliest(probabilities)],
+            "probabilities": dict(zip(self.criteria, probabilities, strict=True)),
+            "confidence": _gain(1 - max(probabilities), 1 - chance),
+        }
+
+
+class _Score(_Question):
+    type: Literal["score"]
+    criteria: list[_Content] = Field(min_length=1, max_length=MAX_OPTIONS)
+
+    def list_options(self) -> list[Option]:
+        return [(label, "") for label in number_if_repeated([*map(as_text, self.criteria)])]
+
+    def answer(self, probabilities: list[float]) -> dict[str, Any]:
+        levels, mode = range(len(probabilities)), find_likeliest(probabilities)
+        spread = sum(probabilities[level] * abs(level - mode) for level in levels)
+        uniform_spread = sum(abs(level - levels[-1] / 2) for level in levels) / len(levels)
+        return {
+            "score": expect_level(probabilities),
+            "legend": {str(level): self.criteria[level] for level in levels},
+            "probabilities": {str(level): probabilities[level] for level in levels},
+            "confidence": _gain(spread, uniform_spread),
+        }
+
+
+class SystemOneRequest(BaseModel):
+    """Unknown keys are ignored, as the format asks."""
+
+    model_config = ConfigDict(strict=True)
+
+    state: _Content
+    questions: dict[str, Annotated[_Noul | _Choice | _Score, Field(discriminator="type")]] = Field(
+        min_length=1, max_length=MAX_QUESTIONS
+    )
+    model: str | None = None
+    assets: None = None
+
+    @field_validator("assets", mode="before")
+    @classmethod
+    def _refuse_assets(cls, assets: object) -> None:
+        if assets:
+            raise ValueError("this server reads text only")
+
+
+async def answer_system_one(data: object, decide: Decide) -> dict[str, Any]:
+    try:
+        request = SystemOneRequest.model_validate(data)
+    except ValidationError as error:
+        raise MalformedBodyError(explain(error)) from error
+    questions = {
+        f"questions.{id_}": Question(as_text(question.instructions), question.list_options())
+        for id_, question in request.questions.items()
+    }
+    answers = await ask(decide, "state", as_text(request.state), questions)
+    pairs = zip(request.questions.items(), answers.probabilities, strict=True)
+    return {
+        "model": answers.model,
+        "answers": {id_: {"type": q.type} | q.answer(chances) for (id_, q), chances in pairs},
+        "usage": {"input_tokens": answers.input_tokens, "output_tokens": 0},
+    }
+
+
+def describe_error(error: DecisionError) -> dict[str, Any]:
+    if not isinstance(error, MalformedBodyError):
+        return {"detail": {"error_type": error.type, "message": error.message}}
+    if not isinstance(error.__cause__, ValidationError):
+        return {"detail": [{"loc": ["body"], "msg": error.message, "type": "json_invalid"}]}
+    problems = error.__cause__.errors(include_input=False)[:20]
+    return {
+        "detail": [
+            {"loc": ["body", *p["loc"]], "msg": p["msg"], "type": p["type"]} for p in problems
+        ]
+    }
+
+
+def _gain(doubt: float, uniform_doubt: float) -> float:
+    """The format's confidence: 1 with no doubt, and 0 with that of equal probabilities."""
+    return min(1.0, max(0.0, 1 - doubt / uniform_doubt)) if uniform_doubt else 1.0

@@ -1,0 +1,40 @@
+const MAX_BARS = 6;
+
+/** Strings among `children` become text, never markup. */
+export function element(tag, className, ...children) {
+  const node = Object.assign(document.createElement(tag), { className });
+  node.append(...children);
+  return node;
+}
+
+export function drawResult(text, result) {
+  const body = result.error
+    ? element("p", "failure", result.error.message)
+    : element("div", "fields", ...Object.entries(result.fields).map(drawField));
+  return element("article", "", element("h2", "", text), body);
+}
+
+function drawField([name, field]) {
+  const entries = Object.entries(field.probabilities);
+  const isScale = field.interval_p10_p90 && entries.length <= MAX_BARS;
+  entries.sort(isScale ? (a, b) => a[0] - b[0] : (a, b) => b[1] - a[1]);
+  const rows = entries.map(([key, chance]) => drawBar(key, chance, isChosen(key, field.value)));
+  const node = element("div", "", element("h3", "", name));
+  node.append(element("ul", "", ...rows.splice(0, MAX_BARS)));
+  if (rows.length) {
+    const summary = element("summary", "", `${rows.length} more`);
+    node.append(element("details", "", summary, element("ul", "", ...rows)));
+  }
+  return node;
+}
+
+function isChosen(key, value) {
+  return [value].flat().some((one) => (typeof one === "number" ? +key === one : key === `${one}`));
+}
+
+function drawBar(key, chance, chosen) {
+  const bar = element("span", "bar");
+  bar.style.width = `${100 * chance}%`;
+  const percent = element("span", "", `${(100 * chance).toFixed(1)}%`);
+  return element("li", chosen ? "chosen" : "", element("span", "", key), bar, percent);
+}

@@ -1,0 +1,54 @@
+"""HTTP bodies, in and out."""
+
+import json
+from collections.abc import Mapping
+
+from backports.zstd import ZstdDecompressor, ZstdError
+from fastapi import Request, Response
+from pydantic import BaseModel
+from starlette._utils import get_route_path
+from starlette.types import Scope
+
+from decision.errors import BodyTooLargeError, DecisionError, InvalidRequestError
+from decision.limits import MAX_BODY_BYTES
+from deployments.formats import systemone
+
+
+async def read_body(request: Request) -> bytes | bytearray:
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        _check_size(len(body))
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        raise InvalidRequestError("the body must be JSON: this server reads text only")
+    # TypeSafe's SDK compresses its requests wherever it finds the library.
+    if request.headers.get("content-encoding") != "zstd":
+        return body
+    try:
+        plain = ZstdDecompressor().decompress(body, MAX_BODY_BYTES + 1)
+    except ZstdError as error:
+        raise InvalidRequestError(f"the body is not valid zstd: {error}") from None
+    _check_size(len(plain))
+    return plain
+
+
+def send(
+    content: BaseModel | Mapping[str, object],
+    status: int = 200,
+    headers: Mapping[str, str] | None = None,
+) -> Response:
+    text = content.model_dump_json() if isinstance(content, BaseModel) else json.dumps(content)
+    return Response(text, status, headers, media_type="application/json")
+
+
+def send_error(error: DecisionError, scope: Scope) -> Response:
+    """In the shape that the route's clients expect."""
+    if get_route_path(scope) == systemone.PATH:
+        return send(systemone.describe_error(error), error.code, error.headers)
+    return send(error.to_response(), error.code, error.headers)
+
+
+def _check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise BodyTooLargeError(f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")

@@ -1,0 +1,30 @@
+import pytest
+
+from tests.support.command import one_line, treeserve
+from tests.support.servers import free_port
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("decide", "give SCHEMA and INPUT"),
+        ("decide lost.json in.txt", "'lost.json' does not exist"),
+        ("decide in.txt in.txt", "in.txt: the schema is not valid JSON"),
+        ("decide open.json in.txt", "open.json: schema field 'name': has no finite set"),
+        ("decide schema.json in.txt --colum a", "No such option: --colum"),
+        ("decide schema.json in.txt --encoding klingon", "no text encoding"),
+        ("decide schema.json in.txt -o in.txt", "is the input"),
+        ("decide schema.json in.txt -o lost/out.csv", "lost/out.csv: No such file"),
+        ("decide schema.json in.txt -o out.xlsx", "must be .csv, .tsv or .jsonl"),
+        ("decide schema.json in.txt --url localhost:1", "must begin with http://"),
+        ("decide schema.json in.txt --url http://127.0.0.1:{port}", "cannot reach"),
+        ("decide schema.json in.txt --engine-args [", "--engine-args"),
+        ("serve --port 0", "--port"),
+    ],
+)
+def test_a_bad_argument_gives_one_line(tmp_path, arguments, cause):
+    (tmp_path / "schema.json").write_text('{"urgent": {"type": "boolean"}}')
+    (tmp_path / "open.json").write_text('{"name": {"type": "string"}}')
+    (tmp_path / "in.txt").write_text("Charged twice.")
+    assert cause in one_line(treeserve(*arguments.format(port=free_port()).split(), cwd=tmp_path))
+    assert len(list(tmp_path.iterdir())) == 3

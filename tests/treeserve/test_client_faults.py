@@ -1,0 +1,75 @@
+"""The client against a scripted server."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.servers import free_port
+from treeserve import Client, OverloadedError, UnavailableError
+
+SCHEMA = {"echo": {"type": "boolean"}}
+
+
+def echo(contexts):
+    usage = {"context_tokens": 0, "scored_rows": 0}
+    timings = ("prefill_ms", "scoring_ms", "total_ms", "rounds", "per_decision_ms")
+    return {
+        "model": "echo",
+        "created": 0,
+        "prompt_version": 1,
+        "results": [{"decision": {"echo": c}, "fields": {}, "usage": usage} for c in contexts],
+        "usage": usage | {"prompt_tokens": 0, "cached_tokens": 0},
+        "timings": dict.fromkeys(timings, 0),
+    }
+
+
+@pytest.fixture
+def serve():
+    """Takes a function from a request's contexts to its status, or to None to hang up."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            contexts = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["contexts"]
+            if status := server.choose_status(contexts):
+                error = {"error": {"code": status, "type": "scripted", "message": "no"}}
+                self.send_response(status)
+                self.send_header("Retry-After", "0")
+                self.end_headers()
+                self.wfile.write(json.dumps(echo(contexts) if status == 200 else error).encode())
+
+    def serve(choose_status):
+        server.choose_status = choose_status
+        return f"http://127.0.0.1:{server.server_port}"
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield serve
+        server.shutdown()
+
+
+def test_busy_answers_and_dropped_connections_are_retried(serve):
+    statuses = [200, 503, None, 429]
+    [answer] = Client(serve(lambda _: statuses.pop())).decide(SCHEMA, ["a"])
+    assert (answer.value, statuses) == ({"echo": "a"}, [])
+
+
+def test_retries_end(serve):
+    calls = []
+    with pytest.raises(OverloadedError):
+        Client(serve(lambda c: calls.append(c) or 429), max_retries=2).decide(SCHEMA, ["a"])
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("status", [400, 413, 504])
+def test_batches_shrink_to_the_servers_limits(serve, status):
+    texts = [str(n) for n in range(50)]
+    answers = Client(serve(lambda c: 200 if len(c) <= 3 else status)).decide(SCHEMA, texts)
+    assert [answer.value["echo"] for answer in answers] == texts
+
+
+def test_a_server_that_is_not_there_is_named():
+    url = f"http://127.0.0.1:{free_port()}"
+    with pytest.raises(UnavailableError, match=f"cannot reach {url}"):
+        Client(url).decide(SCHEMA, ["a"])

@@ -1,0 +1,35 @@
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from decision import DecisionError
+from decision.response import FieldAnswer
+
+Model = TypeVar("Model")
+
+
+@dataclass(frozen=True, repr=False)
+class Answer(Generic[Model]):
+    """For one text: an instance of the schema with its probabilities, or why there is none."""
+
+    _outcome: Model | DecisionError
+    fields: dict[str, FieldAnswer]
+    """By name, with dots for nested ones."""
+
+    @property
+    def error(self) -> DecisionError | None:
+        return self._outcome if isinstance(self._outcome, DecisionError) else None
+
+    @property
+    def value(self) -> Model:
+        """Raises `error`, if there is one."""
+        if isinstance(self._outcome, DecisionError):
+            raise self._outcome
+        return self._outcome
+
+    @property
+    def probabilities(self) -> dict[str, float]:
+        """Of each field's reported value."""
+        return {name: field.probability for name, field in self.fields.items()}
+
+    def __repr__(self) -> str:
+        return f"Answer({self._outcome!r}, probabilities={self.probabilities})"

@@ -1,0 +1,66 @@
+"""Where a command's decisions come from: a server, or a model in this process."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from decision import DecisionRequest, DecisionResponse
+from decision.errors import UnavailableError
+from treeserve.environment import keep_local
+
+if TYPE_CHECKING:
+    from decision.decider import Decider
+    from treepass.engine import Engine
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+class Backend(Protocol):
+    async def decide(self, request: Mapping[str, Any]) -> DecisionResponse: ...
+    async def find_model(self) -> str: ...
+    async def start(self) -> None: ...
+    async def close(self) -> None: ...
+
+
+class LocalModel:
+    """One engine, and no cluster."""
+
+    _engine: "Engine | None" = None
+    _decider: "Decider"
+
+    def __init__(self, model: str, engine_args: Mapping[str, Any]) -> None:
+        self._model, self._engine_args = model, engine_args
+
+    async def find_model(self) -> str:
+        return self._model
+
+    async def start(self) -> None:
+        keep_local()
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        from decision.compiler import Compiler
+        from decision.decider import Decider
+        from decision.dialect import Dialect
+        from treepass import check_vllm_version
+
+        try:
+            check_vllm_version()
+            from treepass.engine import Engine
+
+            args = {"use_tqdm_on_load": False, **self._engine_args}
+            self._engine = engine = await Engine.start(self._model, args)
+            compiler = Compiler(Dialect.of(engine.tokenizer, engine.scorer.max_tokens))
+        except Exception as error:
+            raise UnavailableError(f"cannot start {self._model}: {error}") from None
+        self._decider = Decider(self._model, engine.scorer, compiler)
+
+    async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
+        try:
+            return await self._decider.decide(DecisionRequest.from_data(request))
+        except Exception:
+            if self._engine and self._engine.is_dead:
+                raise UnavailableError("the model's engine has died") from None
+            raise
+
+    async def close(self) -> None:
+        if self._engine:
+            self._engine.shutdown()

@@ -1,0 +1,86 @@
+"""HTTP calls to a server, with retries and typed errors."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import httpx
+import tenacity
+from pydantic import ValidationError
+
+from decision import DecisionError, DecisionResponse
+from decision.errors import ErrorResponse, UnavailableError, quote
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_BUSY_CODES = (429, 503)
+_DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
+_BACK_OFF = tenacity.wait_random_exponential(multiplier=0.5, max=20)
+_MAX_RETRY_AFTER_S = 60
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None = None, max_retries: int = 10) -> None:
+        if not url.lower().startswith(("http://", "https://")):
+            raise ValueError(f"the URL {quote(url)} must begin with http:// or https://")
+        key = (api_key or os.environ.get("TREESERVE_API_KEY", "")).strip()
+        try:
+            self._http = httpx.AsyncClient(
+                base_url=url.rstrip("/").removesuffix("/v1"),
+                headers={b"Authorization": f"Bearer {key}".encode()} if key else {},
+                # The server has the deadline.
+                timeout=httpx.Timeout(None, connect=10),
+            )
+        except httpx.InvalidURL as error:
+            raise ValueError(f"the URL {quote(url)} is not valid: {error}") from None
+        self._max_retries = max_retries
+
+    async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
+        body = json.dumps(request).encode()
+        response = await self._call("POST", "/v1/decision", body)
+        try:
+            return DecisionResponse.model_validate_json(response.content)
+        except ValidationError:
+            raise DecisionError(f"{response.url} does not answer as treeserve does") from None
+
+    async def find_model(self) -> str:
+        response = await self._call("GET", "/v1/models")
+        try:
+            return str(response.json()["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            raise DecisionError(f"{response.url} does not answer as treeserve does") from None
+
+    async def start(self) -> None:
+        """Raises `DecisionError` unless the server is there and takes the key."""
+        await self.find_model()
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def _call(self, method: str, path: str, body: bytes | None = None) -> httpx.Response:
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_result(lambda response: response.status_code in _BUSY_CODES)
+            | tenacity.retry_if_exception_type(_DROPPED),
+            wait=_choose_wait,
+            stop=tenacity.stop_after_attempt(1 + self._max_retries),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+        try:
+            response: httpx.Response = await retrying(
+                self._http.request, method, path, content=body
+            )
+        except httpx.TransportError as error:
+            raise UnavailableError(f"cannot reach {self._http.base_url}: {error}") from None
+        if response.is_success:
+            return response
+        try:
+            message = ErrorResponse.model_validate_json(response.content).error.message
+        except ValidationError:
+            message = f"{response.url} answered {response.status_code}: {quote(response.text)}"
+        raise DecisionError.of(response.status_code, message)
+
+
+def _choose_wait(state: tenacity.RetryCallState) -> float:
+    assert state.outcome
+    asked = "" if state.outcome.failed else state.outcome.result().headers.get("retry-after", "")
+    return _BACK_OFF(state) + (min(int(asked), _MAX_RETRY_AFTER_S) if asked.isdecimal() else 0)

@@ -1,0 +1,86 @@
+"""An output file that an interrupted run can take up again."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from treeserve.files.table import FileError
+
+
+class Checkpoint(BaseModel):
+    """Kept beside an unfinished output. What the output holds past `num_bytes` is written again."""
+
+    version: Literal[1] = 1
+    job: dict[str, str]
+    """All that decides the output's content, by the name that a message gives it."""
+    num_bytes: int = 0
+    num_rows: int = 0
+    num_failed: int = 0
+
+
+@dataclass
+class Output:
+    file: BinaryIO
+    checkpoint: Checkpoint
+    checkpoint_path: Path | None = None
+
+    def append(self, data: bytes, num_rows: int = 0, num_failed: int = 0) -> None:
+        self.file.write(data)
+        self.file.flush()
+        self.checkpoint.num_bytes += len(data)
+        self.checkpoint.num_rows += num_rows
+        self.checkpoint.num_failed += num_failed
+        if self.checkpoint_path:
+            os.fsync(self.file.fileno())
+            draft = self.checkpoint_path.with_suffix(".resume-new")
+            with draft.open("w") as file:
+                file.write(self.checkpoint.model_dump_json())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.checkpoint_path)
+
+
+@contextmanager
+def open_output(path: Path, job: dict[str, str], overwrite: bool) -> Iterator[Output]:
+    """The checkpoint goes once the block has ended without an error."""
+    checkpoint_path = path.with_name(f"{path.name}.resume")
+    with path.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileError(f"{path}: is being written by another run") from None
+        checkpoint = Checkpoint(job=job)
+        if not overwrite and path.stat().st_size:
+            checkpoint = _resume(path, checkpoint_path, job)
+        output = Output(file, checkpoint, checkpoint_path)
+        output.append(b"")
+        file.truncate(checkpoint.num_bytes)
+        try:
+            yield output
+        except BaseException:
+            if not checkpoint.num_rows:
+                path.unlink()
+                checkpoint_path.unlink()
+            raise
+        checkpoint_path.unlink()
+
+
+def _resume(path: Path, checkpoint_path: Path, job: dict[str, str]) -> Checkpoint:
+    hint = "Choose another name, or give --overwrite."
+    try:
+        checkpoint = Checkpoint.model_validate_json(checkpoint_path.read_bytes())
+    except FileNotFoundError:
+        raise FileError(f"{path}: already exists. {hint}") from None
+    except ValidationError:
+        raise FileError(f"{path}: has a checkpoint that cannot be read. {hint}") from None
+    if changed := [name for name in job if checkpoint.job.get(name) != job[name]]:
+        raise FileError(f"{path}: was begun with a different {' and '.join(changed)}. {hint}")
+    if path.stat().st_size < checkpoint.num_bytes:
+        raise FileError(f"{path}: has been shortened since it was begun. {hint}")
+    return checkpoint

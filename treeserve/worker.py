@@ -1,0 +1,40 @@
+"""`treeserve decide --worker`: a line out for each line in."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from decision import DecisionError, DecisionRequest
+from decision.errors import BodyTooLargeError
+from decision.limits import MAX_BODY_BYTES
+from decision.request import parse_json
+from treeserve.backend import Backend
+
+
+def answer_lines(
+    runner: asyncio.Runner, backend: Backend, stdin: BinaryIO, stdout: BinaryIO
+) -> None:
+    runner.run(backend.start())
+    for line in _read_lines(stdin):
+        stdout.write(runner.run(_answer(backend, line)).encode() + b"\n")
+        stdout.flush()
+
+
+async def _answer(backend: Backend, line: bytes) -> str:
+    try:
+        if len(line) > MAX_BODY_BYTES:
+            raise BodyTooLargeError(f"the line is over the limit of {MAX_BODY_BYTES:,} bytes")
+        request = DecisionRequest.from_data(parse_json(line, "the line"))
+        return (await backend.decide(request.model_dump(exclude_unset=True))).model_dump_json()
+    except DecisionError as error:
+        return error.to_response().model_dump_json()
+
+
+def _read_lines(stdin: BinaryIO) -> Iterator[bytes]:
+    """Of a line that is too long, only the start is held."""
+    while line := stdin.readline(MAX_BODY_BYTES + 1):
+        rest = line
+        while len(rest) > MAX_BODY_BYTES and not rest.endswith(b"\n"):
+            rest = stdin.readline(MAX_BODY_BYTES + 1)
+        if len(line) > MAX_BODY_BYTES or line.strip():
+            yield line
