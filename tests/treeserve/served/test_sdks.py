@@ -32,7 +32,7 @@ def test_jevcompat_passes_every_must_and_should(server, tmp_path):
     command = [SCRIPTS / "jevcompat", "test", server.url, "--key", server.key, "--json", report]
     process = subprocess.run([*command, "--timeout", "600"], capture_output=True, text=True)
     assert process.returncode == 0, process.stdout
-    statuses = {r["id"]: r["status"] for r in json.loads(report.read_text())["requirements"]}
+    statuses = {r["id"]: r["status"] for r in json.loads(report.read_text())["results"]}
     del statuses["auth.ignored-when-off"]  # this server has a key
     assert set(statuses.values()) == {"pass"}, process.stdout
 
