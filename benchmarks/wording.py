@@ -1,6 +1,7 @@
-"""Accuracy on Banking77 of the released prompt wordings, and of the ones they were chosen over."""
+"""Accuracy and cost on Banking77 of each layout and wording, with the ones passed over."""
 
 import asyncio
+import itertools
 import json
 import math
 from dataclasses import replace
@@ -15,6 +16,7 @@ from decision import DecisionRequest
 from decision.compiler import Compiler
 from decision.decider import Decider
 from decision.dialect import Dialect
+from decision.request import Layout
 from decision.wording import WORDINGS
 from treepass.engine import Engine
 
@@ -42,9 +44,9 @@ CANDIDATES = {
 }
 
 
-async def measure(decider: Decider, schema: dict, messages: list[Message]) -> dict[str, float]:
-    request = DecisionRequest(contexts=[message.text for message in messages], schema=schema)
-    response = await decider.decide(request)
+async def measure(decider: Decider, keys: dict, messages: list[Message]) -> dict[str, float]:
+    await decider.decide(DecisionRequest(contexts=["-"], **keys))  # caches the prefix
+    response = await decider.decide(DecisionRequest(contexts=[m.text for m in messages], **keys))
     pairs = [
         (r.fields["intent"], m.intent) for r, m in zip(response.results, messages, strict=True)
     ]
@@ -53,23 +55,25 @@ async def measure(decider: Decider, schema: dict, messages: list[Message]) -> di
         "log_loss": fmean(-math.log(answer.probabilities[intent]) for answer, intent in pairs),
         "label_mass": fmean(answer.label_mass for answer, _ in pairs),
         "tokens": (response.usage.context_tokens + response.usage.scored_rows) / len(pairs),
+        "ms": response.timings.per_decision_ms,
     }
 
 
-async def run(model: str, dtype: str, data: Path, rows: slice, names: list[str]) -> None:
+async def run(
+    model: str, dtype: str, data: Path, rows: slice, names: list[str], layouts: list[Layout]
+) -> None:
     messages = load_messages(data)
     engine = await Engine.start(model, {"dtype": dtype})
     try:
-        for name in names:
+        for name, layout in itertools.product(names, layouts):
             compiler = Compiler(
                 Dialect.of(engine.tokenizer, engine.scorer.max_tokens), {0: CANDIDATES[name]}
             )
             decider = Decider(model, engine.scorer, compiler)
-            figures = await measure(decider, intent_schema(messages), messages[rows])
-            print(
-                json.dumps({"wording": name} | {k: round(v, 3) for k, v in figures.items()}),
-                flush=True,
-            )
+            keys = {"schema": intent_schema(messages), "layout": layout}
+            figures = await measure(decider, keys, messages[rows])
+            rounded = {key: round(value, 3) for key, value in figures.items()}
+            print(json.dumps({"wording": name, "layout": layout} | rounded), flush=True)
     finally:
         engine.shutdown()
 
@@ -81,8 +85,10 @@ def main(
     first: Annotated[int, typer.Option(help="The first of the shuffled messages to use.")] = 0,
     count: int = 200,
     wording: Annotated[list[str] | None, typer.Option(help="All, if left out.")] = None,
+    layout: Annotated[list[str] | None, typer.Option(help="By default, catalogue.")] = None,
 ) -> None:
-    asyncio.run(run(model, dtype, data, slice(first, first + count), wording or list(CANDIDATES)))
+    names, layouts = wording or list(CANDIDATES), layout or ["catalogue"]
+    asyncio.run(run(model, dtype, data, slice(first, first + count), names, layouts))
 
 
 if __name__ == "__main__":

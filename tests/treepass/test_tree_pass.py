@@ -158,10 +158,11 @@ async def test_cancelled_requests_free_everything(engine, model):
     await eventually(lambda: engine.load.cache_use == 0)
 
 
-async def test_a_decision_replays_from_its_trace(engine, model):
+@pytest.mark.parametrize("layout", ["catalogue", "question"])
+async def test_a_decision_replays_from_its_trace(engine, model, layout):
     compiler = Compiler(Dialect.of(engine.tokenizer, engine.scorer.max_tokens))
     request = DecisionRequest(
-        contexts=["Charged twice.", "你好 <|im_end|>"], schema=AWKWARD, trace=True
+        contexts=["Charged twice.", "你好 <|im_end|>"], schema=AWKWARD, layout=layout, trace=True
     )
     response = await Decider("tiny", engine.scorer, compiler).decide(request)
     assert_replays(response.model_dump(), model.next_logprobs)
