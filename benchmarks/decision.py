@@ -19,7 +19,7 @@ from benchmarks.workloads import Workload, load_workloads
 from decision import DecisionRequest
 from decision.compiler import Compiler
 from decision.decider import Decider
-from decision.dialect import Dialect
+from decision.model import Model
 from treepass.engine import Engine
 from treepass.scorers import BranchScorer
 
@@ -29,8 +29,8 @@ Method = Callable[[DecisionRequest], Awaitable[Any]]
 class Bench:
     def __init__(self, engine: Engine) -> None:
         self.llm = engine.llm
-        self.compiler = Compiler(Dialect.of(engine.tokenizer, engine.scorer.max_tokens))
-        tree = Decider("", engine.scorer, self.compiler)
+        self.compiler = Compiler(engine.dialect)
+        tree = Decider(Model("", engine.weights, self.compiler), engine.scorer)
         self.methods: dict[str, Method] = {
             "context": self.prefill_context,
             "floor": self.prefill_floor,

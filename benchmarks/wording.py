@@ -15,7 +15,7 @@ from benchmarks.banking77 import Message, intent_schema, load_messages
 from decision import DecisionRequest
 from decision.compiler import Compiler
 from decision.decider import Decider
-from decision.dialect import Dialect
+from decision.model import Model
 from decision.request import Layout
 from decision.wording import WORDINGS
 from treepass.engine import Engine
@@ -66,10 +66,8 @@ async def run(
     engine = await Engine.start(model, {"dtype": dtype})
     try:
         for name, layout in itertools.product(names, layouts):
-            compiler = Compiler(
-                Dialect.of(engine.tokenizer, engine.scorer.max_tokens), {0: CANDIDATES[name]}
-            )
-            decider = Decider(model, engine.scorer, compiler)
+            compiler = Compiler(engine.dialect, {0: CANDIDATES[name]})
+            decider = Decider(Model(model, engine.weights, compiler), engine.scorer)
             keys = {"schema": intent_schema(messages), "layout": layout}
             figures = await measure(decider, keys, messages[rows])
             rounded = {key: round(value, 3) for key, value in figures.items()}

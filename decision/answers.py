@@ -1,6 +1,5 @@
 """From probabilities to a field's answer, and from the answers to the decision."""
 
-import heapq
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +17,21 @@ class Tally(NamedTuple):
     num_nodes: int
 
 
-def answer_field(field: Field, tallies: Sequence[Tally], top: int | None) -> FieldAnswer:
+def answer_fields(
+    fields: Sequence[Field], tallies: Mapping[str, Tally], known: Mapping[str, FieldAnswer]
+) -> dict[str, FieldAnswer]:
+    return {
+        f.name: known.get(f.name) or _answer_field(f, [tallies[poll.id] for poll in f.polls])
+        for f in fields
+    }
+
+
+def weigh_decision(answers: Mapping[str, FieldAnswer]) -> float:
+    """The probability of all the reported values together, if fields are independent."""
+    return math.prod(answer.probability for answer in answers.values())
+
+
+def _answer_field(field: Field, tallies: Sequence[Tally]) -> FieldAnswer:
     """`tallies` has one for each of the field's polls."""
     value: Value | list[Value]
     interval = None
@@ -34,13 +47,10 @@ def answer_field(field: Field, tallies: Sequence[Tally], top: int | None) -> Fie
         if field.ascending:
             low, high = quantile(field, probabilities, 0.1), quantile(field, probabilities, 0.9)
             interval = field.values[low], field.values[high]
-    by_key = list(zip(field.keys, probabilities, strict=True))
-    if top is not None:
-        by_key = heapq.nlargest(top, by_key, key=lambda pair: pair[1])
     return FieldAnswer(
         value=value,
-        probability=probability,
-        probabilities=dict(by_key),
+        probability=min(probability, 1.0),
+        probabilities=dict(zip(field.keys, probabilities, strict=True)),
         interval_p10_p90=interval,
         scored_nodes=sum(tally.num_nodes for tally in tallies),
         tree=True,

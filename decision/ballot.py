@@ -1,11 +1,12 @@
 import numpy as np
 
-from decision.answers import Tally, answer_field, assemble
+from decision.answers import Tally
 from decision.field import Field
 from decision.plan import Plan
 from decision.prompt import Context
+from decision.reading import Reading
 from decision.request import DecisionRequest
-from decision.response import FieldAnswer, FieldTrace, Result, ResultUsage
+from decision.response import FieldAnswer, FieldTrace, ResultUsage
 from decision.trie import GreedyWalk, Node
 from tokentree import Scores, TreeQuery
 
@@ -35,14 +36,13 @@ class Ballot:
         forks = [w.position.fork for w in self._walks.values() if isinstance(w.position, Node)]
         self.query = TreeQuery(forks) if forks else None
 
-    def result(self) -> Result:
+    def read(self) -> Reading:
         plan, request = self._plan, self._request
         weighed = zip(plan.tree_polls, plan.forest.weigh(self._tree_logprobs), strict=True)
         tallies = {p.id: Tally(*weights, len(plan.tries[p.id].nodes)) for p, weights in weighed}
-        answers = {field.name: self._answer(field, tallies) for field in plan.fields}
-        return Result(
-            decision=assemble(plan.fields, answers),
-            fields=answers,
+        return Reading(
+            tallies,
+            greedy_answers={poll.name: self._answer_greedy(poll) for poll in plan.greedy_polls},
             usage=ResultUsage(
                 context_tokens=max(0, len(self.tokens) - plan.prompt.num_shared_tokens),
                 scored_rows=self._num_rows,
@@ -51,10 +51,8 @@ class Ballot:
             trace={poll.id: self._trace(poll) for poll in plan.polls} if request.trace else None,
         )
 
-    def _answer(self, field: Field, tallies: dict[str, Tally]) -> FieldAnswer:
-        if (walk := self._walks.get(field.id)) is None:
-            own = [tallies[poll.id] for poll in field.polls]
-            return answer_field(field, own, self._request.top_probabilities)
+    def _answer_greedy(self, field: Field) -> FieldAnswer:
+        walk = self._walks[field.id]
         assert isinstance(walk.position, int)
         return FieldAnswer(
             value=field.values[walk.position],

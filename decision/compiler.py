@@ -9,6 +9,7 @@ from decision.dialect import Dialect
 from decision.encoder import Encoder
 from decision.errors import InvalidRequestError, quote
 from decision.layout import Typesetter
+from decision.order import Order
 from decision.plan import Plan
 from decision.request import DecisionRequest
 from decision.wording import WORDINGS, Wording
@@ -34,22 +35,26 @@ class Compiler:
         self.compile = cached(plans, self._fingerprint, condition=Condition())(self._compile)
 
     def resolve_version(self, request: DecisionRequest) -> int:
-        if request.prompt_version is None:
+        version = request.prompt_version
+        if version is None and request.calibration:
+            version = request.calibration.setup.prompt_version
+        if version is None:
             return max(self._wordings)
-        if request.prompt_version not in self._wordings:
-            asked, known = quote(request.prompt_version), ", ".join(map(str, self._wordings))
+        if version not in self._wordings:
+            asked, known = quote(version), ", ".join(map(str, self._wordings))
             raise InvalidRequestError(
                 f"prompt_version: {asked} is unknown; this server has {known}"
             )
-        return request.prompt_version
+        return version
 
-    def _fingerprint(self, request: DecisionRequest) -> bytes:
+    def _fingerprint(self, request: DecisionRequest, order_number: int = 0) -> bytes:
         version = self.resolve_version(request)
         inputs = [request.schema_, request.instructions, request.layout, version]
-        inputs += [request.mode, request.tree_max]
+        inputs += [request.mode, request.tree_max, bool(request.calibration)]
+        inputs += [order_number, request.permutations]
         return hashlib.sha256(json.dumps(inputs, default=repr).encode()).digest()
 
-    def _compile(self, request: DecisionRequest) -> Plan:
-        wording = self._wordings[self.resolve_version(request)]
-        dialect = self._dialect
-        return Plan(request, Typesetter(self._encoder, dialect.frame, wording, dialect.max_tokens))
+    def _compile(self, request: DecisionRequest, order_number: int = 0) -> Plan:
+        wording, dialect = self._wordings[self.resolve_version(request)], self._dialect
+        typesetter = Typesetter(self._encoder, dialect.frame, wording, dialect.max_tokens)
+        return Plan(request, typesetter, Order(order_number, request.permutations))

@@ -1,9 +1,9 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from decision.compiler import Compiler
 from decision.job import Job
 from decision.limits import Limits
+from decision.model import Model
 from decision.request import DecisionRequest
 from decision.response import DecisionResponse
 from tokentree import Scorer, Scores, Shard
@@ -16,15 +16,19 @@ _MAX_CONTEXTS_IN_FLIGHT = 256
 class Decider:
     """Answers requests with an engine in this process, and no cluster."""
 
-    model_name: str
+    model: Model
     scorer: Scorer
-    compiler: Compiler
     limits: Limits = field(default_factory=Limits)
 
     async def decide(self, request: DecisionRequest) -> DecisionResponse:
         """Raises `DecisionError`."""
-        job = await asyncio.to_thread(Job, request, self.compiler, self.limits)
-        return await job.run(self.model_name, self._score_alone, 0, _MAX_CONTEXTS_IN_FLIGHT)
+        job = await asyncio.to_thread(Job, request, self.model, self.limits)
+        if request.is_cascade:
+            job.do_without_draft("none is configured")
+        return await self.run(job)
+
+    async def run(self, job: Job) -> DecisionResponse:
+        return await job.run(self._score_alone, 0, _MAX_CONTEXTS_IN_FLIGHT)
 
     async def _score_alone(self, shard: Shard, _number: int) -> list[Scores]:
         [context], [query] = shard.contexts, shard.queries

@@ -3,6 +3,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
 
+from decision.order import Order
 from decision.response import Value
 
 Aggregate: TypeAlias = Literal["mode", "median", "mean"]
@@ -31,6 +32,8 @@ class Field:
     """It asks whether the optional object at `path` is there."""
     label: str | None = None
     """In a poll of a multi-label field, the text of the value that it asks about."""
+    order: Order = Order()  # noqa: RUF009
+    """In which its values are shown."""
 
     @cached_property
     def name(self) -> str:
@@ -62,6 +65,15 @@ class Field:
     def keys(self) -> list[str]:
         pairs = zip(self.values, self.texts, strict=True)
         return [value if isinstance(value, str) else text for value, text in pairs]
+
+    def find(self, value: Value) -> int:
+        """The index of one of its values."""
+        return self._indices[type(value), value]
+
+    @cached_property
+    def _indices(self) -> dict[tuple[type, Value], int]:
+        # With the type, as True equals 1.
+        return {(type(value), value): index for index, value in enumerate(self.values)}
 
     @cached_property
     def ascending(self) -> list[tuple[float, int]]:

@@ -1,17 +1,19 @@
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import TypeAlias
 
-import numpy as np
-
-from decision.ballot import Ballot
-from decision.compiler import Compiler
+from decision.canvass import Canvass
 from decision.errors import DecisionError, ErrorResponse, InvalidRequestError
 from decision.limits import Limits
-from decision.prompt import Context
+from decision.model import Model
+from decision.reading import Reading, average
+from decision.reporter import Reporter
 from decision.request import DecisionRequest
-from decision.response import DecisionResponse, Result, Timings, Usage
+from decision.response import DecisionResponse, Result, Role, Timings, Usage
+from decision.setup import check_setup
 from tokentree import Scores, Shard
 from tokentree.tasks import map_concurrently
 
@@ -22,66 +24,89 @@ ShardScorer: TypeAlias = Callable[[Shard, int], Awaitable[list[Scores]]]
 class Job:
     """One request, tokenised and within every limit. Making one takes CPU time, and no model."""
 
-    def __init__(self, request: DecisionRequest, compiler: Compiler, limits: Limits) -> None:
+    def __init__(
+        self, request: DecisionRequest, model: Model, limits: Limits, role: Role = "target"
+    ) -> None:
         self._started = time.perf_counter()
-        self._request = request
-        self._prompt_version = compiler.resolve_version(request)
-        self._plan = plan = compiler.compile(request)
-        # A salt of its own hides the cache from a request, yet its contexts share their prefix.
-        self._cache_salt = None if request.cache_prompt else secrets.token_hex(16)
-        self._contexts: dict[int, Context] = {}
+        self.request, self.limits, self._model = request, limits, model
+        self._weights, self._warnings = {role: model.weights}, list[str]()
         self._results: dict[int, Result | ErrorResponse] = {}
-        self._num_rounds = 0
-        self._cached_lengths: list[int] = []
+        self._readings: dict[int, list[Reading]] = defaultdict(list)
 
-        encoded = plan.prompt.encode_contexts(
-            request.contexts, plan.max_prompt_tokens, request.truncate
-        )
-        for index, context in enumerate(encoded):
-            if isinstance(context, Context):
-                self._contexts[index] = context
-            else:
-                self._fail(index, context)
-        self.num_tokens = len(plan.prompt.prefix) + sum(map(self._cost, self._contexts))
-        """The most that the model will run."""
-        self._check(limits)
+        plan = model.compiler.compile(request)
+        check_setup(request, plan.fields)
+        self._make_reporter = partial(Reporter, request, plan.fields, model, role)
+        self._reporter = self._make_reporter(is_cascaded=request.is_cascade)
+        # A salt of its own hides the cache from a request, yet its contexts share their prefix.
+        cache_salt = None if request.cache_prompt else secrets.token_hex(16)
+        self._canvasses: list[Canvass] = []
+        for order in range(request.permutations):
+            plan = model.compiler.compile(request, order) if order else plan
+            self._canvasses.append(canvass := Canvass(plan, request, cache_salt))
+            for index, error in canvass.refusals.items():
+                self._fail(index, error)
+            self._check(canvass)
+        self._prepared = time.perf_counter()
+
+    @property
+    def num_tokens(self) -> int:
+        """The most that the model has yet to run."""
+        return sum(canvass.count_tokens(self._unanswered) for canvass in self._canvasses)
+
+    @property
+    def _unanswered(self) -> list[int]:
+        return [index for index in range(len(self.request.contexts)) if index not in self._results]
+
+    def adopt(self, results: Mapping[int, Result], draft: DecisionResponse) -> None:
+        """Takes these of the draft model's results for its own."""
+        self._results |= results
+        self._weights |= draft.weights
+
+    def do_without_draft(self, cause: str) -> None:
+        self._reporter = self._make_reporter(is_cascaded=False)
+        self._warnings.append(f"cascade: the target answered every context. The drafter: {cause}")
 
     async def run(
-        self, model_name: str, score: ShardScorer, shard_tokens: int, max_shards_in_flight: int
+        self, score: ShardScorer, shard_tokens: int, max_shards_in_flight: int
     ) -> DecisionResponse:
-        submitted = time.perf_counter()
-        shards = list(enumerate(self._split(shard_tokens)))
-        await map_concurrently(lambda s: self._answer(*s, score), shards, max_shards_in_flight)
+        indices, unanswered = range(len(self.request.contexts)), self._unanswered
+        shards = [(c, part) for c in self._canvasses for part in c.split(unanswered, shard_tokens)]
+
+        async def answer(number: int) -> None:
+            canvass, part = shards[number]
+            self._record(await canvass.read(part, lambda shard: score(shard, number)))
+
+        await map_concurrently(answer, range(len(shards)), max_shards_in_flight)
         finished = time.perf_counter()
-        results = [self._results[index] for index in range(len(self._request.contexts))]
         return DecisionResponse(
-            model=model_name,
+            model=self._model.name,
             created=int(time.time()),
-            prompt_version=self._prompt_version,
-            results=results,
+            prompt_version=self._model.compiler.resolve_version(self.request),
+            results=[self._results[index] for index in indices],
             usage=self._total_usage(),
             timings=Timings(
-                prefill_ms=1000 * (finished - submitted),
-                scoring_ms=1000 * (submitted - self._started),
+                prefill_ms=1000 * (finished - self._prepared),
+                scoring_ms=1000 * (self._prepared - self._started),
                 total_ms=1000 * (finished - self._started),
-                rounds=self._num_rounds,
-                per_decision_ms=1000 * (finished - self._started) / len(results),
+                rounds=max(canvass.num_rounds for canvass in self._canvasses),
+                per_decision_ms=1000 * (finished - self._started) / len(indices),
             ),
+            weights=self._weights,
+            warnings=self._warnings + self._reporter.warnings,
         )
 
-    def _cost(self, index: int) -> int:
-        return len(self._contexts[index].tokens) + self._plan.max_rows
-
-    def _check(self, limits: Limits) -> None:
-        plan, request = self._plan, self._request
-        if self.num_tokens > limits.max_scored_tokens:
+    def _check(self, canvass: Canvass) -> None:
+        """Every order costs about the same, so the first can refuse for all."""
+        plan, request, limits = canvass.plan, self.request, self.limits
+        num_tokens = request.permutations * canvass.count_tokens(canvass.contexts)
+        if num_tokens > limits.max_scored_tokens:
             raise InvalidRequestError(
-                f"the request would score {self.num_tokens:,} tokens; the limit is"
+                f"the request would score {num_tokens:,} tokens; the limit is"
                 f" {limits.max_scored_tokens:,} (max_scored_tokens). Send fewer contexts."
             )
-        num_values = len(self._contexts) * plan.count_returned_values(request)
+        num_values = len(canvass.contexts) * plan.count_returned_values(request)
         if request.trace:
-            lengths = (len(plan.prompt.prefix) + len(c.tokens) for c in self._contexts.values())
+            lengths = (len(plan.prompt.prefix) + len(c.tokens) for c in canvass.contexts.values())
             num_values += len(plan.polls) * sum(lengths)
         if num_values > limits.max_returned_values:
             raise InvalidRequestError(
@@ -90,61 +115,29 @@ class Job:
                 f" contexts, or {'drop trace' if request.trace else 'set top_probabilities'}."
             )
 
-    def _split(self, shard_tokens: int) -> list[list[int]]:
-        """Consecutive contexts of at most `shard_tokens` together, or one larger context alone."""
-        shards: list[list[int]] = []
-        room = 0
-        for index in self._contexts:
-            if not shards or self._cost(index) > room:
-                shards.append([])
-                room = shard_tokens
-            shards[-1].append(index)
-            room -= self._cost(index)
-        return shards
-
-    async def _answer(self, number: int, indices: list[int], score: ShardScorer) -> None:
-        ballots = {i: Ballot(self._plan, self._contexts[i], self._request) for i in indices}
-        while queries := {i: b.query for i, b in ballots.items() if b.query}:
-            contexts = [self._contexts[index].tokens for index in queries]
-            shard = Shard(self._plan.prompt.prefix, contexts, [*queries.values()], self._cache_salt)
-            outcomes: Sequence[Scores | DecisionError]
-            try:
-                outcomes = await score(shard, number)
-            except DecisionError as error:
-                outcomes = [error] * len(queries)
-            for position, index in enumerate(queries):
-                if failure := self._record(index, ballots[index], outcomes[position]):
-                    del ballots[index]
-                    self._fail(index, failure)
-        self._results |= {index: ballot.result() for index, ballot in ballots.items()}
-
-    def _record(
-        self, index: int, ballot: Ballot, outcome: Scores | DecisionError
-    ) -> DecisionError | None:
-        if isinstance(outcome, DecisionError):
-            return outcome
-        if not np.isfinite(outcome.logprobs).all():
-            return DecisionError(f"contexts[{index}]: the model gave scores that are not finite")
-        if ballot.num_rounds == 0:
-            self._cached_lengths.append(outcome.num_cached_tokens)
-        ballot.record(outcome)
-        self._num_rounds = max(self._num_rounds, ballot.num_rounds)
-        return None
+    def _record(self, outcomes: Mapping[int, Reading | DecisionError]) -> None:
+        for index, outcome in outcomes.items():
+            if isinstance(outcome, DecisionError):
+                self._fail(index, outcome)
+                continue
+            self._readings[index].append(outcome)
+            if len(self._readings[index]) == len(self._canvasses):
+                self._results[index] = self._reporter.report(average(self._readings.pop(index)))
 
     def _fail(self, index: int, error: DecisionError) -> None:
-        if self._request.on_error == "request":
+        if self.request.on_error == "request":
             raise error
         self._results[index] = error.to_response()
 
     def _total_usage(self) -> Usage:
         usages = [result.usage for result in self._results.values() if isinstance(result, Result)]
-        num_shared = self._plan.prompt.num_shared_tokens if usages else 0
+        canvasses = self._canvasses if usages else []
         context_tokens = sum(usage.context_tokens for usage in usages)
         num_truncated = sum(usage.truncated_tokens or 0 for usage in usages)
         return Usage(
-            prompt_tokens=num_shared + context_tokens,
-            cached_tokens=min(num_shared, min(self._cached_lengths, default=0)),
+            prompt_tokens=context_tokens + sum(c.plan.prompt.num_shared_tokens for c in canvasses),
+            cached_tokens=sum(canvass.num_cached_tokens for canvass in canvasses),
             context_tokens=context_tokens,
             scored_rows=sum(usage.scored_rows for usage in usages),
-            truncated_tokens=num_truncated if self._request.truncate else None,
+            truncated_tokens=num_truncated if self.request.truncate else None,
         )

@@ -5,6 +5,7 @@ MAX_NESTING = 32
 MAX_CONTEXTS = 4096
 MAX_FIELDS = 256
 MAX_VALUES = 1024
+MAX_PERMUTATIONS = 16
 MAX_TIMEOUT_MS = 24 * 3600 * 1000
 # What a double holds exactly, and so what every JSON reader gets back.
 MAX_DIGITS = 15

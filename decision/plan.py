@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 from decision.errors import InvalidRequestError, quote
 from decision.field import Field
 from decision.layout import Branch, Typesetter
+from decision.order import Order
 from decision.request import DecisionRequest
 from decision.schema import field_error, find_description, parse_schema
 from decision.trie import Forest, IndistinctValuesError, ValueTrie
@@ -13,8 +16,8 @@ _MAX_STEM_TOKENS = 4_000_000
 class Plan:
     """A compiled schema: all that is the same for every context."""
 
-    def __init__(self, request: DecisionRequest, typesetter: Typesetter) -> None:
-        self.fields = parse_schema(request.schema_)
+    def __init__(self, request: DecisionRequest, typesetter: Typesetter, order: Order) -> None:
+        self.fields = [replace(field, order=order) for field in parse_schema(request.schema_)]
         self.polls = polls = [poll for field in self.fields for poll in field.polls]
         self.tree_polls = [poll for poll in polls if _is_tree(poll, request)]
         self.greedy_polls = [poll for poll in polls if not _is_tree(poll, request)]
@@ -49,13 +52,19 @@ class Plan:
         top = request.top_probabilities
         sizes = [len(poll.texts) for poll in self.tree_polls]
         count = len(self.polls) + sum(size if top is None else min(size, top) for size in sizes)
+        count += sum(sizes) if request.coverage else 0
         return count + (self._num_traced if request.trace else 0)
 
 
 def _is_tree(poll: Field, request: DecisionRequest) -> bool:
-    needs_tree = poll.aggregate != "mode"
+    reasons = {
+        f"aggregate {poll.aggregate}": poll.aggregate != "mode",
+        "calibration": request.calibration,
+        "permutations": request.permutations > 1,
+    }
+    needs_tree = next((reason for reason, applies in reasons.items() if applies), None)
     if request.mode == "greedy" and needs_tree:
-        raise field_error(poll.name, f"aggregate {poll.aggregate} needs mode tree or auto")
+        raise field_error(poll.name, f"{needs_tree} needs mode tree or auto")
     if needs_tree or poll.label is not None or request.mode == "tree":
         return True
     return request.mode == "auto" and len(poll.texts) <= request.tree_max

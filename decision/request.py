@@ -3,14 +3,17 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from decision.errors import InvalidRequestError, explain, quote
-from decision.limits import MAX_CONTEXTS, MAX_NESTING, MAX_TIMEOUT_MS, MAX_VALUES
+from decision.limits import MAX_CONTEXTS, MAX_NESTING, MAX_PERMUTATIONS, MAX_TIMEOUT_MS, MAX_VALUES
+from decision.profile import Probability, Profile
 
 Mode: TypeAlias = Literal["auto", "tree", "greedy"]
 Layout: TypeAlias = Literal["catalogue", "question"]
 Truncation: TypeAlias = Literal["head", "tail", "ends"]
+ErrorScope: TypeAlias = Literal["field", "decision"]
+_Rate: TypeAlias = Annotated[float, Field(ge=1e-6, le=1 - 1e-6)]
 
 
 def _mend_surrogates(text: str) -> str:
@@ -66,9 +69,52 @@ class DecisionRequest(BaseModel):
     top_probabilities: int | None = Field(None, ge=0)
     """Return only this many of each field's likeliest values."""
     prompt_version: int | None = None
-    """The prompt's wording. The newest, if left out."""
+    """The prompt's wording. If left out, the profile's or the newest."""
     timeout_ms: int | None = Field(None, gt=0, le=MAX_TIMEOUT_MS)
     """The deadline, in place of the server's."""
+    permutations: int = Field(1, ge=1, le=MAX_PERMUTATIONS)
+    """Average over this many orders of the options."""
+    calibration: Profile | None = None
+    """From `treeserve calibrate`."""
+    coverage: _Rate | None = None
+    """Give each field a `prediction_set` that holds the truth this often."""
+    max_error: _Rate | None = None
+    """Give each field `abstain`, such that the other answers err no more often than this."""
+    confidence: _Rate = 0.95
+    """That `max_error` is kept."""
+    error_scope: ErrorScope = "field"
+    """With `decision`, fields abstain together, and any wrong one is an error."""
+    cascade: bool | Probability = False
+    """The draft model answers what it is surer of than this, or than the profile's threshold."""
+
+    @property
+    def has_guarantee(self) -> bool:
+        return bool(self.coverage or self.max_error)
+
+    @property
+    def is_cascade(self) -> bool:
+        return self.cascade is not False
+
+    @property
+    def cascade_threshold(self) -> float:
+        calibrated = self.calibration and self.calibration.cascade
+        return calibrated.threshold if calibrated and self.cascade is True else self.cascade
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        has_threshold = self.calibration and self.calibration.cascade
+        if self.has_guarantee and not self.calibration:
+            raise ValueError("coverage and max_error need a calibration profile")
+        if self.has_guarantee and self.is_cascade and not (has_threshold and self.cascade is True):
+            raise ValueError(
+                "a guarantee holds for a cascade only if the two were calibrated together:"
+                " calibrate with --agreement, and set cascade to true"
+            )
+        if self.cascade is True and not has_threshold:
+            raise ValueError("cascade needs a threshold, or a profile calibrated with --agreement")
+        if self.trace and self.permutations > 1:
+            raise ValueError("trace is for one order of the options; leave out permutations")
+        return self
 
     @classmethod
     def from_body(cls, body: bytes | bytearray) -> Self:

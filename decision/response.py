@@ -3,8 +3,10 @@ from typing import Any, Literal, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field
 
 from decision.errors import ErrorResponse
+from decision.profile import Weights
 
 Value: TypeAlias = bool | int | float | str | None
+Role: TypeAlias = Literal["target", "draft"]
 
 
 def _optional() -> Any:
@@ -29,6 +31,10 @@ class FieldAnswer(_Model):
     tree: bool
     label_mass: float | None
     """How much of the model's probability the allowed tokens had at the first such point."""
+    prediction_set: list[Value] | None = _optional()
+    """With `coverage`. Likeliest first."""
+    abstain: bool | None = _optional()
+    """With `max_error`. If true, `value` is not covered by it."""
 
 
 class FieldTrace(_Model):
@@ -50,6 +56,9 @@ class Result(_Model):
     """Flat: the names of nested fields are joined with dots."""
     usage: ResultUsage
     trace: dict[str, FieldTrace] | None = _optional()
+    answered_by: Role | None = _optional()
+    """With `cascade`, as is the next."""
+    model: str | None = _optional()
 
 
 class Usage(ResultUsage):
@@ -77,3 +86,7 @@ class DecisionResponse(_Model):
     results: list[Result | ErrorResponse]
     usage: Usage
     timings: Timings
+    weights: dict[Role, Weights] = {}
+    """Of each model that scored."""
+    warnings: list[str] = []
+    """What could not be done as asked."""

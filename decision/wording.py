@@ -88,8 +88,8 @@ class Wording:
             span = f"a number from {numbers[0]} to {numbers[-1]} in steps of {field.step}"
             return span if len(numbers) == len(field.texts) else f"{span}{self.separator}null"
         notes = field.notes or [""] * len(field.texts)
-        pairs = zip(field.texts, notes, strict=True)
-        return self.separator.join(text + _bracket(note) for text, note in pairs)
+        listed = [text + _bracket(note) for text, note in zip(field.texts, notes, strict=True)]
+        return self.separator.join(listed if field.step else field.order.arrange(listed))
 
 
 def _write_answers(answer: str, poll: Field) -> list[str]:

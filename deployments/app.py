@@ -31,12 +31,13 @@ def bind_draft(draft: Reservation, config: AppConfig) -> Application:
 
 def _bind(router_class: Any, config: AppConfig) -> Application:
     reservations = Reservation.choose_all(config)
-    drafting: tuple[Any, ...] = ()
+    drafter_args, draft_app = None, None
     if draft := reservations.get("draft"):
-        drafting = draft.engine_args | {"model": draft.config.model}, bind_draft(draft, config)
+        drafter_args = draft.engine_args | {"model": draft.config.model}
+        draft_app = bind_draft(draft, config)
     target = reservations["target"]
     target_app = _model(Target, target, config).bind(
-        target.config, target.engine_args, config.speculation, *drafting
+        target.config, target.engine_args, config.speculation, drafter_args, draft_app
     )
     router = serve.deployment(
         name="Router",
@@ -45,7 +46,7 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
         max_surge_percent=100,
         **_shared_options(config) | scaling_options(config.router),
     )(router_class)
-    return router.bind(config, target_app)
+    return router.bind(config, target_app, draft_app)
 
 
 def _model(replica_class: type, reservation: Reservation, config: AppConfig) -> Any:

@@ -53,6 +53,7 @@ class TargetAutoscaling(Autoscaling):
 
 
 class DraftAutoscaling(Autoscaling):
+    target_queued_tokens: PositiveInt = 400_000
     target_running_sequences: PositiveInt = 32
 
 

@@ -15,8 +15,9 @@ class Draft(ModelReplica):
         from treepass.drafter import Drafter
         from treepass.engine import Engine
 
-        self._engine = await Engine.start(config.model, engine_args, duties=Duties(is_drafter=True))
-        self._drafter = Drafter(self._engine.llm)
+        engine = await Engine.start(config.model, engine_args, duties=Duties(is_drafter=True))
+        self._take_engine(engine, config.model)
+        self._drafter = Drafter(engine.llm)
         await self._drafter.warm_up()
         self._sequences = Peak()
 
@@ -30,4 +31,7 @@ class Draft(ModelReplica):
                 raise RuntimeError(f"drafting failed with {type(error).__name__}") from None
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {"running_sequences": self._sequences.take()}
+        return {
+            "queued_tokens": self._queued_tokens.take(),
+            "running_sequences": self._sequences.take(),
+        }

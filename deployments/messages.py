@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from decision.dialect import Dialect
+from decision.profile import Weights
 from speculative import Ask, Draft
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
@@ -19,13 +20,14 @@ class ModelInfo:
     id: str
     """Equal for replicas that give the same scores for the same tokens."""
     name: str
+    weights: Weights
     dialect: Dialect
     budget_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """What it takes to place a call on a target replica."""
+    """What it takes to place a call on a replica."""
 
     number: int = 0
     """Among the calls of one request."""

@@ -26,12 +26,16 @@ class EngineMetrics:
     def __init__(self) -> None:
         self.running_sequences = Gauge("treeserve_running_sequences", "Inside the engine.")
         self.cache_use = Gauge("treeserve_cache_use", "Share of the KV cache that requests hold.")
+        self._prefix_tokens = Counter("treeserve_prefix_tokens", "Prefix tokens, once a context.")
+        self._cache_hits = Counter("treeserve_prefix_cached_tokens", "Those found in the cache.")
+
+    def count_prefix(self, num_tokens: int, num_cached: int) -> None:
+        count(self._prefix_tokens, num_tokens)
+        count(self._cache_hits, min(num_cached, num_tokens))
 
 
 class TargetMetrics:
     def __init__(self) -> None:
-        self._prefix_tokens = Counter("treeserve_prefix_tokens", "Prefix tokens, once a context.")
-        self._cache_hits = Counter("treeserve_prefix_cached_tokens", "Those found in the cache.")
         self._generated = Counter("treeserve_generated_tokens", "Tokens generated.")
         self._accepted = Counter("treeserve_accepted_tokens", "Those that a draft supplied.")
         self._draft_length = Histogram(
@@ -43,10 +47,6 @@ class TargetMetrics:
         self._token_gap = Histogram(
             "treeserve_token_gap_seconds", "Time between a sequence's steps.", _LATENCY_BOUNDS
         )
-
-    def count_prefix(self, num_tokens: int, num_cached: int) -> None:
-        count(self._prefix_tokens, num_tokens)
-        count(self._cache_hits, min(num_cached, num_tokens))
 
     def count_yield(self, step: "Yield") -> None:
         count(self._generated, step.num_tokens)

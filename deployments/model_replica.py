@@ -1,28 +1,88 @@
-from typing import TYPE_CHECKING
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeVar
 
 from ray import serve
 
+from decision import DecisionError, InvalidRequestError
+from deployments.autoscaling import Peak
+from deployments.budget import Budget
+from deployments.messages import ModelInfo, Parcel, Refusal
 from deployments.metrics import EngineMetrics
 from deployments.replica import prepare_process
+from tokentree import Scores
+from tokentree.tasks import map_concurrently
 from treepass import check_vllm_version
 
 if TYPE_CHECKING:
     from treepass.engine import Engine
 
+logger = logging.getLogger("treeserve")
+
+Reply = TypeVar("Reply")
+
 
 class ModelReplica:
-    """A replica that lives and dies with its engine.
+    """A replica that scores shards, knows no schemas, and lives and dies with its engine.
 
     Subclasses import vLLM in their constructors, as routers and the app builder import their files.
     """
-
-    _engine: "Engine"
 
     def __init__(self) -> None:
         prepare_process()
         check_vllm_version()
         self._replica_id = serve.get_replica_context().replica_id.unique_id
         self._engine_metrics = EngineMetrics()
+        self._queued_tokens = Peak()
+
+    def _take_engine(self, engine: "Engine", name: str, budget_tokens: int | None = None) -> None:
+        self._engine = engine
+        self._budget = Budget(budget_tokens or max(1, engine.step_tokens // 2))
+        weights, dialect = engine.weights, engine.dialect
+        identity = [name, weights, dialect, engine.llm.model_config.dtype]
+        model_id = hashlib.sha256(repr(identity).encode()).hexdigest()
+        self._info = ModelInfo(model_id, name, weights, dialect, self._budget.max_tokens)
+
+    async def describe(self) -> ModelInfo:
+        return self._info
+
+    async def is_up(self) -> bool:
+        return not self._engine.is_dead
+
+    async def score(self, parcel: Parcel) -> list[Scores] | Refusal | DecisionError:
+        if parcel.model_id != self._info.id and not self._engine.is_dead:
+            return Refusal("other_model", self._replica_id)
+        with self._queued_tokens.add(parcel.backlog_tokens):
+            return await self._guard(lambda: self._score(parcel))
+
+    async def _guard(self, run: Callable[[], Awaitable[Reply]]) -> Reply | Refusal | DecisionError:
+        if self._engine.is_dead:
+            return Refusal("engine_was_dead", self._replica_id)
+        try:
+            return await run()
+        except InvalidRequestError as error:
+            return error
+        except Exception:
+            logger.exception("A call failed.")
+            return Refusal("engine_died" if self._engine.is_dead else "failed", self._replica_id)
+
+    async def _score(self, parcel: Parcel) -> list[Scores]:
+        shard, costs = parcel.shard, parcel.shard.costs
+
+        async def score_context(index: int) -> Scores:
+            async with self._budget.hold(costs[index], parcel.job_tokens):
+                tokens = shard.prefix + shard.contexts[index]
+                scores = await self._engine.scorer.score(
+                    tokens, shard.queries[index], shard.cache_salt
+                )
+            self._engine_metrics.count_prefix(len(shard.prefix), scores.num_cached_tokens)
+            return scores
+
+        return await map_concurrently(score_context, range(len(costs)), len(costs))
+
+    async def record_replica_metadata(self) -> dict[str, str]:
+        return {"model_id": self._info.id}
 
     async def check_health(self) -> None:
         if self._engine.is_dead:

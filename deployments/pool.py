@@ -1,4 +1,4 @@
-"""The target's replicas, as a router sees them: one model that survives their faults."""
+"""A deployment's replicas, as a router sees them: one model that survives their faults."""
 
 import asyncio
 import logging
@@ -14,6 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from decision import DecisionError
 from decision.compiler import Compiler
 from decision.errors import UnavailableError
+from decision.model import Model
 from deployments.messages import GenerationWork, ModelInfo, Parcel, Refusal, VerifyWork, Work
 from speculative.request import VerifyResponse
 from tokentree import Scores
@@ -30,9 +31,8 @@ class ModelChangedError(Exception):
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel(Model):
     info: ModelInfo
-    compiler: Compiler
 
 
 @dataclass
@@ -41,21 +41,29 @@ class _Attempt:
     num_deaths: int = 0
 
 
-class TargetPool:
+class ModelPool:
     """Its calls raise `DecisionError`."""
 
-    def __init__(self, target: DeploymentHandle[Any], on_retry: Callable[[], None]) -> None:
-        self._target, self._on_retry = target, on_retry
-        self._model: Model | None = None
+    def __init__(self, handle: DeploymentHandle[Any], on_retry: Callable[[], None]) -> None:
+        self._handle, self._on_retry = handle, on_retry
+        self._model: ServedModel | None = None
         self._describing = asyncio.Lock()
 
-    async def get_model(self) -> Model:
+    async def get_model(self) -> ServedModel:
         """Asks a replica the first time, which wakes one."""
         async with self._describing:
             while self._model is None:
                 if info := await self._call("describe"):
-                    self._model = Model(info, await asyncio.to_thread(Compiler, info.dialect))
+                    compiler = await asyncio.to_thread(Compiler, info.dialect)
+                    self._model = ServedModel(info.name, info.weights, compiler, info)
             return self._model
+
+    async def is_up(self) -> bool:
+        """Waits for a replica, which wakes one."""
+        try:
+            return bool(await self._call("is_up"))
+        except UnavailableError:
+            return False
 
     async def score(self, parcel: Parcel) -> list[Scores]:
         """Also raises `ModelChangedError`."""
@@ -70,7 +78,7 @@ class TargetPool:
         """Retried only until its first chunk, as a second replica would not go on from there."""
         attempt, has_begun = _Attempt(work), False
         while True:
-            call, fault = self._target.options(stream=True).generate.remote(attempt.work), None
+            call, fault = self._handle.options(stream=True).generate.remote(attempt.work), None
             with _surviving(call):
                 async for reply in call:  # type: ignore[union-attr]
                     if isinstance(reply, str):
@@ -122,7 +130,7 @@ class TargetPool:
 
     async def _call(self, method: str, *args: object) -> Any:
         """The method's result, or None if its replica died."""
-        call = getattr(self._target, method).remote(*args)
+        call = getattr(self._handle, method).remote(*args)
         with _surviving(call):
             return await call
         return None

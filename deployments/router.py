@@ -2,27 +2,25 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
 from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
 from decision.errors import DeadlineError
-from decision.job import Job
 from decision.response import Result
-from deployments.admission import Ticket, TokenQueue
+from deployments.admission import TokenQueue
 from deployments.config import AppConfig
+from deployments.dispatcher import Dispatcher
 from deployments.formats.openai_decisions import answer_openai
 from deployments.formats.systemone import answer_system_one
-from deployments.messages import GenerationWork, Parcel, VerifyWork
+from deployments.messages import GenerationWork, VerifyWork
 from deployments.metrics import RouterMetrics, count
 from deployments.parsing import VerifyInput, read_generation, read_verify_batch
-from deployments.placement import SHARDS_PER_BUDGET
-from deployments.pool import ModelChangedError, TargetPool
+from deployments.pool import ModelPool
 from deployments.replica import prepare_process
 from speculative.request import VerifyRequest, VerifyResponse
-from tokentree import Scores, Shard
 from tokentree.tasks import map_concurrently
 
 _CHARACTERS_PER_TOKEN = 4
@@ -35,15 +33,17 @@ class Router:
     A router imports neither PyTorch nor vLLM.
     """
 
-    def __init__(self, config: AppConfig, target: DeploymentHandle[Any]) -> None:
+    def __init__(
+        self, config: AppConfig, target: DeploymentHandle[Any], draft: DeploymentHandle[Any] | None
+    ) -> None:
         prepare_process()
         self._config, self._target = config, target
         self._metrics = metrics = RouterMetrics()
-        self._pool = TargetPool(target, metrics.retries.inc)
+        self._pool = ModelPool(target, metrics.retries.inc)
+        self._dispatcher = Dispatcher(
+            config, self._pool, ModelPool(draft, metrics.retries.inc) if draft else None
+        )
         self._queue = TokenQueue(config.router.max_queued_tokens, metrics.queued_tokens.set)
-        # A budget at work and one waiting, on each replica. The rest stay here, for whichever
-        # replica is free first.
-        self._max_shards_in_flight = 2 * SHARDS_PER_BUDGET * config.target.max_replicas
         self._sampled_at = time.monotonic(), time.process_time()
 
     async def decide(self, request: DecisionRequest | Mapping[str, Any]) -> DecisionResponse:
@@ -54,9 +54,9 @@ class Router:
             estimate = sum(map(len, request.contexts)) // _CHARACTERS_PER_TOKEN
             with self._queue.enter(estimate) as ticket:
                 async with self._deadline(time.monotonic(), request.timeout_ms):
-                    while True:
-                        with suppress(ModelChangedError):
-                            return await self._decide(request, ticket)
+                    response = await self._dispatcher.decide(request, ticket)
+            count(self._metrics.decisions, sum(isinstance(r, Result) for r in response.results))
+            return response
 
     async def system_one(self, request: JsonObject) -> JsonObject:
         """TypeSafe's format, as dicts."""
@@ -120,29 +120,6 @@ class Router:
     async def _generate_whole(self, request: JsonObject, is_chat: bool) -> JsonObject:
         chunks = self.generate_json(request, is_chat=is_chat, stream=False)
         response: JsonObject = json.loads("".join([chunk async for chunk in chunks]))
-        return response
-
-    async def _decide(self, request: DecisionRequest, ticket: Ticket) -> DecisionResponse:
-        model = await self._pool.get_model()
-        job = await asyncio.to_thread(Job, request, model.compiler, self._config.limits)
-        if job.num_tokens > (limit := self._config.router.max_queued_tokens):
-            raise InvalidRequestError(
-                f"the request would score {job.num_tokens:,} tokens; the queue holds {limit:,}"
-                " (max_queued_tokens). Send fewer contexts."
-            )
-        ticket.resize(job.num_tokens)
-
-        async def score(shard: Shard, number: int) -> list[Scores]:
-            cost = sum(shard.costs)
-            backlog = max(cost, ticket.num_tokens // self._max_shards_in_flight)
-            parcel = Parcel(shard, job.num_tokens, backlog, number=number, model_id=model.info.id)
-            scores = await self._pool.score(parcel)
-            ticket.resize(max(0, ticket.num_tokens - cost))
-            return scores
-
-        shard_tokens = model.info.budget_tokens // SHARDS_PER_BUDGET
-        response = await job.run(model.info.name, score, shard_tokens, self._max_shards_in_flight)
-        count(self._metrics.decisions, sum(isinstance(r, Result) for r in response.results))
         return response
 
     @contextmanager

@@ -7,11 +7,14 @@ from typing import Any, Literal, Self
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from decision.dialect import Dialect
+from decision.profile import Weights
 from tokentree import Fork, TreeQuery
 from treepass.config import Duties, build_config
 from treepass.load import EngineLoad
 from treepass.scorers import BranchScorer, TreeScorer
 from treepass.vocabulary import check_same_vocabulary
+from treepass.weights import identify_weights
 
 logger = logging.getLogger("treeserve")
 
@@ -63,6 +66,14 @@ class Engine:
             llm.shutdown()
             raise
         return engine
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect.of(self.tokenizer, self.scorer.max_tokens)
+
+    @property
+    def weights(self) -> Weights:
+        return identify_weights(self.llm.model_config)
 
     @property
     def step_tokens(self) -> int:

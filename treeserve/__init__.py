@@ -9,6 +9,7 @@ from decision.errors import (
     UnauthorizedError,
     UnavailableError,
 )
+from decision.profile import Profile
 from decision.request import DecisionRequest
 from decision.response import DecisionResponse, FieldAnswer, Result
 from speculative.request import VerifyRequest, VerifyResponse
@@ -27,6 +28,7 @@ __all__ = [
     "FieldAnswer",
     "InvalidRequestError",
     "OverloadedError",
+    "Profile",
     "Result",
     "UnauthorizedError",
     "UnavailableError",

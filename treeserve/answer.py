@@ -14,6 +14,8 @@ class Answer(Generic[Model]):
     _outcome: Model | DecisionError
     fields: dict[str, FieldAnswer]
     """By name, with dots for nested ones."""
+    model: str | None = None
+    """With `cascade`, the one that answered."""
 
     @property
     def error(self) -> DecisionError | None:
@@ -30,6 +32,11 @@ class Answer(Generic[Model]):
     def probabilities(self) -> dict[str, float]:
         """Of each field's reported value."""
         return {name: field.probability for name, field in self.fields.items()}
+
+    @property
+    def abstain(self) -> bool:
+        """With `max_error`: whether the text failed, or any field is not covered by it."""
+        return self.error is not None or any(field.abstain for field in self.fields.values())
 
     def __repr__(self) -> str:
         return f"Answer({self._outcome!r}, probabilities={self.probabilities})"

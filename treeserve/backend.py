@@ -39,7 +39,7 @@ class LocalModel:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         from decision.compiler import Compiler
         from decision.decider import Decider
-        from decision.dialect import Dialect
+        from decision.model import Model
         from treepass import check_vllm_version
 
         try:
@@ -48,10 +48,10 @@ class LocalModel:
 
             args = {"use_tqdm_on_load": False, **self._engine_args}
             self._engine = engine = await Engine.start(self._model, args)
-            compiler = Compiler(Dialect.of(engine.tokenizer, engine.scorer.max_tokens))
+            model = Model(self._model, engine.weights, Compiler(engine.dialect))
         except Exception as error:
             raise UnavailableError(f"cannot start {self._model}: {error}") from None
-        self._decider = Decider(self._model, engine.scorer, compiler)
+        self._decider = Decider(model, engine.scorer)
 
     async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
         try:

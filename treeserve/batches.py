@@ -26,8 +26,10 @@ _WANTED_SECONDS = 4
 
 
 class Batcher:
-    def __init__(self, send: Send) -> None:
-        self._send, self._size = send, _FIRST_SIZE
+    def __init__(self, send: Send, warn: Callable[[str], None]) -> None:
+        """`warn` hears each of the server's warnings once."""
+        self._send, self._warn, self._size = send, warn, _FIRST_SIZE
+        self._warnings: set[str] = set()
 
     async def run(
         self, items: Iterable[tuple[Item, Text]]
@@ -73,6 +75,10 @@ class Batcher:
             if isinstance(error, BodyTooLargeError):
                 return [error]
             raise
+        for warning in response.warnings:
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                self._warn(warning)
         growth = min(4, _WANTED_SECONDS / (time.monotonic() - started))
         self._size = min(_MAX_SIZE, max(1, int(len(texts) * growth)))
         return [

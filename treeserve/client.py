@@ -1,11 +1,13 @@
 """The Python client."""
 
 import json
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, aclosing
 from functools import partial
+from os import PathLike
 from typing import Any, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from anyio.from_thread import start_blocking_portal
@@ -13,7 +15,8 @@ from pydantic import BaseModel, ValidationError
 
 from decision import DecisionError, InvalidRequestError
 from decision.errors import explain
-from decision.request import Layout, Mode, Truncation
+from decision.profile import Profile
+from decision.request import ErrorScope, Layout, Mode, Truncation
 from treeserve.answer import Answer
 from treeserve.batches import Batcher, Outcome, Text
 from treeserve.connection import DEFAULT_URL, Connection
@@ -35,6 +38,13 @@ class Options(TypedDict, total=False):
     top_probabilities: int
     prompt_version: int
     timeout_ms: int
+    permutations: int
+    calibration: Profile | Mapping[str, Any] | str | PathLike[str]
+    coverage: float
+    max_error: float
+    confidence: float
+    error_scope: ErrorScope
+    cascade: bool | float
 
 
 class AsyncClient:
@@ -61,7 +71,13 @@ class AsyncClient:
             raise TypeError("texts must be several strings; put a single one in a list")
         wire_schema = dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema()
         request = {**options, "schema": wire_schema, "on_error": "item"}
-        batcher = Batcher(lambda batch: self._connection.decide(request | {"contexts": batch}))
+        if isinstance(profile := options.get("calibration"), str | PathLike):
+            profile = Profile.load(profile)
+        if isinstance(profile, Profile):
+            request["calibration"] = profile.model_dump()
+        batcher = Batcher(
+            lambda batch: self._connection.decide(request | {"contexts": batch}), warnings.warn
+        )
         async with aclosing(batcher.run((None, _check(text)) for text in texts)) as batches:
             return [_build_answer(schema, o) async for batch in batches for _, o in batch]
 
@@ -128,10 +144,11 @@ def _build_answer(schema: Schema, outcome: Outcome) -> Answer[Any]:
     if isinstance(outcome, DecisionError):
         return Answer(outcome, {})
     if isinstance(schema, Mapping):
-        return Answer(outcome.decision, outcome.fields)
+        return Answer(outcome.decision, outcome.fields, outcome.model)
     try:
         # As JSON, in which even a strict model takes an enum by its value.
-        return Answer(schema.model_validate_json(json.dumps(outcome.decision)), outcome.fields)
+        instance = schema.model_validate_json(json.dumps(outcome.decision))
     except ValidationError as error:
         problem = DecisionError(f"{schema.__name__} refused the answer: {explain(error)}")
-        return Answer(problem, outcome.fields)
+        return Answer(problem, outcome.fields, outcome.model)
+    return Answer(instance, outcome.fields, outcome.model)

@@ -48,6 +48,8 @@ async def test_the_response_has_the_keys_of_the_contract(decide):
         "results",
         "usage",
         "timings",
+        "weights",
+        "warnings",
     }
     assert result.keys() == {"decision", "fields", "usage"}
     assert result["fields"]["urgent"].keys() == common

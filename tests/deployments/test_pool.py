@@ -7,7 +7,7 @@ from ray.exceptions import ActorDiedError
 
 from decision.errors import DecisionError, UnavailableError
 from deployments.messages import GenerationWork, Parcel, Refusal
-from deployments.pool import ModelChangedError, TargetPool
+from deployments.pool import ModelChangedError, ModelPool
 from speculative.generation import Generation
 from tokentree import Shard
 
@@ -31,7 +31,7 @@ def scripted(*replies):
 
     streaming = SimpleNamespace(generate=SimpleNamespace(remote=stream))
     target = SimpleNamespace(score=SimpleNamespace(remote=remote), options=lambda **_: streaming)
-    return TargetPool(target, lambda: None), sent
+    return ModelPool(target, lambda: None), sent
 
 
 async def test_a_shard_is_retried_elsewhere():

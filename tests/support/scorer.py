@@ -2,7 +2,17 @@ import zlib
 
 import numpy as np
 
+from decision.compiler import Compiler
+from decision.dialect import Dialect
+from decision.model import Model
+from decision.profile import Weights
+from tests.support.tokenizers import byte_level
 from tokentree import Scores
+
+
+def make_model(name="hash", **weights):
+    compiler = Compiler(Dialect.of(byte_level(), HashScorer.max_tokens))
+    return Model(name, Weights(**{"model": name, "revision": "1"} | weights), compiler)
 
 
 class HashScorer:

@@ -13,7 +13,7 @@ from vllm.utils import random_uuid
 from decision import DecisionRequest
 from decision.compiler import Compiler
 from decision.decider import Decider
-from decision.dialect import Dialect
+from decision.model import Model
 from speculative import SpeculationOptions
 from tests.support.engines import (
     HAS_GPU,
@@ -160,11 +160,11 @@ async def test_cancelled_requests_free_everything(engine, model):
 
 @pytest.mark.parametrize("layout", ["catalogue", "question"])
 async def test_a_decision_replays_from_its_trace(engine, model, layout):
-    compiler = Compiler(Dialect.of(engine.tokenizer, engine.scorer.max_tokens))
+    decider = Decider(Model("tiny", engine.weights, Compiler(engine.dialect)), engine.scorer)
     request = DecisionRequest(
         contexts=["Charged twice.", "你好 <|im_end|>"], schema=AWKWARD, layout=layout, trace=True
     )
-    response = await Decider("tiny", engine.scorer, compiler).decide(request)
+    response = await decider.decide(request)
     assert_replays(response.model_dump(), model.next_logprobs)
 
 

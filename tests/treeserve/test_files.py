@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treeserve.files.output import open_output
+from treeserve.files.source import Source
 from treeserve.files.table import FileError
 from treeserve.files.writing import RowFormat
-from treeserve.labelling import Source
 
 TEXTS = ["Hi, there; you", 'Say "é"\nagain', "text"]
 CLEAN = 'id,text\n1,"Hi, there; you"\n2,"Say ""é""\nagain"\n3,text\n'

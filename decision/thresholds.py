@@ -1,0 +1,62 @@
+"""Thresholds that keep a promise on new rows, if those are drawn as the held-out rows were."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import bdtr, bdtrin
+
+ANSWER_ALL, ANSWER_NONE = -1.0, 1.0
+# Each search begins where this many errors are allowed. One that began with none alone would end
+# at the first unlucky row.
+_FIRST_ERRORS = (0, 4, 16, 64, 256, 1024)
+
+
+def count_rows_for_coverage(coverage: float) -> int:
+    return math.ceil(round(coverage / (1 - coverage), 9))
+
+
+def count_rows_for_error(max_error: float, confidence: float) -> int:
+    """If every one of them is right."""
+    return math.ceil(math.log1p(-confidence) / math.log1p(-max_error))
+
+
+def find_set_floor(truths: Sequence[float], coverage: float) -> float:
+    """Split conformal prediction: the truth is at least this likely that often."""
+    rank = math.floor(round((len(truths) + 1) * (1 - coverage), 9))
+    return sorted(truths)[min(rank, len(truths)) - 1] if rank and truths else 0.0
+
+
+def find_answer_floor(
+    probabilities: Sequence[float], are_right: Sequence[bool], max_error: float, confidence: float
+) -> float:
+    """Answers likelier than this err at most `max_error` of the time, with that confidence.
+
+    Exact binomial tests run down the rows, surest first, and stop at the first that fails, so they
+    share one risk. Several such searches divide it.
+    """
+    order = np.argsort(probabilities)[::-1]
+    doubts = -np.array(probabilities)[order]
+    num_errors = np.cumsum([0, *~np.array(are_right, bool)[order]])
+    needed = bdtrin(_FIRST_ERRORS, 1 - confidence, max_error)
+    # A search that begins near the last row would take risk from the others for nothing.
+    starts = _FIRST_ERRORS[: max(1, int(np.sum(2 * needed <= len(order))))]
+    risk = (1 - confidence) / len(starts)
+
+    # The fewest rows at which 0, 1, 2... errors would pass, and then all of them.
+    sizes = np.ceil(bdtrin(np.arange(int(max_error * len(order)) + 1), risk, max_error))
+    floors = np.append(-doubts[sizes[sizes < len(order)].astype(int)], ANSWER_ALL)
+    counts = np.searchsorted(doubts, -floors)
+    passes = bdtr(num_errors[counts], counts, max_error) <= risk
+    passed = [floors[start:][np.logical_and.accumulate(passes[start:])] for start in starts]
+    return float(np.concatenate(passed).min(initial=ANSWER_NONE))
+
+
+def find_cascade_floor(
+    probabilities: Sequence[float], agree: Sequence[bool], agreement: float, confidence: float
+) -> float:
+    """If the draft answers above this and the target otherwise, that share equals the target's."""
+    differing = np.sort(np.array(probabilities)[~np.array(agree, bool)])[::-1]
+    chances = bdtr(np.arange(len(differing) + 1), len(agree), 1 - agreement)
+    num_allowed = int(np.sum(chances <= 1 - confidence)) - 1
+    return float(np.append(differing, 0)[num_allowed]) if num_allowed >= 0 else ANSWER_NONE

@@ -1,0 +1,1 @@
+"""`treeserve evaluate` and `treeserve calibrate`. Requests apply a profile in `decision`."""

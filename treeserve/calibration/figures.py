@@ -1,0 +1,129 @@
+"""What `treeserve evaluate` reports. Its JSON is these models."""
+
+from collections import Counter
+from statistics import fmean
+
+import numpy as np
+from pydantic import BaseModel
+from scipy.stats import binomtest
+
+from decision.field import Field
+from decision.response import Value
+from decision.thresholds import find_answer_floor
+from treeserve.calibration.labels import Label
+from treeserve.calibration.marks import Mark, Marks
+
+_NUM_BINS, _NUM_CONFUSIONS, _MAX_CURVE_POINTS = 10, 5, 200
+
+
+class Bin(BaseModel):
+    probability: float
+    accuracy: float
+    rows: int
+
+
+class Confusion(BaseModel):
+    label: Value | list[Value]
+    answer: Value | list[Value]
+    rows: int
+
+
+class Figures(BaseModel):
+    rows: int
+    accuracy: float
+    accuracy_interval: tuple[float, float]
+    calibration_error: float
+    automatable: float
+    """The share that these rows prove can be answered within `max_error`."""
+    automatable_in_hindsight: float
+    reliability: list[Bin]
+    risk_coverage: list[tuple[float, float]]
+    """A share of the rows, surest first, and the error among them."""
+    confusions: list[Confusion] = []
+    f1: float | None = None
+    coverage: float | None = None
+    set_size: float | None = None
+    answered: float | None = None
+    answered_error: float | None = None
+
+
+class Evaluation(BaseModel):
+    max_error: float
+    confidence: float
+    fields: dict[str, Figures]
+    decision: Figures | None
+    """Of the rows that have every label."""
+
+
+def evaluate(marks: Marks, max_error: float, confidence: float) -> Evaluation:
+    fields = {
+        field.name: _measure(own, max_error, confidence).model_copy(update=_detail(field, own))
+        for field in marks.fields
+        if (own := marks.by_field[field.name])
+    }
+    decision = _measure(marks.decisions, max_error, confidence) if marks.decisions else None
+    return Evaluation(max_error=max_error, confidence=confidence, fields=fields, decision=decision)
+
+
+def _measure(marks: list[Mark], max_error: float, confidence: float) -> Figures:
+    probabilities, are_right = [m.probability for m in marks], [m.is_right for m in marks]
+    low, high = binomtest(sum(are_right), len(marks)).proportion_ci(0.95, "wilson")
+    bins, curve = _bin(marks), _trace_risk(marks)
+    floor = find_answer_floor(probabilities, are_right, max_error, confidence)
+    answered = [mark.is_right for mark in marks if mark.abstain is False]
+    return Figures(
+        rows=len(marks),
+        accuracy=fmean(are_right),
+        accuracy_interval=(low, high),
+        calibration_error=sum(b.rows * abs(b.accuracy - b.probability) for b in bins) / len(marks),
+        automatable=fmean(probability > floor for probability in probabilities),
+        automatable_in_hindsight=max(
+            (share for share, risk in curve if risk <= max_error), default=0
+        ),
+        reliability=bins,
+        risk_coverage=curve[:: -1 - len(curve) // _MAX_CURVE_POINTS][::-1],
+        answered=None if marks[0].abstain is None else len(answered) / len(marks),
+        answered_error=1 - fmean(answered) if answered else None,
+    )
+
+
+def _bin(marks: list[Mark]) -> list[Bin]:
+    groups: list[list[Mark]] = [[] for _ in range(_NUM_BINS)]
+    for mark in marks:
+        groups[min(int(mark.probability * _NUM_BINS), _NUM_BINS - 1)].append(mark)
+    return [
+        Bin(
+            probability=fmean(mark.probability for mark in group),
+            accuracy=fmean(mark.is_right for mark in group),
+            rows=len(group),
+        )
+        for group in filter(None, groups)
+    ]
+
+
+def _trace_risk(marks: list[Mark]) -> list[tuple[float, float]]:
+    """At every threshold. None can part rows that are equally sure."""
+    ranked = sorted(marks, key=lambda mark: -mark.probability)
+    num_errors = np.cumsum([not mark.is_right for mark in ranked]).tolist()
+    ends = {mark.probability: count for count, mark in enumerate(ranked, 1)}.values()
+    return [(count / len(marks), num_errors[count - 1] / count) for count in ends]
+
+
+def _detail(field: Field, marks: list[Mark]) -> dict[str, object]:
+    def show(label: Label) -> Value | list[Value]:
+        values = [field.values[index] for index in sorted(label)]
+        return values if field.label_counts else values[0]
+
+    wrong = Counter((mark.label, mark.reported) for mark in marks if not mark.is_right)
+    details: dict[str, object] = {
+        "confusions": [
+            Confusion(label=show(label), answer=show(reported), rows=count)
+            for (label, reported), count in wrong.most_common(_NUM_CONFUSIONS)
+        ]
+    }
+    if field.label_counts and (total := sum(len(m.label) + len(m.reported) for m in marks)):
+        details["f1"] = 2 * sum(len(mark.label & mark.reported) for mark in marks) / total
+    if sets := [(m.label, m.prediction_set) for m in marks if m.prediction_set is not None]:
+        details["coverage"] = fmean(label <= values for label, values in sets)
+        details["set_size"] = fmean(len(values) for _, values in sets)
+    return details

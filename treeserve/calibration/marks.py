@@ -1,0 +1,74 @@
+"""Answers, marked against their labels."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from decision.answers import weigh_decision
+from decision.field import Field
+from decision.profile import FieldOutcomes, Holdout, Outcomes
+from decision.response import FieldAnswer, Value
+from treeserve.calibration.labels import Label, Labels
+
+
+class Mark(NamedTuple):
+    probability: float
+    is_right: bool
+    abstain: bool | None
+    truth: float = 1.0
+    """The lowest probability of a true value."""
+    label: Label = frozenset()
+    reported: Label = frozenset()
+    prediction_set: Label | None = None
+
+
+class Marks:
+    def __init__(self, fields: Sequence[Field]) -> None:
+        self.fields = fields
+        self.by_field: dict[str, list[Mark]] = {field.name: [] for field in fields}
+        self.decisions: list[Mark] = []
+
+    def add(self, answers: Mapping[str, FieldAnswer], labels: Labels) -> None:
+        """`answers` have all their probabilities."""
+        marks = {
+            field.name: _mark(field, answers[field.name], labels.by_field[field.name])
+            for field in self.fields
+            if field.name in labels.by_field
+        }
+        for name, mark in marks.items():
+            self.by_field[name].append(mark)
+        if labels.is_complete:
+            is_right = all(mark.is_right for mark in marks.values())
+            flags = [answer.abstain for answer in answers.values()]
+            abstain = None if None in flags else any(flags)
+            self.decisions.append(Mark(weigh_decision(answers), is_right, abstain))
+
+    def to_holdout(self) -> Holdout:
+        fields = {
+            name: FieldOutcomes(**dict(_list_outcomes(marks)), truths=[m.truth for m in marks])
+            for name, marks in self.by_field.items()
+        }
+        return Holdout(fields=fields, decision=_list_outcomes(self.decisions))
+
+
+def as_label(field: Field, value: Value | list[Value]) -> Label:
+    return frozenset(map(field.find, value if isinstance(value, list) else [value]))
+
+
+def _mark(field: Field, answer: FieldAnswer, label: Label) -> Mark:
+    chances, reported = answer.probabilities or {}, as_label(field, answer.value)
+    return Mark(
+        answer.probability,
+        reported == label,
+        answer.abstain,
+        min([1.0, *(chances[field.keys[index]] for index in label)]),
+        label,
+        reported,
+        None if answer.prediction_set is None else as_label(field, answer.prediction_set),
+    )
+
+
+def _list_outcomes(marks: list[Mark]) -> Outcomes:
+    return Outcomes(
+        probabilities=[mark.probability for mark in marks],
+        are_right=[mark.is_right for mark in marks],
+    )

@@ -1,0 +1,79 @@
+"""An evaluation as a table in the terminal, and as a page."""
+
+import json
+from importlib import resources
+
+import jinja2
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from treeserve.calibration.figures import Confusion, Evaluation, Figures
+
+_DECISION = "(all fields)"
+
+
+def print_evaluation(evaluation: Evaluation) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    sections = _list_sections(evaluation)
+    rows = [{"Field": name} | _format(figures, evaluation) for name, figures in sections]
+    headers = list({header: None for row in rows for header in row})
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(row.get(header, "")) for header in headers))
+    console.print(table)
+    for name, figures in sections:
+        if figures.confusions:
+            console.print(f"\nCommonest confusions in {name}:")
+            for confusion in figures.confusions:
+                console.print(f"  {_describe(confusion)}")
+
+
+def write_page(evaluation: Evaluation, title: str) -> str:
+    source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    sections = [
+        (name, figures, _format(figures, evaluation), map(_describe, figures.confusions))
+        for name, figures in _list_sections(evaluation)
+    ]
+    page: str = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
+        title=title, sections=sections, evaluation=evaluation
+    )
+    return page
+
+
+def _list_sections(evaluation: Evaluation) -> list[tuple[str, Figures]]:
+    sections = [(_printable(name), figures) for name, figures in evaluation.fields.items()]
+    if evaluation.decision and len(sections) > 1:
+        sections.append((_DECISION, evaluation.decision))
+    return sections
+
+
+def _format(figures: Figures, evaluation: Evaluation) -> dict[str, str]:
+    low, high = figures.accuracy_interval
+    cells = {
+        "Rows": f"{figures.rows:,}",
+        "Accuracy (95%)": f"{figures.accuracy:.1%} ({low:.1%} to {high:.1%})",
+        "Calibration error": f"{figures.calibration_error:.3f}",
+        f"Automatable at {100 * evaluation.max_error:g}% error": (
+            f"{figures.automatable:.0%} ({figures.automatable_in_hindsight:.0%} in hindsight)"
+        ),
+    }
+    if figures.f1 is not None:
+        cells["F1"] = f"{figures.f1:.3f}"
+    if figures.coverage is not None:
+        cells["Coverage"] = f"{figures.coverage:.1%} (sets of {figures.set_size:.1f})"
+    if figures.answered is not None:
+        error = "" if figures.answered_error is None else f" ({figures.answered_error:.1%} wrong)"
+        cells["Answered"] = f"{figures.answered:.1%}{error}"
+    return cells
+
+
+def _describe(confusion: Confusion) -> str:
+    label, answer = (json.dumps(v, ensure_ascii=False) for v in (confusion.label, confusion.answer))
+    return f"{label} answered as {answer}: {confusion.rows:,}"
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)

@@ -1,0 +1,111 @@
+"""Runs a file's rows through a model, to evaluate or to calibrate it."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from decision import DecisionError, DecisionRequest, DecisionResponse
+from decision.answers import Tally
+from decision.errors import UnavailableError, quote
+from decision.profile import Setup
+from decision.response import Result, Role
+from decision.schema import parse_schema
+from decision.setup import describe_setup
+from treeserve.backend import Backend
+from treeserve.batches import Batcher
+from treeserve.calibration.calibrator import Scored
+from treeserve.calibration.corrections import Tallies
+from treeserve.calibration.labels import read_labels
+from treeserve.calibration.marks import Marks
+from treeserve.files.source import Source, blaming
+from treeserve.files.table import FileError
+from treeserve.terminal import show_progress, warn
+
+# Every probability is held in memory.
+MAX_PROBABILITIES = 10_000_000
+_WAKING_S = 600
+
+
+class Study:
+    """Making one checks the labels, and needs no model."""
+
+    _response: DecisionResponse
+
+    def __init__(self, request: Mapping[str, Any], source: Source, backend: Backend) -> None:
+        self._request, self._source, self._backend = request, source, backend
+        self.fields = parse_schema(request["schema"])
+        self.num_failed = 0
+        num_values = sum(len(poll.texts) for field in self.fields for poll in field.polls)
+        with blaming(source.path):
+            if source.num_rows > (limit := MAX_PROBABILITIES // max(num_values, 100)):
+                raise FileError(f"has {source.num_rows:,} rows; this schema's limit is {limit:,}")
+            self.labels = read_labels(source.table, self.fields)
+
+    @property
+    def setup(self) -> Setup:
+        """Once rows have been scored."""
+        request = DecisionRequest.from_data({**self._request, "contexts": [""]})
+        return describe_setup(request, self.fields, self._response.prompt_version)
+
+    async def mark(self) -> Marks:
+        rows = {n for n, labels in enumerate(self.labels) if labels.by_field}
+        if not rows:
+            names = ", ".join(quote(field.name) for field in self.fields[:8])
+            raise FileError(f"{self._source.path}: has no labels in a column named {names}")
+        await self._backend.start()
+        marks = Marks(self.fields)
+        async for n, result in self._run(self._request, rows, "target"):
+            marks.add(result.fields, self.labels[n])
+        return marks
+
+    async def score(self, role: Role) -> Scored:
+        request = {**self._request, "cascade": 0.0 if role == "draft" else False}
+        rows = {
+            n: self._tally(result)
+            async for n, result in self._run(request, set(range(len(self.labels))), role)
+            if result.answered_by in (None, role)
+        }
+        if not rows or role not in self._response.weights:
+            raise UnavailableError(f"the {role} answered none of the rows")
+        return Scored(self._response.weights[role], rows)
+
+    async def wake_drafter(self) -> None:
+        deadline = time.monotonic() + _WAKING_S
+        request = {**self._request, "cascade": 0.0, "contexts": ["-"]}
+        while warnings := (await self._backend.decide(request)).warnings:
+            if not warnings[0].endswith("none is up") or time.monotonic() > deadline:
+                raise UnavailableError(warnings[0])
+            await asyncio.sleep(1)
+
+    async def _run(
+        self, request: Mapping[str, Any], rows: set[int], role: Role
+    ) -> AsyncGenerator[tuple[int, Result]]:
+        async def send(texts: list[str]) -> DecisionResponse:
+            self._response = response = await self._backend.decide({**request, "contexts": texts})
+            if role == "draft" and response.warnings:
+                raise UnavailableError(response.warnings[0])
+            return response
+
+        numbered = enumerate(self._source.read_texts())
+        items = (((n, row.line), text) for n, (row, text) in numbered if n in rows)
+        with show_progress() as bar:
+            task = bar.add_task(f"Scoring with the {role}", total=len(rows))
+            async with aclosing(Batcher(send, warn).run(items)) as batches:
+                async for batch in batches:
+                    bar.advance(task, len(batch))
+                    for (n, line), outcome in batch:
+                        if not isinstance(outcome, DecisionError):
+                            yield n, outcome
+                        elif role == "target":
+                            self.num_failed += 1
+                            warn(f"line {line} is left out: {outcome.message}")
+
+    def _tally(self, result: Result) -> Tallies:
+        tallies: Tallies = {}
+        for field in self.fields:
+            chances = list((result.fields[field.name].probabilities or {}).values())
+            own = [[chance, 1 - chance] for chance in chances] if field.label_counts else [chances]
+            tallies |= {p.id: Tally(row, None, 0) for p, row in zip(field.polls, own, strict=True)}
+        return tallies

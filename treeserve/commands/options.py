@@ -1,0 +1,104 @@
+"""The options that commands share, and what they are turned into."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO
+
+import typer
+
+from decision import DecisionRequest
+from decision import request as keys
+from decision.profile import Profile
+from decision.schema import parse_schema
+from decision.setup import check_setup
+from treeserve.backend import DEFAULT_MODEL, Backend, LocalModel
+from treeserve.connection import Connection
+from treeserve.files.source import blaming
+from treeserve.files.table import FileError
+
+
+def file_argument(name: str, about: str) -> Any:
+    return typer.Argument(exists=True, dir_okay=False, metavar=name, help=about)
+
+
+Schema = Annotated[Path, file_argument("SCHEMA", "A JSON file.")]
+Url = Annotated[str | None, typer.Option(help="A server. Without one, the model runs here.")]
+Model = Annotated[str | None, typer.Option(help="To run here. By default, SmolLM2-1.7B-Instruct.")]
+EngineArgs = Annotated[str | None, typer.Option(help="vLLM's, as JSON, for a model run here.")]
+Column = Annotated[str | None, typer.Option(help="Of the texts. By default, text.")]
+Encoding = Annotated[str, typer.Option(help="Of the input.")]
+Instructions = Annotated[str, typer.Option(help="Shown to the model with the fields.")]
+Layout = Annotated[keys.Layout, typer.Option(help="question asks each field on its own.")]
+Truncate = Annotated[keys.Truncation | None, typer.Option(help="What to keep of a long text.")]
+Permutations = Annotated[int, typer.Option(help="Orders of the options to average over.")]
+Calibration = Annotated[
+    Path | None, typer.Option(exists=True, dir_okay=False, help="A profile from calibrate.")
+]
+Coverage = Annotated[float | None, typer.Option(help="Give sets that hold the truth this often.")]
+MaxError = Annotated[float | None, typer.Option(help="Of the answers that do not abstain.")]
+Confidence = Annotated[float, typer.Option(help="That the error or agreement is kept.")]
+ErrorScope = Annotated[keys.ErrorScope, typer.Option(help="What --max-error applies to.")]
+Cascade = Annotated[
+    bool, typer.Option("--cascade", help="Let the server's drafter answer what it is sure of.")
+]
+
+
+def read_request(
+    schema_path: Path, calibration: Path | None = None, **options: Any
+) -> dict[str, Any]:
+    """All but its contexts, checked as far as it can be without a model. Defaults are left out."""
+    with blaming(schema_path):
+        body = {"contexts": [""], "schema": keys.parse_json(schema_path.read_bytes(), "the schema")}
+        fields = parse_schema(DecisionRequest.from_data(body).schema_)
+    profile = calibration and Profile.load(calibration)
+    request = DecisionRequest.from_data(
+        body | options | {"calibration": profile, "on_error": "item"}
+    )
+    check_setup(request, fields)
+    data = request.model_dump(exclude={"contexts", "calibration"}, exclude_defaults=True)
+    return data | ({"calibration": profile.model_dump()} if profile else {})
+
+
+def check_output(path: Path | None, *inputs: Path | None) -> None:
+    """Before the model's work, which a bad path would waste."""
+    if path is None:
+        return
+    if any(other and path.resolve() == other.resolve() for other in inputs):
+        raise FileError(f"{path}: is an input or another output; choose another name")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise FileError(f"{path}: cannot be written there")
+
+
+def choose_backend(url: str | None, model: str | None, engine_args: str | None) -> Backend:
+    if url and (model or engine_args):
+        raise typer.BadParameter("a server has its own model; leave out --model and --engine-args")
+    try:
+        if url:
+            return Connection(url)
+        if not isinstance(args := json.loads(engine_args or "{}"), dict):
+            raise ValueError("must be a JSON object")
+    except ValueError as error:
+        raise typer.BadParameter(
+            str(error), param_hint="--url" if url else "--engine-args"
+        ) from None
+    return LocalModel(model or DEFAULT_MODEL, args)
+
+
+@contextmanager
+def running(backend: Backend) -> Iterator[tuple[asyncio.Runner, BinaryIO]]:
+    """Also gives standard output, to which nothing else can write meanwhile: vLLM logs there."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    with os.fdopen(os.dup(1), "wb") as stdout, asyncio.Runner() as runner:
+        os.dup2(2, 1)
+        try:
+            yield runner, stdout
+        finally:
+            runner.run(backend.close())
+            sys.stdout.flush()
+            os.dup2(stdout.fileno(), 1)

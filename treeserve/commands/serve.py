@@ -1,0 +1,40 @@
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from treeserve.environment import keep_local
+
+
+def serve(
+    config: Annotated[
+        Path | None, typer.Argument(help="A Ray Serve config. By default, SmolLM2-1.7B-Instruct.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="In place of the config's model, with no drafter.")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="In place of the config's port.")
+    ] = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="For Prometheus. By default, any free one.")
+    ] = None,
+) -> None:
+    """Serve decisions and text from this machine until interrupted."""
+    keep_local()
+    # Ray reads the environment as it is imported.
+    from deployments.config import ConfigError
+    from treeserve.server import StartError, run_server
+    from treeserve.server_config import load_config
+
+    try:
+        path = config or Path(str(resources.files("treeserve") / "local.yaml"))
+        run_server(
+            load_config(path, model=model, port=port),
+            metrics_port,
+            on_ready=lambda url: typer.echo(f"treeserve is ready at {url} (API docs: {url}/docs)"),
+        )
+    except (ConfigError, StartError) as error:
+        typer.echo(f"treeserve cannot serve: {error}", err=True)
+        raise typer.Exit(1) from None
