@@ -48,7 +48,9 @@ def find_answer_floor(
     floors = np.append(-doubts[sizes[sizes < len(order)].astype(int)], ANSWER_ALL)
     counts = np.searchsorted(doubts, -floors)
     passes = bdtr(num_errors[counts], counts, max_error) <= risk
-    passed = [floors[start:][np.logical_and.accumulate(passes[start:])] for start in starts]
+    # Ties can leave a floor with too few rows above it to pass, so a search begins below those.
+    searches = [counts >= sizes[start] for start in starts]
+    passed = [floors[own][np.logical_and.accumulate(passes[own])] for own in searches]
     return float(np.concatenate(passed).min(initial=ANSWER_NONE))
 
 

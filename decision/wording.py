@@ -123,7 +123,7 @@ WORDINGS: Mapping[int, Wording] = {
         separator=", ",
         question='Text: "{context}"\n\nWhich allowed values match this text best?',
         answer="The best match for {name} is {value}{end}",
-        label_answer="For {name}, that {label} applies is {value}{end}",
+        label_answer="For {name}, with true or false: {label} = {value}{end}",
         questions=QuestionWording(
             system="{instructions}Answer the question about the user's text with the allowed"
             " value that matches the text best.",

@@ -1,0 +1,60 @@
+"""A made-up model with known faults, and profiles for any schema."""
+
+from pathlib import Path
+
+import numpy as np
+from scipy.special import softmax
+
+from decision import DecisionRequest
+from decision.answers import Tally
+from decision.profile import Profile
+from decision.schema import parse_schema
+from decision.setup import describe_setup
+from tests.support.scorer import make_model
+from treeserve.calibration.calibrator import Scored
+from treeserve.calibration.labels import Labels
+
+SCHEMA = {
+    "team": {"type": "enum", "choices": ["billing", "technical", "shipping", "legal"]},
+    "urgent": {"type": "boolean"},
+    "tags": {"type": "enum", "multi": True, "choices": ["card", "app"]},
+}
+FIELDS = parse_schema(SCHEMA)
+UNLABELLED = Labels({}, False)
+# Users have files like this one. It must never be edited or made again.
+VERSION_1 = Path(__file__).with_name("profile-v1.json")
+
+
+def draw_labels(num_rows, seed):
+    rng = np.random.default_rng(seed)
+
+    def draw(field):
+        size = len(field.values)
+        indices = np.flatnonzero(rng.random(size) < 0.5) if field.label_counts else None
+        return frozenset([rng.integers(size)] if indices is None else indices.tolist())
+
+    return [Labels({f.name: draw(f) for f in FIELDS}, True) for _ in range(num_rows)]
+
+
+def score(labels, seed, skill=2.5, name="hash"):
+    """As a model that is too sure, and favours each poll's first value."""
+    rng = np.random.default_rng([seed, 1])
+
+    def tally(truth, size):
+        logits = 5 * (skill * np.eye(size)[truth] + rng.standard_normal(size) + 2 * np.eye(size)[0])
+        return Tally(softmax(logits).tolist(), None, 0)
+
+    def read(row):
+        return {
+            poll.id: tally(int(n not in label) if f.label_counts else min(label), len(poll.texts))
+            for f, label in zip(FIELDS, row.by_field.values(), strict=True)
+            for n, poll in enumerate(f.polls)
+        }
+
+    return Scored(make_model(name).weights, dict(enumerate(map(read, labels))))
+
+
+def make_profile(target, cascade=None, schema=SCHEMA, **keys):
+    request = DecisionRequest(contexts=[""], schema=schema, **keys)
+    setup = describe_setup(request, parse_schema(schema), 1)
+    return Profile(setup=setup, data_digest="", target=target, cascade=cascade)

@@ -1,0 +1,42 @@
+import pytest
+
+from decision.answers import Tally, answer_fields
+from decision.schema import parse_schema
+from treeserve.calibration.figures import evaluate
+from treeserve.calibration.labels import Labels
+from treeserve.calibration.marks import Marks
+from treeserve.calibration.report import print_evaluation, write_page
+
+NAME, VALUE = "<b>[red]team", "<script>[/x]"
+
+
+@pytest.fixture(scope="module")
+def evaluation():
+    """Sixty rows at 0.95, all right, and forty at 0.65, half of them right."""
+    fields = parse_schema({NAME: {"choices": ["billing", VALUE]}})
+    marks = Marks(fields)
+    for probability, label in [(0.95, 0)] * 60 + [(0.65, 0), (0.65, 1)] * 20:
+        tallies = {fields[0].polls[0].id: Tally([probability, 1 - probability], None, 0)}
+        marks.add(answer_fields(fields, tallies, {}), Labels({NAME: frozenset([label])}, True))
+    return evaluate(marks, 0.05, 0.95)
+
+
+def test_figures_are_those_worked_out_by_hand(evaluation):
+    figures = evaluation.fields[NAME]
+    assert (figures.rows, figures.accuracy) == (100, 0.8)
+    assert figures.accuracy_interval == pytest.approx((0.7112, 0.8666), abs=1e-4)
+    assert figures.calibration_error == pytest.approx(0.6 * 0.05 + 0.4 * 0.15)
+    assert figures.automatable == figures.automatable_in_hindsight == 0.6
+    assert figures.risk_coverage == [(0.6, 0), (1, 0.2)]
+    assert [dict(c) for c in figures.confusions] == [
+        {"label": VALUE, "answer": "billing", "rows": 20}
+    ]
+
+
+def test_names_stay_text_in_the_terminal_and_the_page(evaluation, capsys):
+    print_evaluation(evaluation)
+    printed, page = capsys.readouterr().out, write_page(evaluation, "<i>.csv")
+    assert NAME in printed
+    assert VALUE in printed
+    assert "&lt;script&gt;" in page
+    assert not any(tag in page for tag in ("<b>", "<i>", "<script>"))

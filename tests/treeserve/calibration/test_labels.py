@@ -1,0 +1,83 @@
+import pytest
+
+from decision.schema import parse_schema
+from treeserve.calibration.labels import read_labels
+from treeserve.files.source import Source
+from treeserve.files.table import FileError
+
+SCHEMA = {
+    "team": {"choices": ["billing", "=sales"]},
+    "urgent": {"type": "boolean"},
+    "share": {"type": "number", "minimum": 0, "maximum": 1, "step": 0.25},
+    "tags": {"multi": True, "choices": ["card", "app"]},
+    "plan": {"choices": ["Pro", "PRO"], "nullable": True},
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Gives each row's labels as values."""
+
+    def read(content, suffix="csv", schema=SCHEMA):
+        (path := tmp_path / f"in.{suffix}").write_bytes(content.encode())
+        fields = {field.name: field for field in parse_schema(schema)}
+        rows = read_labels(Source.open(path, None, "utf-8").table, [*fields.values()])
+        return [
+            {n: [fields[n].values[i] for i in sorted(label)] for n, label in row.by_field.items()}
+            | {"is_complete": row.is_complete}
+            for row in rows
+        ]
+
+    return read
+
+
+def test_labels_that_a_spreadsheet_respelt_are_the_clean_ones(read):
+    clean = read(
+        '{"text": "a", "team": "billing", "urgent": true, "share": 0.5, "tags": ["card", "app"],'
+        ' "plan": null}\n'
+        '{"text": "b", "team": "=sales", "urgent": false, "share": 1, "tags": [], "plan": "Pro"}',
+        "jsonl",
+    )
+    assert clean[0] == {
+        "team": ["billing"],
+        "urgent": [True],
+        "share": [0.5],
+        "tags": ["card", "app"],
+        "plan": [None],
+        "is_complete": True,
+    }
+    assert clean == read(
+        "\ufeffMarch\r\n\r\nText;Team;URGENT;Share;Tags;Plan\r\n"
+        "a; Billing ;TRUE;0,5;App, card;NULL\r\n\r\nb;'=sales;no;1;[];Pro\r\n"
+    )
+
+
+def test_a_row_may_lack_labels(read):
+    assert read("text,team,urgent,plan\na,,1,?\nb,?,,?\n") == [
+        {"urgent": [True], "is_complete": False},
+        {"is_complete": False},
+    ]
+
+
+def test_an_absent_object_needs_no_labels_for_its_members(read):
+    refund = {"type": "object", "properties": {"full": {"type": "boolean"}}}
+    schema = {"type": "object", "properties": {"refund": {"anyOf": [refund, {"type": "null"}]}}}
+    assert read("text,refund,refund.full\na,false,\nb,true,\n", schema=schema) == [
+        {"refund": [False], "is_complete": True},
+        {"refund": [True], "is_complete": False},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("text,team\na,billing\nb,biling", "line 3: 'team' has 'biling', which is none of 'bil"),
+        ("text,plan\na,pro", "'pro', which could be any of 'Pro', 'PRO'"),
+        ("text,plan\na,\nb,Pro", "line 2: 'plan' is empty, which could mean null or no label"),
+        ("text,tags\na,app\nb,", r"line 3: 'tags' is empty, which could mean \[\] or no label"),
+        ('text,share\na,"1,000"', "'1,000', which is none of"),
+    ],
+)
+def test_a_label_in_doubt_is_named(read, content, cause):
+    with pytest.raises(FileError, match=cause):
+        read(content)
