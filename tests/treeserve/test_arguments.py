@@ -19,6 +19,13 @@ from tests.support.servers import free_port
         ("decide schema.json in.txt --url localhost:1", "must begin with http://"),
         ("decide schema.json in.txt --url http://127.0.0.1:{port}", "cannot reach"),
         ("decide schema.json in.txt --engine-args [", "--engine-args"),
+        ("decide schema.json in.txt --max-error 0.1", "need a calibration profile"),
+        ("decide schema.json in.txt --calibration open.json", "open.json: is not a profile"),
+        ("decide --worker --layout question", "takes the schema and its options from each line"),
+        ("evaluate schema.json in.txt", "has no labels in a column named 'urgent'"),
+        ("calibrate schema.json in.txt -o out.json", "calibration needs 20 or more"),
+        ("calibrate schema.json in.txt -o schema.json", "is an input"),
+        ("calibrate schema.json in.txt -o out.json --agreement 0.9", "needs the --url"),
         ("serve --port 0", "--port"),
     ],
 )

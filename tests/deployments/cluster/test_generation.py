@@ -158,7 +158,7 @@ def test_metrics_reach_prometheus(app, cluster):
         assert wait_for(lambda name=name: sum(cluster.read_metric(name)), seconds=60) > 0
 
 
-def test_a_drafter_killed_mid_stream_changes_nothing_and_drafting_resumes(app):
+def test_the_target_does_without_a_drafter_killed_mid_stream_until_it_is_back(app):
     body = completion(max_tokens=400)
     drafter, output = psutil.Process(app.replicas("Draft")[0]["pid"]), []
     for chunk in app.stream(body):
@@ -166,5 +166,10 @@ def test_a_drafter_killed_mid_stream_changes_nothing_and_drafting_resumes(app):
         if len(tokens(chunk)) > 1 and is_alive(drafter):
             drafter.kill()
     assert not is_alive(drafter)
+    cascaded = app.decide(["a"], cascade=0.0)
+    assert cascaded["results"][0]["answered_by"] == "target"
+    assert "the target answered every context" in cascaded["warnings"][0]
+
     assert output == tokens(app.complete(body | {"speculation": False}))
     wait_for(lambda: count_drafts(app.complete(body | {"max_tokens": 16}))[0])
+    wait_for(lambda: app.decide(["a"], cascade=0.0)["results"][0]["answered_by"] == "draft")
