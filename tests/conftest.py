@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 import pytest
@@ -15,6 +16,8 @@ if not torch.cuda.is_available():
 os.environ["OMP_NUM_THREADS"] = "1"
 # On a GPU, Triton would otherwise multiply float32 with 10 bits of mantissa.
 os.environ["TRITON_F32_DEFAULT"] = "ieee"
+# A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,6 +1,8 @@
 """What commands say on standard error."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from rich.console import Console
@@ -16,7 +18,15 @@ def fail(message: str, status: int = 2) -> NoReturn:
     sys.exit(status)
 
 
-def show_progress(is_wanted: bool = True) -> Progress:
+@contextmanager
+def show_progress(is_wanted: bool = True) -> Iterator[Progress]:
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     console = Console(stderr=True)
-    return Progress(*columns, console=console, disable=not is_wanted, redirect_stdout=False)
+    with Progress(*columns, console=console, disable=not is_wanted, redirect_stdout=False) as bar:
+        try:
+            yield bar
+        except BaseException:
+            # A failure leaves only the line that explains it.
+            bar.live.transient = bar.disable = True
+            bar.live.stop()
+            raise

@@ -87,7 +87,7 @@ def test_separate_ranks_inside_another_application_are_exact(host, model):
 
 @pytest.mark.parametrize("sampling", SAMPLINGS.values(), ids=SAMPLINGS)
 def test_separate_ranks_verify_chains_and_trees_as_one_rank_decodes(host, app, sampling):
-    body = completion(**sampling, max_tokens=32)
+    body = completion(**sampling)
     drafted = host.http.post("/host/v1/completions", json=body).json()
     assert_same_output(drafted, app.complete(body | {"speculation": False}))
     assert min(count_drafts(drafted)) > 0
