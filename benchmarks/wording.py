@@ -11,10 +11,11 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.banking77 import Message, intent_schema, load_messages
-from decision import DecisionRequest
+from benchmarks.banking77 import TOPIC_SCHEMA, Message, intent_schema, load_messages
+from decision import DecisionRequest, DecisionResponse
 from decision.compiler import Compiler
 from decision.decider import Decider
+from decision.field import BOOLEAN_TEXTS
 from decision.model import Model
 from decision.request import Layout
 from decision.wording import WORDINGS
@@ -41,35 +42,65 @@ CANDIDATES = {
     "json": _JSON,
     "json-no-question": replace(_JSON, question="{context}"),
     "json-value-a-line": replace(_JSON, separator=",\n"),
+    "booleans-as-enums": replace(
+        _RELEASED,
+        booleans=BOOLEAN_TEXTS,
+        boolean_answer=_RELEASED.answer,
+        questions=replace(
+            _RELEASED.questions, booleans=BOOLEAN_TEXTS, boolean_answer=_RELEASED.questions.answer
+        ),
+    ),
 }
 
 
-async def measure(decider: Decider, keys: dict, messages: list[Message]) -> dict[str, float]:
-    await decider.decide(DecisionRequest(contexts=["-"], **keys))  # caches the prefix
-    response = await decider.decide(DecisionRequest(contexts=[m.text for m in messages], **keys))
+def mark_intents(response: DecisionResponse, messages: list[Message]) -> dict[str, float]:
     pairs = [
         (r.fields["intent"], m.intent) for r, m in zip(response.results, messages, strict=True)
     ]
     return {
         "accuracy": fmean(answer.value == intent for answer, intent in pairs),
         "log_loss": fmean(-math.log(answer.probabilities[intent]) for answer, intent in pairs),
-        "label_mass": fmean(answer.label_mass for answer, _ in pairs),
-        "tokens": (response.usage.context_tokens + response.usage.scored_rows) / len(pairs),
+    }
+
+
+def mark_topics(response: DecisionResponse, messages: list[Message]) -> dict[str, float]:
+    pairs = [
+        (answer.value, name in message.topics)
+        for result, message in zip(response.results, messages, strict=True)
+        for name, answer in result.fields.items()
+    ]
+    return {
+        "messages": len(messages),
+        "true_found": fmean(value for value, truth in pairs if truth),
+        "false_found": fmean(not value for value, truth in pairs if not truth),
+    }
+
+
+async def measure(decider: Decider, keys: dict, messages: list[Message]) -> dict[str, float]:
+    await decider.decide(DecisionRequest(contexts=["-"], **keys))  # caches the prefix
+    response = await decider.decide(DecisionRequest(contexts=[m.text for m in messages], **keys))
+    mark = mark_topics if keys["schema"] is TOPIC_SCHEMA else mark_intents
+    return mark(response, messages) | {
+        "label_mass": fmean(a.label_mass for r in response.results for a in r.fields.values()),
+        "tokens": (response.usage.context_tokens + response.usage.scored_rows) / len(messages),
         "ms": response.timings.per_decision_ms,
     }
 
 
 async def run(
-    model: str, dtype: str, data: Path, rows: slice, names: list[str], layouts: list[Layout]
+    model: str,
+    dtype: str,
+    schema: dict,
+    messages: list[Message],
+    names: list[str],
+    layouts: list[Layout],
 ) -> None:
-    messages = load_messages(data)
     engine = await Engine.start(model, {"dtype": dtype})
     try:
         for name, layout in itertools.product(names, layouts):
             compiler = Compiler(engine.dialect, {0: CANDIDATES[name]})
             decider = Decider(Model(model, engine.weights, compiler), engine.scorer)
-            keys = {"schema": intent_schema(messages), "layout": layout}
-            figures = await measure(decider, keys, messages[rows])
+            figures = await measure(decider, {"schema": schema, "layout": layout}, messages)
             rounded = {key: round(value, 3) for key, value in figures.items()}
             print(json.dumps({"wording": name, "layout": layout} | rounded), flush=True)
     finally:
@@ -84,9 +115,15 @@ def main(
     count: int = 200,
     wording: Annotated[list[str] | None, typer.Option(help="All, if left out.")] = None,
     layout: Annotated[list[str] | None, typer.Option(help="By default, catalogue.")] = None,
+    booleans: Annotated[
+        bool, typer.Option(help="Ask five booleans, of the messages for which one is true.")
+    ] = False,
 ) -> None:
     names, layouts = wording or list(CANDIDATES), layout or ["catalogue"]
-    asyncio.run(run(model, dtype, data, slice(first, first + count), names, layouts))
+    messages = load_messages(data)
+    schema = TOPIC_SCHEMA if booleans else intent_schema(messages)
+    chosen = [m for m in messages[first : first + count] if m.topics or not booleans]
+    asyncio.run(run(model, dtype, schema, chosen, names, layouts))
 
 
 if __name__ == "__main__":

@@ -44,6 +44,10 @@ class Field:
         """Unlike the name, it differs between the polls of one field."""
         return self.name if self.label is None else f"{self.name}[{self.label}]"
 
+    @property
+    def is_boolean(self) -> bool:
+        return self.label_counts is None and set(self.texts) == set(BOOLEAN_TEXTS)
+
     @cached_property
     def polls(self) -> list["Field"]:
         """What is scored: the field itself, or a boolean for each of its labels."""

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from decision.field import Field
+from decision.field import BOOLEAN_TEXTS, Field
 
 _MAX_LISTED_NUMBERS = 12
 
@@ -24,6 +24,9 @@ class QuestionWording:
     closing: str
     """The end of the user's message."""
     answer: str
+    booleans: tuple[str, str]
+    """The words that are listed and scored for true and false."""
+    boolean_answer: str
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,16 @@ class Wording:
     """The same, if several values can apply."""
     presence: str
     """The description of an optional object, from its own `description`."""
+    booleans: tuple[str, str]
+    """How the catalogue lists true and false, unless they have descriptions."""
     separator: str
     """Between listed values."""
     question: str
     """The user's message, from `context`."""
     answer: str
     """The start of the reply, from `name`, `value` and `end`. Something must follow the value."""
+    boolean_answer: str
+    """The same for true or false."""
     label_answer: str
     """The same for one `label`."""
     questions: QuestionWording
@@ -53,14 +60,18 @@ class Wording:
             (self.labels_field if field.label_counts else self.field).format(
                 name=_escape(field.name),
                 description=_bracket(self._describe(field) or field.question),
-                values=self._describe_values(field),
+                values=self._describe_values(
+                    field if any(field.notes) else _reword(field, self.booleans)
+                ),
             )
             for field in fields
         ]
         return self.catalogue.format(fields="\n".join(lines), instructions=_above(instructions))
 
     def write_answers(self, poll: Field) -> list[str]:
-        return _write_answers(self.answer if poll.label is None else self.label_answer, poll)
+        if poll.label is not None:
+            return _write_answers(self.label_answer, poll)
+        return _write_answers(self.boolean_answer if poll.is_boolean else self.answer, poll)
 
     def write_system(self, instructions: str) -> str:
         return self.questions.system.format(instructions=_above(instructions))
@@ -68,14 +79,16 @@ class Wording:
     def write_question(self, poll: Field) -> str:
         question = poll.question or _escape(poll.name) + _bracket(self._describe(poll))
         if poll.label is None:
-            values = self._describe_values(poll)
+            values = self._describe_values(_reword(poll, self.questions.booleans))
             return self.questions.question.format(question=question, values=values)
         label = poll.label + _bracket(poll.notes[0])
         return self.questions.label_question.format(question=question, label=label)
 
     def write_replies(self, poll: Field) -> list[str]:
         """The answers to `write_question`."""
-        return _write_answers(self.questions.answer, poll)
+        own = self.questions
+        answer = own.boolean_answer if poll.is_boolean else own.answer
+        return _write_answers(answer, _reword(poll, own.booleans))
 
     def _describe(self, field: Field) -> str:
         if field.is_presence:
@@ -101,6 +114,12 @@ def _write_answers(answer: str, poll: Field) -> list[str]:
     return [answer.format(name=name, label=poll.label, value=t, end=end) for t in poll.texts]
 
 
+def _reword(field: Field, booleans: tuple[str, str]) -> Field:
+    if not field.is_boolean:
+        return field
+    return replace(field, texts=tuple(booleans[BOOLEAN_TEXTS.index(t)] for t in field.texts))
+
+
 def _escape(name: str) -> str:
     return json.dumps(name, ensure_ascii=False)[1:-1]
 
@@ -120,18 +139,22 @@ WORDINGS: Mapping[int, Wording] = {
         field="Field {name}{description}. Allowed values: {values}",
         labels_field="Field {name}{description}. Any number of these can apply: {values}",
         presence="Whether the text has any. {description}",
+        booleans=("true if this describes the text", "false if not"),
         separator=", ",
         question='Text: "{context}"\n\nWhich allowed values match this text best?',
         answer="The best match for {name} is {value}{end}",
+        boolean_answer="With true or false: {name} = {value}{end}",
         label_answer="For {name}, with true or false: {label} = {value}{end}",
         questions=QuestionWording(
             system="{instructions}Answer the question about the user's text with the allowed"
             " value that matches the text best.",
             context='Text: "{context}"\n\nQuestion:',
             question=" {question}\nAllowed values: {values}",
-            label_question=" {question}: does {label} apply?\nAllowed values: true, false",
+            label_question=" {question}: does {label} apply?\nAllowed values: Yes, No",
             closing="\n\nWhich allowed value matches this text best?",
             answer="The best match is {value}{end}",
+            booleans=("Yes", "No"),
+            boolean_answer="{value}{end}",
         ),
     ),
 }
