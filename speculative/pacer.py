@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 
@@ -68,3 +69,10 @@ class Pacer:
             return [best]
         self._credit_s = 0.0
         return [stalest] * _PROBE_ROUNDS
+
+
+class Pace(NamedTuple):
+    """Rounds with equal paces take about equally long."""
+
+    pacer: Pacer
+    depth: int

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from speculative import Draft
 from speculative.acceptance import Acceptance
-from speculative.pacer import Pacer
+from speculative.pacer import Pace, Pacer
 from treepass.relay import RelayLine
 from treepass.sequence import DraftedSequence
 
@@ -14,13 +13,6 @@ MAX_VERIFIED_ROWS = 256
 """In one step. Past about this, a forward pass is bound by arithmetic, and drafts are not free."""
 _FIXED_DEADLINE_S = 2.0
 _DRAFTER_PRIOR, _PREDICTION_PRIOR = 0.6, 0.8
-
-
-class Pace(NamedTuple):
-    """Rounds with equal paces take about equally long."""
-
-    pacer: Pacer
-    depth: int
 
 
 @dataclass

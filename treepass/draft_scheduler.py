@@ -9,7 +9,8 @@ from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from treepass.draft_planner import DraftPlanner, Pace, Round
+from speculative.stopwatch import Stopwatch
+from treepass.draft_planner import DraftPlanner, Round
 from treepass.payload import find_speculation
 from treepass.scheduler import TreeScheduler
 from treepass.sequence import DraftedSequence
@@ -33,8 +34,7 @@ class DraftScheduler(TreeScheduler):
         self._sequences: dict[str, DraftedSequence] = {}
         self._round: Round | None = None
         self._num_in_flight = 0
-        self._last_pace: Pace | None = None
-        self._last_step_ended = 0.0
+        self._stopwatch = Stopwatch()
 
     def add_request(self, request: Request) -> None:
         params = request.sampling_params
@@ -58,9 +58,16 @@ class DraftScheduler(TreeScheduler):
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         self._num_in_flight += 1
-        if not (self._round and self._is_drafting):
-            return super().schedule(throttle_prefills)
-        drafts = self._planner.collect(self._round)
+        if self._round and self._is_drafting:
+            step = self._schedule_drafts(self._round, throttle_prefills)
+        else:
+            step = super().schedule(throttle_prefills)
+        if step.total_num_scheduled_tokens:
+            self._stopwatch.launch()
+        return step
+
+    def _schedule_drafts(self, round_: Round, throttle_prefills: bool) -> SchedulerOutput:
+        drafts = self._planner.collect(round_)
         tokens = [draft.tree.tokens.tolist() for draft in drafts.values()]
         super().update_draft_token_ids(DraftTokenIds(list(drafts), tokens))
         step = super().schedule(throttle_prefills)
@@ -71,7 +78,7 @@ class DraftScheduler(TreeScheduler):
                 if not len(draft.tree):
                     self._planner.record(sequence, 0, 1)
         scheduled = {id_: drafts[id_] for id_ in step.scheduled_spec_decode_tokens}
-        return DraftStep(**vars(step), drafts=scheduled, depth=self._round.pace.depth)
+        return DraftStep(**vars(step), drafts=scheduled, depth=round_.pace.depth)
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
@@ -101,15 +108,13 @@ class DraftScheduler(TreeScheduler):
         return is_running and sequence.count_room(self.max_model_len) > 0
 
     def _time_round(self, step: SchedulerOutput) -> None:
-        """Only steps without prefill, each after another like it, tell what a depth costs."""
-        now, pace = time.perf_counter(), None
+        """Only steps without prefill tell what a depth costs."""
+        pace = None
         num_drafted = sum(map(len, step.scheduled_spec_decode_tokens.values()))
         is_decode = step.total_num_scheduled_tokens - num_drafted == len(step.num_scheduled_tokens)
         if self._round and is_decode and not step.scheduled_new_reqs:
             pace = self._round.pace._replace(depth=getattr(step, "depth", 0))
-            if pace == self._last_pace:
-                pace.pacer.record(pace.depth, now - self._last_step_ended)
-        self._last_pace, self._last_step_ended = pace, now
+        self._stopwatch.finish(pace, time.perf_counter())
 
     def _count_drafts(self, step: DraftStep, outputs: dict[int, EngineCoreOutputs]) -> None:
         for output in (output for batch in outputs.values() for output in batch.outputs):
