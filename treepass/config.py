@@ -27,6 +27,8 @@ _CPU_DEFAULTS = {
 }
 # Every context recomputes the prefix's last, partial block, so blocks should be small.
 _BLOCK_SIZE = 16
+# So does every draft, and on a CPU each of those rows costs time.
+_CPU_DRAFTER_BLOCK_SIZE = 2
 _RESERVED_ARGS = {"model", "worker_cls", "scheduler_cls", "logprobs_mode"}
 # A prefill this long takes about as long as two decode steps, whatever the model's size.
 _SHARED_STEP_TOKENS, _CPU_SHARED_STEP_TOKENS = 512, 64
@@ -72,7 +74,8 @@ def build_config(
 
     cache = config.cache_config
     if not (cache.user_specified_block_size or config.model_config.use_mla):
-        cache.block_size, cache.user_specified_block_size = _BLOCK_SIZE, True
+        cache.block_size = _CPU_DRAFTER_BLOCK_SIZE if is_cpu and duties.is_drafter else _BLOCK_SIZE
+        cache.user_specified_block_size = True
     # vLLM has only now settled whether scheduling is asynchronous.
     prefix = "Async" if config.scheduler_config.async_scheduling else ""
     config.scheduler_config.scheduler_cls = (

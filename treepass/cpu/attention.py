@@ -110,7 +110,8 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
                 attn_metadata.common, kv_cache.shape[2], self.sliding_window, tree_chunks
             )
         for span in spans[self.sliding_window]:
-            cached = kv_cache.transpose(1, 2)[span.blocks].flatten(0, 1)[: span.mask.shape[1]]
+            blocks = kv_cache.transpose(1, 2).index_select(0, span.blocks)
+            cached = blocks.flatten(0, 1)[: span.mask.shape[1]]
             keys, values = cached.transpose(0, 1).split(self.head_size, -1)
             queries = query[span.rows].transpose(0, 1)
             output[span.rows] = self._attend(queries, keys, values, span).transpose(0, 1)

@@ -62,6 +62,8 @@ class TorchCpuPlatform(CpuPlatform):
         # The interpreter must be chosen before Triton is imported, which takes a new process.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        # Idle threads spin for milliseconds by default, which stalls engines that share cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "50000")
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
