@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -65,7 +66,10 @@ class Spoiler:
 
     async def draft_all(self, asks: list[Ask]) -> dict[str, Draft]:
         drafts = await self.source(asks)
-        for draft in drafts.values() if self.acceptance < 1 else ():
+        if self.acceptance == 1:
+            return drafts
+        drafts = deepcopy(drafts)  # Ray's arrays are read-only
+        for draft in drafts.values():
             draft.tree.tokens[[random.random() >= self.acceptance for _ in draft.tree.tokens]] ^= 1
         return drafts
 

@@ -71,6 +71,10 @@ class DraftPlanner:
         }
         for line in filter(None, set(map(self._line, sequences))):
             drafts |= line.receive(deadline_s)
+        for sequence in sequences:
+            # Late, failed or empty, it was as useless as a wrong one.
+            if not ((draft := drafts.get(sequence.request.request_id)) and len(draft.tree)):
+                self.record(sequence, 0, 1)
         return drafts
 
     def record(self, sequence: DraftedSequence, num_accepted: int, depth: int) -> None:

@@ -71,12 +71,10 @@ class DraftScheduler(TreeScheduler):
         tokens = [draft.tree.tokens.tolist() for draft in drafts.values()]
         super().update_draft_token_ids(DraftTokenIds(list(drafts), tokens))
         step = super().schedule(throttle_prefills)
-        for request_id, draft in drafts.items():
+        for request_id in drafts:
             if sequence := self._sequences.get(request_id):
                 # If the step had no room for it, the draft must not meet a later one.
                 sequence.request.spec_token_ids = []
-                if not len(draft.tree):
-                    self._planner.record(sequence, 0, 1)
         scheduled = {id_: drafts[id_] for id_ in step.scheduled_spec_decode_tokens}
         return DraftStep(**vars(step), drafts=scheduled, depth=round_.pace.depth)
 
