@@ -2,8 +2,9 @@
 
 import torch
 
-# PyTorch's own float32 product is the fastest up to here, and then takes twice as long.
-_MAX_PLAIN_ROWS = 3
+# Below these, PyTorch's own float32 product is faster. Above, oneDNN gains little, and the kernel
+# that it keeps for every shape would fill the memory.
+_ONEDNN_ROWS = range(4, 17)
 
 
 def replace_products(model: torch.nn.Module) -> None:
@@ -14,7 +15,7 @@ def replace_products(model: torch.nn.Module) -> None:
 
 
 def multiply(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    if weight.dtype != torch.float32 or rows.shape[:-1].numel() <= _MAX_PLAIN_ROWS:
+    if weight.dtype != torch.float32 or rows.shape[:-1].numel() not in _ONEDNN_ROWS:
         return torch.nn.functional.linear(rows, weight, bias)
     product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return product
