@@ -72,10 +72,7 @@ def build_config(
     if obstacles and duties.drafter_args:
         raise ValueError(f"draft: the target cannot verify drafts with {', '.join(obstacles)}")
 
-    cache = config.cache_config
-    if not (cache.user_specified_block_size or config.model_config.use_mla):
-        cache.block_size = _CPU_DRAFTER_BLOCK_SIZE if is_cpu and duties.is_drafter else _BLOCK_SIZE
-        cache.user_specified_block_size = True
+    _choose_blocks(config, _CPU_DRAFTER_BLOCK_SIZE if is_cpu and duties.is_drafter else _BLOCK_SIZE)
     # vLLM has only now settled whether scheduling is asynchronous.
     prefix = "Async" if config.scheduler_config.async_scheduling else ""
     config.scheduler_config.scheduler_cls = (
@@ -101,6 +98,18 @@ def _parse(model: str, engine_args: dict[str, Any]) -> AsyncEngineArgs:
             if isinstance(value, dict) and isinstance(kind, type) and is_dataclass(kind):
                 setattr(args, field.name, kind(**value))
     return args
+
+
+def _choose_blocks(config: VllmConfig, size: int) -> None:
+    cache, model = config.cache_config, config.model_config
+    if cache.user_specified_block_size or model.use_mla:
+        return
+    cache.block_size, cache.user_specified_block_size = size, True
+    # vLLM grows a hybrid's blocks to hundreds of tokens, which every branch would compute again.
+    # It can match less than a block, but refuses that for some other kinds of hybrid.
+    has_delta_net = hasattr(model.hf_text_config, "linear_num_value_heads")
+    if has_delta_net and cache.enable_prefix_caching and not cache.prefix_match_unit:
+        cache.prefix_match_unit, cache.enable_mamba_shared_prefix_checkpoint = size, True
 
 
 def _speculative_config(options: SpeculationOptions, max_batch_size: int) -> dict[str, Any]:

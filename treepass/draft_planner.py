@@ -29,8 +29,8 @@ class DraftPlanner:
         """`max_depths` is indexed by batch size."""
         self._max_depths, self._max_model_len = max_depths, max_model_len
         self._vocab_size = vocab_size
-        self._pacers: dict[tuple[int, bool], Pacer] = defaultdict(Pacer)
-        self._drafter_acceptance = Acceptance(memory_rounds=64)
+        self._pacers: dict[tuple[int, frozenset[RelayLine | None]], Pacer] = defaultdict(Pacer)
+        self._drafters: dict[RelayLine, Acceptance] = defaultdict(lambda: Acceptance(64))
         self._lines: dict[str, RelayLine] = {}
 
     def plan(self, sequences: list[DraftedSequence], batch_size: int) -> Round | None:
@@ -39,7 +39,7 @@ class DraftPlanner:
         if not (ready := [s for s in sequences if self._line(s) in free]):
             return None
         options = [sequence.speculation.options for sequence in ready]
-        pacer = self._pacers[(batch_size - 1).bit_length(), any(free)]
+        pacer = self._pacers[(batch_size - 1).bit_length(), frozenset(free)]
         depth = min(self._max_depths[batch_size], *(option.max_depth for option in options))
         if any(option.adaptive for option in options):
             rates = [*map(self._estimate, ready), *[0.0] * (batch_size - len(ready))]
@@ -79,12 +79,13 @@ class DraftPlanner:
 
     def record(self, sequence: DraftedSequence, num_accepted: int, depth: int) -> None:
         sequence.acceptance.record(num_accepted, depth)
-        if not sequence.prediction:
-            self._drafter_acceptance.record(num_accepted, depth)
+        if line := self._line(sequence):
+            self._drafters[line].record(num_accepted, depth)
 
     def _estimate(self, sequence: DraftedSequence) -> float:
-        prior = self._drafter_acceptance.estimate(_DRAFTER_PRIOR)
-        return sequence.acceptance.estimate(_PREDICTION_PRIOR if sequence.prediction else prior)
+        line = self._line(sequence)
+        prior = self._drafters[line].estimate(_DRAFTER_PRIOR) if line else _PREDICTION_PRIOR
+        return sequence.acceptance.estimate(prior)
 
     def _depth(self, round_: Round, sequence: DraftedSequence) -> int:
         return min(round_.pace.depth, sequence.count_room(self._max_model_len))

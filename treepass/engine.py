@@ -96,7 +96,7 @@ async def _choose_scorer(llm: AsyncLLM, wanted: str) -> TreeScorer | BranchScore
     if wanted == "branch":
         logger.info("Scoring with a request per branch, as configured.")
         return BranchScorer(llm)
-    obstacles = ", ".join((await llm.collective_rpc("enable_tree_pass"))[0])
+    obstacles = ", ".join((await llm.collective_rpc("list_obstacles"))[0])
     if not obstacles:
         logger.info("Scoring with the tree pass.")
         return TreeScorer(llm)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vllm.config import CUDAGraphMode, VllmConfig, get_layers_from_vllm_config
+from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -62,8 +62,7 @@ def _in_engine(runner: GPUModelRunner) -> Iterator[str]:
         "layers with different caches": len(block_sizes) != 1
         or len({layer.num_heads // layer.num_kv_heads for layer in layers}) != 1,
         "cache blocks that the backend subdivides": runner.kernel_block_sizes != block_sizes,
-        "attention inside CUDA graphs": compilation.cudagraph_mode.mixed_mode()
-        == CUDAGraphMode.FULL,
+        "microbatches": runner.ubatch_runner,
         "attention fused with quantisation": compilation.pass_config.fuse_attn_quant,
         "pipeline or context parallelism": parallel.world_size != parallel.tensor_parallel_size
         or parallel.decode_context_parallel_size > 1,

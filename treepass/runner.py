@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
-from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from treepass.batch import TreeChunk, TreeRequest, find_chunks, place_by_depth
+from treepass.graphs import TreeGraphs
 from treepass.kernel import TreeTiles, attend_tree_rows
 from treepass.obstacles import find_obstacles
 from treepass.payload import find_payload
@@ -25,8 +27,9 @@ class TreeRunner(GPUModelRunner):
         self.tree_chunks: list[TreeChunk] = []
         """This step's rows that need a tree mask. A chain is plain text, and needs none."""
         self._all_chunks: list[TreeChunk] = []
-        self.slot_mapping = self._block_table = torch.empty(0)
-        self._tiles: TreeTiles | None = None
+        self.slot_mapping = torch.empty(0)
+        self.obstacles: list[str] = []
+        """All that stops it from running the tree pass exactly."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -34,13 +37,20 @@ class TreeRunner(GPUModelRunner):
             stock = readout.compute_prompt_token_id_logprobs
             readout.compute_prompt_token_id_logprobs = partial(self._read_out, stock)  # type: ignore[method-assign]
 
-    def enable_tree_pass(self) -> list[str]:
-        """Hook the model for trees, or return the obstacles and leave it as it is."""
-        if obstacles := find_obstacles(self):
-            return obstacles
-        for layer in get_layers_from_vllm_config(self.vllm_config, Attention).values():
-            layer.impl.forward = partial(self.attend, layer.impl.forward)  # type: ignore[method-assign]
-        return []
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM calls this before it captures graphs: once to measure them, and once for good."""
+        super().initialize_kv_cache(*args, **kwargs)
+        self.obstacles = find_obstacles(self)
+        if self.obstacles:
+            return
+        layers = list(get_layers_from_vllm_config(self.vllm_config, Attention).values())
+        for layer in layers:
+            stock = partial(type(layer.impl).forward, layer.impl)
+            layer.impl.forward = partial(self.attend, stock)  # type: ignore[method-assign]
+        group_size = layers[0].num_heads // layers[0].num_kv_heads
+        block_table = self.block_tables.input_block_tables[0]
+        self._tiles = TreeTiles(block_table, group_size, self.max_num_tokens)
+        self.cudagraph_manager = TreeGraphs(self)
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
@@ -62,7 +72,7 @@ class TreeRunner(GPUModelRunner):
         state, uniform_len = super().gather_batch_req_state(scheduler_output, dummy_run)
         if state is None or self.tree_requests.keys().isdisjoint(state.req_ids):
             return state, uniform_len
-        # A one-token chunk looks like a decode, whose full CUDA graph would skip `attend`.
+        # A one-token chunk looks like a decode, whose CUDA graph has no tree kernel.
         return state._replace(decode_graph_eligible=False), None
 
     def prepare_attn(
@@ -73,10 +83,13 @@ class TreeRunner(GPUModelRunner):
         self._all_chunks = (
             find_chunks(input_batch, self.tree_requests) if self.tree_requests else []
         )
-        if chunks := [chunk for chunk in self._all_chunks if not chunk.request.tree.is_chain]:
+        chunks = [chunk for chunk in self._all_chunks if not chunk.request.tree.is_chain]
+        if chunks:
             place_by_depth(input_batch.positions, chunks)
-            self.tree_chunks = chunks
-            self._block_table, self.slot_mapping = block_tables[0], slot_mappings[0]
+            self.slot_mapping = slot_mappings[0]
+        if chunks or self.tree_chunks:
+            self._tiles.cut(chunks)
+        self.tree_chunks = chunks
         return block_tables, slot_mappings
 
     def attend(
@@ -93,12 +106,29 @@ class TreeRunner(GPUModelRunner):
     ) -> torch.Tensor:
         """Let the stock backend serve every row, then redo the tree's."""
         stock_forward(layer, query, key, value, kv_cache, metadata, output=output, **options)
-        if self.tree_chunks:
-            if self._tiles is None:
-                group_size = layer.num_heads // layer.num_kv_heads
-                self._tiles = TreeTiles.cut(self.tree_chunks, self._block_table, group_size)
+        if self.tree_chunks or getattr(self.cudagraph_manager, "is_capturing_mixed", False):
             attend_tree_rows(query, kv_cache, output, layer.impl.scale, self._tiles)
         return output
+
+    def sample(
+        self,
+        hidden_states: torch.Tensor,
+        input_batch: InputBatch,
+        grammar_output: GrammarOutput | None,
+    ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
+        """A scored tree must end in a token that nobody reads. With no other kind, it is zero."""
+        batch, trees = input_batch, self.tree_requests
+        if not all(id_ in trees and trees[id_].wanted for id_ in batch.req_ids):
+            return super().sample(hidden_states, batch, grammar_output)
+        counts = get_num_sampled_and_rejected(
+            batch.seq_lens.new_ones(batch.num_reqs),
+            batch.seq_lens,
+            batch.cu_num_logits,
+            batch.idx_mapping,
+            self.req_states.prefill_len.gpu,
+        )
+        tokens = batch.idx_mapping.new_zeros(batch.num_reqs, 1)
+        return SamplerOutput(tokens, None, None, *counts), *counts
 
     def _read_out(
         self,
@@ -114,5 +144,4 @@ class TreeRunner(GPUModelRunner):
         for chunk in self._all_chunks:
             if chunk.is_last and chunk.request.results is not None:
                 finished[batch.req_ids[chunk.batch_index]] = chunk.request.results
-        self._all_chunks, self.tree_chunks, self._tiles = [], [], None
         return finished

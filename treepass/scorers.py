@@ -78,15 +78,20 @@ class BranchScorer(_EngineScorer):
             for fork in query.forks
             for first in range(0, len(fork.choices), MAX_LOGPROB_TOKEN_IDS)
         ]
-        # The first goes alone, so that the others find the context in the prefix cache.
-        outputs = [await score_fork(forks[0])]
-        outputs += await map_concurrently(score_fork, forks[1:], _MAX_REQUESTS_PER_CONTEXT)
+        # One request goes alone, so that the others find the context in the prefix cache.
+        if self.llm.vllm_config.cache_config.prefix_match_unit and len(forks) > 1:
+            # A recurrent state is kept only near a prompt's end, so this one ends with the context.
+            first, outputs = await score_fork(Fork(forks[0].path[:1], (0,))), []
+        else:
+            outputs = [first := await score_fork(forks[0])]
+        rest = forks[len(outputs) :]
+        outputs += await map_concurrently(score_fork, rest, _MAX_REQUESTS_PER_CONTEXT)
         logprobs = [
             _first_step_logprobs(output, fork) for fork, output in zip(forks, outputs, strict=True)
         ]
         return Scores(
             logprobs=np.concatenate(logprobs, dtype=np.float32),
-            num_cached_tokens=min(outputs[0].num_cached_tokens or 0, len(context)),
+            num_cached_tokens=min(first.num_cached_tokens or 0, len(context)),
             num_rows=sum(len(fork.path) for fork in forks),
         )
 

@@ -10,5 +10,5 @@ class TreeWorker(Worker):
         assert self.device is not None
         return DraftRunner(self.vllm_config, self.device)
 
-    def enable_tree_pass(self) -> list[str]:
-        return cast(DraftRunner, self.model_runner).enable_tree_pass()
+    def list_obstacles(self) -> list[str]:
+        return cast(DraftRunner, self.model_runner).obstacles

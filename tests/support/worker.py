@@ -8,7 +8,8 @@ class Probes:
         return len(self.model_runner.tree_requests)
 
     def graph_mode(self):
-        return self.vllm_config.compilation_config.cudagraph_mode.name
+        """Of a step with two prompts."""
+        return self.model_runner.cudagraph_manager.dispatch(2, 50, None, 0).cg_mode.name
 
     def record_chunks(self):
         """From now on, note the tree rows of every step."""

@@ -62,6 +62,8 @@ def test_tree_rows_equal_dense_attention_and_others_are_untouched(
     for chunk in chunks:
         expected[chunk.batch_rows] = dense_attention(query, cache, table[chunk.batch_index], chunk)
 
-    tiles = TreeTiles.cut(chunks, table, num_heads // num_kv_heads)
+    tiles = TreeTiles(table, num_heads // num_kv_heads, num_tokens)
+    for step in (chunks[::-1], [], chunks):
+        tiles.cut(step)
     attend_tree_rows(query, cache, output, head_size**-0.5, tiles)
     torch.testing.assert_close(output.double(), expected, rtol=0, atol=TOLERANCES[dtype])

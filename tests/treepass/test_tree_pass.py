@@ -62,7 +62,7 @@ async def test_a_plain_attention_model_gets_the_tree_pass(engine):
 
 @pytest.mark.skipif(not HAS_GPU, reason="CUDA graphs need a GPU")
 async def test_these_tests_run_under_cuda_graphs(engine):
-    assert await call_worker(engine, "graph_mode") == "FULL_AND_PIECEWISE"
+    assert await call_worker(engine, "graph_mode") == "FULL"
 
 
 @pytest.mark.parametrize("context_len", [1, 15, 16, 17, 100])
