@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import aiohttp
 import numpy as np
 import typer
 
-from benchmarks.rig import AT_RANDOM, Client, find_processes, measure_mib, serving
+from benchmarks.rig import AT_RANDOM, Client, connect, find_processes, measure_mib, serving
 from benchmarks.workloads import Workload, load_workloads
 from tokentree.tasks import map_concurrently
 
@@ -184,11 +183,7 @@ NAMES = ["growth", "affinity", "latency", "flood", "streams", "soak"]
 
 async def run(port: int, data: Path, names: list[str], **sizes: Any) -> None:
     tickets, messages = load_workloads(data).values()
-    async with aiohttp.ClientSession(
-        f"http://127.0.0.1:{port}",
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(),
-    ) as session:
+    async with connect(port) as session:
         client = Client(session, tickets.schema)
         # Long contexts, a shard each: they warm both replicas, and leave few results on the heap.
         await client.decide([" ".join(tickets.take(12)) for _ in range(8)], truncate="head")
@@ -218,7 +213,8 @@ def main(
     }
     sizes = {"cache_tokens": cache_tokens, "step_tokens": step_tokens, "soak_s": soak_s}
     router = {"max_queued_tokens": _QUEUE_TOKENS}
-    with serving({"target": config, "draft": json.loads(draft), "router": router}, port):
+    with serving({"target": config, "draft": json.loads(draft), "router": router}, port) as wait:
+        wait()
         asyncio.run(run(port, data, scenario or NAMES, **sizes))
 
 

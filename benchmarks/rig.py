@@ -1,14 +1,18 @@
-"""An application on a Ray cluster of this machine, and a client for it."""
+"""Servers on this machine, and a client for them."""
 
+import json
 import random
+import subprocess
+import sys
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+import httpx
 import psutil
 import ray
 from ray import serve
@@ -31,7 +35,8 @@ class SwitchableRouter(PrefixRouter):
 
 
 @contextmanager
-def serving(args: dict[str, Any], port: int) -> Iterator[None]:
+def serving(args: dict[str, Any], port: int) -> Iterator[Callable[[], None]]:
+    """Gives a function that waits until the application is up."""
     router = {"request_router_class": "benchmarks.rig.SwitchableRouter"}
     application = {
         "name": "treeserve",
@@ -43,13 +48,48 @@ def serving(args: dict[str, Any], port: int) -> Iterator[None]:
     try:
         serve.start(http_options={"host": "127.0.0.1", "port": port})
         _get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
-        while (status := serve.status().applications["treeserve"]).status != "RUNNING":
-            if status.status == "DEPLOY_FAILED":
-                raise RuntimeError(status)
-            time.sleep(0.5)
-        yield
+        yield _wait_for_application
     finally:
         ray.shutdown()
+
+
+def _wait_for_application() -> None:
+    while (status := serve.status().applications["treeserve"]).status != "RUNNING":
+        if status.status == "DEPLOY_FAILED":
+            raise RuntimeError(status)
+        time.sleep(0.5)
+
+
+@contextmanager
+def serving_stock(model: str, args: dict[str, Any], port: int) -> Iterator[Callable[[], None]]:
+    """The same for `vllm serve`."""
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+    command += ["--host=127.0.0.1", f"--port={port}", "--disable-uvicorn-access-log"]
+    for key, value in args.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        command.append(f"--{key}" if value is True else f"--{key}={text}")
+
+    def wait() -> None:
+        while server.poll() is None:
+            with suppress(httpx.TransportError):
+                if httpx.get(f"http://127.0.0.1:{port}/health").is_success:
+                    return
+            time.sleep(0.5)
+        raise RuntimeError("vllm serve did not start")
+
+    with subprocess.Popen(command, stdout=sys.stderr) as server:
+        try:
+            yield wait
+        finally:
+            server.terminate()
+
+
+def connect(port: int) -> aiohttp.ClientSession:
+    # Idle connections are dropped before a server would, so that none is reused as it closes.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
+    return aiohttp.ClientSession(
+        f"http://127.0.0.1:{port}", connector=connector, timeout=aiohttp.ClientTimeout()
+    )
 
 
 def find_processes(deployment: str) -> list[psutil.Process]:

@@ -5,13 +5,29 @@ from typing import Annotated
 
 import torch
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5Config, Qwen3Config
 
-# Hidden size, MLP size, layers, attention heads.
+
+def _qwen3(hidden_size: int, mlp_size: int, num_layers: int, num_heads: int) -> Qwen3Config:
+    return Qwen3Config(
+        architectures=["Qwen3ForCausalLM"],
+        vocab_size=151_936,
+        hidden_size=hidden_size,
+        intermediate_size=mlp_size,
+        num_hidden_layers=num_layers,
+        num_attention_heads=num_heads,
+        num_key_value_heads=8,
+        head_dim=128,
+        tie_word_embeddings=hidden_size < 4096,
+    )
+
+
 SHAPES = {
-    "qwen3-0.6b": (1024, 3072, 28, 16),
-    "qwen3-8b": (4096, 12288, 36, 32),
-    "qwen3-32b": (5120, 25600, 64, 64),
+    "qwen3-0.6b": _qwen3(1024, 3072, 28, 16),
+    "qwen3-8b": _qwen3(4096, 12288, 36, 32),
+    "qwen3-32b": _qwen3(5120, 25600, 64, 64),
+    # The class's defaults are this model's sizes. Serve it with `language_model_only`.
+    "qwen3.5-9b": Qwen3_5Config(architectures=["Qwen3_5ForConditionalGeneration"]),
 }
 
 
@@ -23,23 +39,12 @@ def main(
         bool, typer.Option(help="Write random weights. Without them, use load_format dummy.")
     ] = False,
 ) -> None:
-    hidden_size, intermediate_size, num_layers, num_heads = SHAPES[shape]
     vocabulary = AutoTokenizer.from_pretrained(tokenizer)
     vocabulary.save_pretrained(folder)
-    config = Qwen3Config(
-        architectures=["Qwen3ForCausalLM"],
-        vocab_size=151_936,
-        hidden_size=hidden_size,
-        intermediate_size=intermediate_size,
-        num_hidden_layers=num_layers,
-        num_attention_heads=num_heads,
-        num_key_value_heads=8,
-        head_dim=128,
-        max_position_embeddings=16384,
-        tie_word_embeddings=hidden_size < 4096,
-        eos_token_id=vocabulary.eos_token_id,
-        dtype=torch.bfloat16,
-    )
+    config = SHAPES[shape]
+    text = config.get_text_config()
+    text.max_position_embeddings, text.eos_token_id = 16384, vocabulary.eos_token_id
+    config.dtype = text.dtype = torch.bfloat16
     config.save_pretrained(folder)
     if weights:
         torch.manual_seed(0)

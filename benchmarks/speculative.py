@@ -4,17 +4,19 @@ through a Serve handle, as a target replica does."""
 import asyncio
 import json
 import random
-import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import cycle, islice, starmap
 from pathlib import Path
 from typing import Annotated, Any
+from uuid import uuid4
 
 import ray
 import typer
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
 from benchmarks.workloads import make_file_edit
 from deployments.app import bind_draft
@@ -23,7 +25,6 @@ from deployments.draft_pool import DraftPool
 from deployments.resources import Reservation
 from speculative import Ask, Draft, SpeculationOptions
 from speculative.generation import Generation
-from tokentree.tasks import map_concurrently
 from treepass.config import Duties
 from treepass.engine import Engine
 from treepass.generator import Generator
@@ -41,6 +42,10 @@ class Method:
     keys: dict[str, Any] = field(default_factory=dict)
     is_useless: bool = False
     is_edit: bool = False
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.options.get("adaptive", True) and self.keys.get("speculation", True)
 
 
 METHODS = {
@@ -80,55 +85,71 @@ class Bench:
         self._steps: list[Yield] = []
         self._generator = Generator(engine, "target", self._steps.append)
 
-    async def measure(self, name: str, streams: int, relay_address: str | None = None) -> None:
+    async def compare(self, relays: dict[str, str | None], streams: int) -> None:
+        """The methods take turns on each batch of prompts, so that a machine's drift hits all."""
+        for name, address in relays.items():
+            # An adaptive depth starts by trying each one, which a server does once in its life.
+            warm_up = _ask("Tell a long story.") | {"ignore_eos": True}
+            warm_up["max_tokens"] = 64 if METHODS[name].is_adaptive else 8
+            await self._run(name, address, [warm_up] * streams)
+        steps: dict[str, list[Yield]] = {name: [] for name in relays}
+        prompts = cycle(self._prompts)
+        for number in range(max(2, len(self._prompts) // streams)):
+            batch = [_ask(prompt) for prompt in islice(prompts, streams)]
+            for name, address in relays.items():
+                if not METHODS[name].is_edit:
+                    steps[name] += await self._run(name, address, batch)
+                elif number == 0:
+                    steps[name] += await self._run(name, address, [_ask_for_edit()] * streams)
+        for name in relays:
+            print(
+                json.dumps({"method": name, "streams": streams} | _sum_up(steps[name])), flush=True
+            )
+
+    async def _run(self, name: str, relay_address: str | None, bodies: list[dict]) -> list[Yield]:
+        """All steps but each text's first, which is the target's prefill."""
         method = METHODS[name]
         options = SpeculationOptions(**method.options)
 
-        async def chat(keys: dict[str, Any]) -> None:
-            generation = Generation.from_data(self._keys | method.keys | keys, is_chat=True)
+        async def chat(seed: int, body: dict[str, Any]) -> None:
+            # With a salt of its own, no text is in a cache from another method's turn.
+            keys = self._keys | method.keys | body | {"seed": seed, "cache_salt": uuid4().hex}
+            generation = Generation.from_data(keys, is_chat=True)
             async for _ in self._generator.generate(generation, options, relay_address):
                 pass
 
-        def asking(prompt: str) -> dict[str, Any]:
-            return {"messages": [{"role": "user", "content": prompt}]}
-
-        # An adaptive depth starts by trying each one, which a server does once in its life.
-        is_adaptive = options.adaptive and method.keys.get("speculation", True)
-        warm_up = asking("Tell a long story.") | {"max_tokens": 64 if is_adaptive else 8}
-        await asyncio.gather(*(chat(warm_up | {"seed": n}) for n in range(streams)))
-        prompts = self._prompts * -(-streams // len(self._prompts))
-        bodies = [asking(prompt) | {"seed": n} for n, prompt in enumerate(prompts)]
-        if method.is_edit:
-            prompt, file = make_file_edit()
-            prediction = {"type": "content", "content": file}
-            bodies = [asking(prompt) | {"max_tokens": 1024, "prediction": prediction}]
         self._steps.clear()
-        started = time.perf_counter()
-        await map_concurrently(chat, bodies, streams)
-        self._report(name, streams, time.perf_counter() - started)
+        await asyncio.gather(*starmap(chat, enumerate(bodies)))
+        return [step for step in self._steps if not step.is_first]
 
-    def _report(self, name: str, streams: int, seconds: float) -> None:
-        """Time per token leaves out the wait for the first, which is the target's prefill."""
-        steps = [step for step in self._steps if not step.is_first]
-        num_tokens = sum(step.num_tokens for step in steps)
-        figures = {
-            "tokens": num_tokens,
-            "ms_a_token": 1000 * sum(step.wait_s for step in steps) / num_tokens,
-            "tokens_a_round": num_tokens / len(steps),
-            "drafted_a_round": sum(step.num_drafted for step in steps) / len(steps),
-            "seconds": seconds,
-        }
-        rounded = {key: round(value, 2) for key, value in figures.items()}
-        print(json.dumps({"method": name, "streams": streams} | rounded), flush=True)
+
+def _ask(prompt: str) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": prompt}]}
+
+
+def _ask_for_edit() -> dict[str, Any]:
+    prompt, file = make_file_edit()
+    return _ask(prompt) | {"max_tokens": 1024, "prediction": {"type": "content", "content": file}}
+
+
+def _sum_up(steps: list[Yield]) -> dict[str, float]:
+    num_tokens = sum(step.num_tokens for step in steps)
+    figures = {
+        "tokens": num_tokens,
+        "ms_a_token": 1000 * sum(step.wait_s for step in steps) / num_tokens,
+        "tokens_a_round": num_tokens / len(steps),
+        "drafted_a_round": sum(step.num_drafted for step in steps) / len(steps),
+    }
+    return {key: round(value, 2) for key, value in figures.items()}
 
 
 @contextmanager
-def serving_drafts(config: AppConfig) -> Iterator[DraftPool]:
+def serving_drafts(config: AppConfig) -> Iterator[DeploymentHandle]:
     start_local_ray(log_to_driver=False)
     try:
         serve.start(proxy_location="Disabled")
         application = bind_draft(Reservation.choose_all(config)["draft"], config)
-        yield DraftPool(serve.run(application, route_prefix=None))
+        yield serve.run(application, route_prefix=None)
         serve.shutdown()
     finally:
         ray.shutdown()
@@ -142,17 +163,22 @@ class Run:
     streams: list[int]
     acceptance: float
 
-    async def ours(self, names: list[str], pool: DraftPool) -> None:
-        target, spoiler = self.config.target, Spoiler(pool.draft_all)
+    async def ours(self, names: list[str], draft: DeploymentHandle) -> None:
+        draft._init(_run_router_in_separate_loop=False)  # as in a replica
+        target, pool = self.config.target, DraftPool(draft)
         duties = Duties(SpeculationOptions(paths=_PATHS))
         engine = await Engine.start(target.model, target.engine_args, duties=duties)
         try:
             bench = Bench(engine, self.prompts, self.keys)
-            with closing(Relay(spoiler.draft_all)) as relay:
+            with ExitStack() as stack:
+                # The target learns a drafter's worth by its relay, so each method has one.
+                relays = {}
+                for name in names:
+                    acceptance = 0 if METHODS[name].is_useless else self.acceptance
+                    relay = Relay(Spoiler(pool.draft_all, acceptance).draft_all)
+                    relays[name] = stack.enter_context(closing(relay)).address
                 for count in self.streams:
-                    for name in names:
-                        spoiler.acceptance = 0 if METHODS[name].is_useless else self.acceptance
-                        await bench.measure(name, count, relay.address)
+                    await bench.compare(relays, count)
         finally:
             engine.shutdown()
 
@@ -168,7 +194,7 @@ class Run:
         try:
             bench = Bench(engine, self.prompts, self.keys)
             for count in self.streams:
-                await bench.measure("built-in", count)
+                await bench.compare({"built-in": None}, count)
         finally:
             engine.shutdown()
 
@@ -203,8 +229,8 @@ def main(
     run = Run(config, prompts[::every], keys, streams or [1], acceptance)
     names = method or list(METHODS)
     if ours := [name for name in names if name != "built-in"]:
-        with serving_drafts(config) as pool:
-            asyncio.run(run.ours(ours, pool))
+        with serving_drafts(config) as drafter:
+            asyncio.run(run.ours(ours, drafter))
     if "built-in" in names:
         asyncio.run(run.built_in())
 

@@ -34,6 +34,18 @@ def load_workloads(banking77: Path) -> dict[str, Workload]:
     }
 
 
+def as_questions(schema: dict[str, Any]) -> dict[str, Any]:
+    """The same fields for `/v1/systemone`."""
+
+    def convert(spec: dict[str, Any]) -> dict[str, Any]:
+        if spec["type"] == "boolean":
+            return {"type": "noul"}
+        values = spec.get("choices") or range(spec["minimum"], spec["maximum"] + 1)
+        return {"type": "choice", "criteria": dict.fromkeys(map(str, values))}
+
+    return {name: convert(s) | {"instructions": s["description"]} for name, s in schema.items()}
+
+
 def make_file_edit() -> tuple[str, str]:
     """A prompt that asks for one change to a file of 100 lines, and the file."""
     parts = ["cache", "queue", "mail", "log", "search", "upload", "backup", "proxy", "auth", "chat"]
