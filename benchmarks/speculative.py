@@ -150,7 +150,6 @@ def serving_drafts(config: AppConfig) -> Iterator[DeploymentHandle]:
         serve.start(proxy_location="Disabled")
         application = bind_draft(Reservation.choose_all(config)["draft"], config)
         yield serve.run(application, route_prefix=None)
-        serve.shutdown()
     finally:
         ray.shutdown()
 

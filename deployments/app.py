@@ -12,6 +12,7 @@ from deployments.placement import PrefixRouter
 from deployments.resources import Reservation
 from deployments.router import Router
 from deployments.target import Target
+from deployments.transport import REPLICA_ENVIRONMENT
 
 
 def build_app(args: dict[str, Any]) -> Application:
@@ -41,7 +42,10 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
     )
     router = serve.deployment(
         name="Router",
-        ray_actor_options={"num_cpus": config.router.num_cpus},
+        ray_actor_options={
+            "num_cpus": config.router.num_cpus,
+            "runtime_env": {"env_vars": dict(REPLICA_ENVIRONMENT)},
+        },
         # In an update, new routers start before old ones stop.
         max_surge_percent=100,
         **_shared_options(config) | scaling_options(config.router),

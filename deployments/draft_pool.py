@@ -5,11 +5,13 @@ import logging
 from collections import defaultdict
 from typing import Any
 
+from grpc import RpcError
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from deployments.messages import DraftCall, DraftReply
+from deployments.transport import over_grpc
 from speculative import Ask, Draft
 
 logger = logging.getLogger("treeserve")
@@ -19,7 +21,7 @@ _PAUSE_S = 1.0
 
 class DraftPool:
     def __init__(self, draft: DeploymentHandle[Any]) -> None:
-        self._draft = draft
+        self._draft = over_grpc(draft).draft
         self._holders: dict[str, str] = {}
 
     async def draft_all(self, asks: list[Ask]) -> dict[str, Draft]:
@@ -35,8 +37,8 @@ class DraftPool:
     async def _call(self, call: DraftCall) -> DraftReply:
         while True:
             try:
-                reply: DraftReply = await self._draft.draft.remote(call)
-            except (RayError, RayServeException) as error:
+                reply: DraftReply = await self._draft.remote(call)
+            except (RayError, RayServeException, RpcError) as error:
                 if call.asks:
                     logger.warning("Generating without the drafter (%s).", type(error).__name__)
                 # The text has moved on, and may be what killed it.

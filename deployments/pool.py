@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from grpc import RpcError
 from ray.exceptions import RayActorError, TaskCancelledError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
@@ -16,6 +17,7 @@ from decision.compiler import Compiler
 from decision.errors import UnavailableError
 from decision.model import Model
 from deployments.messages import GenerationWork, ModelInfo, Parcel, Refusal, VerifyWork, Work
+from deployments.transport import over_grpc
 from speculative.request import VerifyResponse
 from tokentree import Scores
 
@@ -45,7 +47,14 @@ class ModelPool:
     """Its calls raise `DecisionError`."""
 
     def __init__(self, handle: DeploymentHandle[Any], on_retry: Callable[[], None]) -> None:
-        self._handle, self._on_retry = handle, on_retry
+        self._on_retry = on_retry
+        self._methods = {
+            "describe": handle.describe,
+            "is_up": handle.is_up,
+            "verify": handle.verify,
+            "score": over_grpc(handle).score,
+            "generate": over_grpc(handle).options(stream=True).generate,
+        }
         self._model: ServedModel | None = None
         self._describing = asyncio.Lock()
 
@@ -78,7 +87,7 @@ class ModelPool:
         """Retried only until its first chunk, as a second replica would not go on from there."""
         attempt, has_begun = _Attempt(work), False
         while True:
-            call, fault = self._handle.options(stream=True).generate.remote(attempt.work), None
+            call, fault = self._methods["generate"].remote(attempt.work), None
             with _surviving(call):
                 async for reply in call:  # type: ignore[union-attr]
                     if isinstance(reply, str):
@@ -130,7 +139,7 @@ class ModelPool:
 
     async def _call(self, method: str, *args: object) -> Any:
         """The method's result, or None if its replica died."""
-        call = getattr(self._handle, method).remote(*args)
+        call = self._methods[method].remote(*args)
         with _surviving(call):
             return await call
         return None
@@ -141,7 +150,7 @@ def _surviving(call: Any) -> Iterator[None]:
     """Swallows the death of the call's replica, and cancels the call if its caller leaves."""
     try:
         yield
-    except (RayActorError, TaskCancelledError):
+    except (RayActorError, TaskCancelledError, RpcError):
         pass
     except DeploymentUnavailableError:
         raise UnavailableError("the model failed to start; see the server's log") from None

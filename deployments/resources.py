@@ -6,6 +6,7 @@ from typing import Any, Self
 import ray
 
 from deployments.config import AppConfig, ConfigError, ModelConfig
+from deployments.transport import REPLICA_ENVIRONMENT
 
 _DRAFT_SHARE = 0.2
 
@@ -62,19 +63,18 @@ class Reservation:
 
     @property
     def deployment_options(self) -> dict[str, Any]:
+        variables = dict(REPLICA_ENVIRONMENT)
+        actor = {"num_cpus": self.num_cpus, "runtime_env": {"env_vars": variables}}
         if self.engine_args["distributed_executor_backend"] != "ray":
-            actor: dict[str, Any] = {"num_cpus": self.num_cpus, "num_gpus": self.total["GPU"]}
             if self.num_threads:
-                actor["runtime_env"] = {"env_vars": {"OMP_NUM_THREADS": str(self.num_threads)}}
-            return {"ray_actor_options": actor}
+                variables["OMP_NUM_THREADS"] = str(self.num_threads)
+            return {"ray_actor_options": actor | {"num_gpus": self.total["GPU"]}}
         if not self.gpus_per_rank:
             raise ConfigError("engine_args: the ray executor needs GPUs")
         first, *others = [{"GPU": self.gpus_per_rank} for _ in range(self.config.num_ranks)]
+        variables["VLLM_RAY_PER_WORKER_GPUS"] = str(self.gpus_per_rank)
         return {
-            "ray_actor_options": {
-                "num_cpus": self.num_cpus,
-                "runtime_env": {"env_vars": {"VLLM_RAY_PER_WORKER_GPUS": str(self.gpus_per_rank)}},
-            },
+            "ray_actor_options": actor,
             # Serve puts the replica in the first bundle, and vLLM a rank in every one.
             "placement_group_bundles": [first | {"CPU": self.num_cpus}, *others],
             "placement_group_strategy": "STRICT_PACK" if self.config.num_stages == 1 else "PACK",

@@ -10,6 +10,8 @@ from unittest.mock import patch
 import ray
 from ray._private import services
 
+from deployments.transport import PROXY_ENVIRONMENT
+
 
 def start_local_ray(**options: Any) -> Path:
     """Start Ray, after `keep_local`, and return the folder of its logs."""
@@ -21,6 +23,7 @@ def start_local_ray(**options: Any) -> Path:
         with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
             return start_api_server(*args, **kwargs)
 
+    os.environ.update(PROXY_ENVIRONMENT | dict(os.environ))
     home = Path(_HOME.name)
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     with patch.object(services, "start_api_server", start_with_own_home):

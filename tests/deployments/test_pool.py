@@ -1,6 +1,6 @@
 """Retries, against a target that fails to a script."""
 
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from ray.exceptions import ActorDiedError
@@ -29,8 +29,8 @@ def scripted(*replies):
                 raise chunk
             yield chunk
 
-    streaming = SimpleNamespace(generate=SimpleNamespace(remote=stream))
-    target = SimpleNamespace(score=SimpleNamespace(remote=remote), options=lambda **_: streaming)
+    target = Mock(score=Mock(remote=remote), generate=Mock(remote=stream))
+    target.options.return_value = target
     return ModelPool(target, lambda: None), sent
 
 

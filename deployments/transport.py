@@ -1,0 +1,23 @@
+"""Serve's faster ways to carry a call, which take half the time of its defaults."""
+
+from typing import Any
+
+from ray.serve.handle import DeploymentHandle
+
+# Requests have limits of their own, which are above gRPC's 4 MB.
+_UNBOUNDED = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}
+
+PROXY_ENVIRONMENT = _UNBOUNDED | {"RAY_SERVE_PROXY_USE_GRPC": "1"}
+"""Proxies belong to the cluster, so an application cannot set these."""
+
+REPLICA_ENVIRONMENT = _UNBOUNDED | {
+    # Replicas never block their event loops, so calls need not hop between threads.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+}
+
+
+def over_grpc(handle: DeploymentHandle[Any]) -> DeploymentHandle[Any]:
+    """Not for arguments that hold an object reference, which Ray would then never free."""
+    return handle.options(_by_reference=False)
