@@ -12,7 +12,7 @@ from deployments.placement import PrefixRouter
 from deployments.resources import Reservation
 from deployments.router import Router
 from deployments.target import Target
-from deployments.transport import REPLICA_ENVIRONMENT
+from deployments.transport import replica_runtime_env
 
 
 def build_app(args: dict[str, Any]) -> Application:
@@ -44,7 +44,7 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
         name="Router",
         ray_actor_options={
             "num_cpus": config.router.num_cpus,
-            "runtime_env": {"env_vars": dict(REPLICA_ENVIRONMENT)},
+            "runtime_env": replica_runtime_env(),
         },
         # In an update, new routers start before old ones stop.
         max_surge_percent=100,

@@ -1,7 +1,11 @@
 from typing import Any
 
+import ray
+
+import speculative
 from deployments.autoscaling import Peak
 from deployments.config import DraftConfig
+from deployments.draft_line import listen
 from deployments.messages import DraftCall, DraftReply
 from deployments.model_replica import ModelReplica
 
@@ -17,15 +21,18 @@ class Draft(ModelReplica):
 
         engine = await Engine.start(config.model, engine_args, duties=Duties(is_drafter=True))
         self._take_engine(engine, config.model)
-        self._drafter = Drafter(engine.llm)
-        await self._drafter.warm_up()
+        self._drafter = await Drafter.start(engine)
         self._sequences = Peak()
+        self._server, self._address = await listen(ray.util.get_node_ip_address(), self._draft_all)
 
     async def draft(self, call: DraftCall) -> DraftReply:
         await self.check_health()
-        with self._sequences.add(len(call.asks)):
+        return DraftReply(await self._draft_all(call.asks), self._replica_id, self._address)
+
+    async def _draft_all(self, asks: list[speculative.Ask]) -> dict[str, speculative.Draft]:
+        with self._sequences.add(len(asks)):
             try:
-                return DraftReply(await self._drafter.draft_all(call.asks), self._replica_id)
+                return await self._drafter.draft_all(asks)
             except Exception as error:
                 # vLLM's exceptions do not all survive pickling.
                 raise RuntimeError(f"drafting failed with {type(error).__name__}") from None

@@ -6,6 +6,7 @@ from typing import Literal
 
 from decision.dialect import Dialect
 from decision.profile import Weights
+from deployments.draft_line import LineAddress
 from speculative import Ask, Draft
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
@@ -92,3 +93,4 @@ class DraftCall:
 class DraftReply:
     drafts: dict[str, Draft]
     replica_id: str
+    line_address: LineAddress

@@ -6,7 +6,7 @@ from typing import Any, Self
 import ray
 
 from deployments.config import AppConfig, ConfigError, ModelConfig
-from deployments.transport import REPLICA_ENVIRONMENT
+from deployments.transport import replica_runtime_env
 
 _DRAFT_SHARE = 0.2
 
@@ -63,16 +63,15 @@ class Reservation:
 
     @property
     def deployment_options(self) -> dict[str, Any]:
-        variables = dict(REPLICA_ENVIRONMENT)
-        actor = {"num_cpus": self.num_cpus, "runtime_env": {"env_vars": variables}}
+        actor: dict[str, Any] = {"num_cpus": self.num_cpus}
         if self.engine_args["distributed_executor_backend"] != "ray":
-            if self.num_threads:
-                variables["OMP_NUM_THREADS"] = str(self.num_threads)
+            threads = {"OMP_NUM_THREADS": str(self.num_threads)} if self.num_threads else {}
+            actor["runtime_env"] = replica_runtime_env(**threads)
             return {"ray_actor_options": actor | {"num_gpus": self.total["GPU"]}}
         if not self.gpus_per_rank:
             raise ConfigError("engine_args: the ray executor needs GPUs")
         first, *others = [{"GPU": self.gpus_per_rank} for _ in range(self.config.num_ranks)]
-        variables["VLLM_RAY_PER_WORKER_GPUS"] = str(self.gpus_per_rank)
+        actor["runtime_env"] = replica_runtime_env(VLLM_RAY_PER_WORKER_GPUS=str(self.gpus_per_rank))
         return {
             "ray_actor_options": actor,
             # Serve puts the replica in the first bundle, and vLLM a rank in every one.

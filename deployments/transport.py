@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ray
 from ray.serve.handle import DeploymentHandle
 
 # Requests have limits of their own, which are above gRPC's 4 MB.
@@ -10,12 +11,19 @@ _UNBOUNDED = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}
 PROXY_ENVIRONMENT = _UNBOUNDED | {"RAY_SERVE_PROXY_USE_GRPC": "1"}
 """Proxies belong to the cluster, so an application cannot set these."""
 
-REPLICA_ENVIRONMENT = _UNBOUNDED | {
+_REPLICA_ENVIRONMENT = _UNBOUNDED | {
     # Replicas never block their event loops, so calls need not hop between threads.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
 }
+
+
+def replica_runtime_env(**variables: str) -> dict[str, Any]:
+    """Serve does not add the application's to a deployment's own, so this starts from it."""
+    inherited = ray.get_runtime_context().runtime_env if ray.is_initialized() else {}
+    own = _REPLICA_ENVIRONMENT | variables
+    return {**inherited, "env_vars": own | inherited.get("env_vars", {})}
 
 
 def over_grpc(handle: DeploymentHandle[Any]) -> DeploymentHandle[Any]:

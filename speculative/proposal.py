@@ -14,11 +14,11 @@ _NUM_CANDIDATES = 16
 _WHOLE_MASS = 1 - 1e-4
 
 
-def count_logprobs(ask: Ask) -> int | None:
+def count_logprobs(ask: Ask) -> int:
     """How many of each step's likeliest tokens `propose` needs."""
     if ask.with_distribution:
         return 2 * ask.sampling.top_k  # tokens that tie with the k-th can be sampled too
-    return _NUM_CANDIDATES if ask.paths > 1 else None
+    return _NUM_CANDIDATES if ask.paths > 1 else 0
 
 
 def fit_vocabulary(tokens: np.ndarray, vocab_size: int) -> Ints:

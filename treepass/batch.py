@@ -8,7 +8,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from tokentree import TokenTree
-from treepass.payload import Choices, Reads
+from treepass.payload import Wanted
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class TreeRequest:
 
     tree: TokenTree
     context_len: int
-    wanted: Reads | Choices | None = None
+    wanted: Wanted | None = None
     """None for a generation's draft, whose rows vLLM samples."""
     results: torch.Tensor | None = None
 

@@ -1,7 +1,8 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
 
 import numpy as np
-from vllm import SamplingParams
+from vllm import RequestOutput, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
@@ -9,7 +10,16 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from speculative import Ask, Draft, Sampling
 from speculative.proposal import count_logprobs, fit_vocabulary, propose
+from tokentree import TokenTree
 from tokentree.tasks import map_concurrently
+from treepass.engine import Engine
+from treepass.payload import Rollout, TreePayload
+from treepass.scorers import TreeScorer
+
+_Sampled: TypeAlias = tuple[list[int], list[dict[int, float]]]
+"""Tokens, and for each the log-probabilities of its step."""
+
+_FILTERS: list[dict[str, Any]] = [{"top_k": 2}, {"top_p": 0.5}, {"top_k": 2, "top_p": 0.5}]
 
 
 @dataclass(frozen=True)
@@ -20,24 +30,59 @@ class Drafter:
     """
 
     llm: AsyncLLM
+    can_roll_out: bool
 
-    async def warm_up(self) -> None:
-        """Compiles the sampler's kernels now, rather than under a target's deadline."""
-        for sampling in (Sampling(0, temperature=0), Sampling(0, 0.5, top_k=2, top_p=0.5)):
-            await self._draft(Ask("", np.zeros(1, np.int32), sampling, 2, 1, paths=2))
+    @classmethod
+    async def start(cls, engine: Engine) -> Self:
+        model = engine.llm.model_config
+        takes_embeddings = model.is_multimodal_model or model.enable_prompt_embeds
+        drafter = cls(engine.llm, isinstance(engine.scorer, TreeScorer) and not takes_embeddings)
+        # Compiles the sampler's kernels now, rather than under a target's deadline.
+        for filters in _FILTERS:
+            sampling = Sampling(0, temperature=0.5, min_p=0.1, **filters)
+            await drafter._draft(Ask("", np.zeros(1, np.int32), sampling, 2, 1, paths=2))
+        return drafter
 
     async def draft_all(self, asks: list[Ask]) -> dict[str, Draft]:
         drafts = await map_concurrently(self._draft, asks, len(asks))
         return {ask.sequence_id: draft for ask, draft in zip(asks, drafts, strict=True)}
 
     async def _draft(self, ask: Ask) -> Draft:
-        model, sampling = self.llm.model_config, ask.sampling
-        if len(ask.text) >= model.max_model_len:
+        model = self.llm.model_config
+        if (room := model.max_model_len - len(ask.text)) <= 0:
             return Draft.of([()])
         vocab_size = model.get_vocab_size()
-        num_logprobs = count_logprobs(ask)
+        text = fit_vocabulary(ask.text, vocab_size).tolist()
+        num_logprobs = min(count_logprobs(ask), vocab_size)
+        sample = self._roll_out if self.can_roll_out else self._generate
+        fitted = replace(ask, depth=min(ask.depth, room))
+        return propose(ask, *await sample(fitted, text, num_logprobs))
+
+    async def _roll_out(self, ask: Ask, text: list[int], num_logprobs: int) -> _Sampled:
+        # As placeholders, copies of the last token add nothing to a repetition penalty.
+        chain = text[-1:] * ask.depth
+        payload = TreePayload(TokenTree.pack([tuple(chain)])[0], Rollout(num_logprobs))
+        output = await self._run(
+            ask, text[:-1] + chain, max_tokens=1, extra_args=payload.to_extra_args()
+        )
+        results = np.asarray(output.prompt_token_id_logprobs)
+        tokens = results[:, 0].astype(int).tolist()
+        if not num_logprobs:
+            return tokens, []
+        ids, logprobs = np.hsplit(results, 2)
+        rows = zip(ids.astype(int).tolist(), logprobs.tolist(), strict=True)
+        return tokens, [dict(zip(*row, strict=True)) for row in rows]
+
+    async def _generate(self, ask: Ask, text: list[int], num_logprobs: int) -> _Sampled:
+        """An engine step for each token, which any model can do."""
+        output = await self._run(ask, text, max_tokens=ask.depth, logprobs=num_logprobs or None)
+        [completion] = output.outputs
+        steps = [{t: e.logprob for t, e in step.items()} for step in completion.logprobs or ()]
+        return list(completion.token_ids), steps
+
+    async def _run(self, ask: Ask, prompt: list[int], **options: Any) -> RequestOutput:
+        sampling, vocab_size = ask.sampling, self.llm.model_config.get_vocab_size()
         params = SamplingParams(
-            max_tokens=ask.depth,
             ignore_eos=True,
             seed=sampling.seed,
             temperature=sampling.temperature,
@@ -46,14 +91,11 @@ class Drafter:
             min_p=sampling.min_p,
             repetition_penalty=sampling.repetition_penalty,
             logit_bias={t: b for t, b in (sampling.logit_bias or {}).items() if t < vocab_size},
-            logprobs=num_logprobs and min(num_logprobs, vocab_size),
             detokenize=False,
             skip_clone=True,
             output_kind=RequestOutputKind.FINAL_ONLY,
+            **options,
         )
-        text = fit_vocabulary(ask.text, vocab_size).tolist()
-        inputs = tokens_input(text, cache_salt=ask.cache_salt)
+        inputs = tokens_input(prompt, cache_salt=ask.cache_salt)
         [output] = [output async for output in self.llm.generate(inputs, params, random_uuid())]
-        [completion] = output.outputs
-        steps = [{t: e.logprob for t, e in step.items()} for step in completion.logprobs or ()]
-        return propose(ask, completion.token_ids, steps)
+        return output

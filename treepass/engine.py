@@ -55,6 +55,7 @@ class Engine:
             stat_loggers=[lambda *_: load],
             disable_log_stats=engine_args.get("disable_log_stats", True),
         )
+        load.replace_prometheus(llm)
         try:
             engine = cls(llm, await _choose_scorer(llm, scorer), tokenizer, load, draft_obstacles)
             has_trees = duties.speculation and duties.speculation.paths > 1

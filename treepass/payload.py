@@ -3,7 +3,7 @@
 import pickle
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from vllm import SamplingParams
@@ -29,11 +29,27 @@ class Choices(NamedTuple):
     distribution: Distribution | None
 
 
+class Rollout(NamedTuple):
+    """What the model samples after a chain's first row, in place of the others.
+
+    A row of results is the token. With `num_logprobs`, it goes on with as many likeliest tokens,
+    and then with the log-probabilities of all these.
+    """
+
+    num_logprobs: int
+
+
+Wanted: TypeAlias = Reads | Choices | Rollout
+
+
 class TreePayload(NamedTuple):
     """The tree that ends a prompt, and what is wanted of it."""
 
     tree: TokenTree
-    wanted: Reads | Choices
+    wanted: Wanted
+
+    def to_extra_args(self) -> dict[str, Any]:
+        return {_CHOOSING: pickle.dumps(self)}
 
 
 @dataclass(frozen=True)
@@ -54,11 +70,11 @@ def tree_params(query: TreeQuery) -> SamplingParams:
     read_rows = np.repeat(query.fork_rows, query.fork_widths)
     size = np.array([len(tree)])
     parts = [size, tree.tokens, tree.depths, tree.subtree_ends, read_rows, query.choices]
-    return _prefill_params(_SCORING, np.concatenate(parts, dtype=np.int32).tobytes())
+    return _prefill_params({_SCORING: np.concatenate(parts, dtype=np.int32).tobytes()})
 
 
 def choice_params(tree: TokenTree, choices: Choices) -> SamplingParams:
-    return _prefill_params(_CHOOSING, pickle.dumps(TreePayload(tree, choices)))
+    return _prefill_params(TreePayload(tree, choices).to_extra_args())
 
 
 def find_payload(params: SamplingParams | None) -> TreePayload | None:
@@ -71,9 +87,9 @@ def find_speculation(params: SamplingParams | None) -> Speculation | None:
     return pickle.loads(data) if (data := _find(params, _SPECULATION)) else None
 
 
-def _prefill_params(key: str, data: bytes) -> SamplingParams:
+def _prefill_params(extra_args: dict[str, Any]) -> SamplingParams:
     return SamplingParams(
-        max_tokens=1, temperature=0, detokenize=False, skip_clone=True, extra_args={key: data}
+        max_tokens=1, temperature=0, detokenize=False, skip_clone=True, extra_args=extra_args
     )
 
 

@@ -24,7 +24,7 @@ def read_chunks(
     for chunk in chunks:
         if isinstance(wanted := chunk.request.wanted, Reads):
             scored.append((chunk, wanted))
-        elif wanted is not None:
+        elif isinstance(wanted, Choices):
             _choose(chunk, wanted, hidden_states, compute_logits)
     if scored:
         _score(scored, hidden_states, compute_logits)

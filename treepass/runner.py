@@ -14,8 +14,9 @@ from treepass.batch import TreeChunk, TreeRequest, find_chunks, place_by_depth
 from treepass.graphs import TreeGraphs
 from treepass.kernel import TreeTiles, attend_tree_rows
 from treepass.obstacles import find_obstacles
-from treepass.payload import find_payload
+from treepass.payload import Rollout, find_payload
 from treepass.readout import read_chunks
+from treepass.rollout import roll_out
 
 
 class TreeRunner(GPUModelRunner):
@@ -87,10 +88,13 @@ class TreeRunner(GPUModelRunner):
         if chunks:
             place_by_depth(input_batch.positions, chunks)
             self.slot_mapping = slot_mappings[0]
+        self._mask(chunks)
+        return block_tables, slot_mappings
+
+    def _mask(self, chunks: list[TreeChunk]) -> None:
         if chunks or self.tree_chunks:
             self._tiles.cut(chunks)
         self.tree_chunks = chunks
-        return block_tables, slot_mappings
 
     def attend(
         self,
@@ -141,6 +145,10 @@ class TreeRunner(GPUModelRunner):
         """Send finished trees' results down vLLM's channel for prompt log-probabilities."""
         finished = stock_readout(compute_logits, hidden_states, batch, *args)
         read_chunks(self._all_chunks, hidden_states, compute_logits)
+        first_chunks = (chunk for chunk in self._all_chunks if not chunk.start)
+        if rollouts := [c for c in first_chunks if isinstance(c.request.wanted, Rollout)]:
+            self._mask([])
+            roll_out(self, rollouts, hidden_states, batch)
         for chunk in self._all_chunks:
             if chunk.is_last and chunk.request.results is not None:
                 finished[batch.req_ids[chunk.batch_index]] = chunk.request.results

@@ -29,8 +29,8 @@ async def engines(model, tiny_drafter):
 
 
 @pytest.fixture(scope="package")
-def drafter(engines):
-    return Drafter(engines[1].llm)
+async def drafter(engines):
+    return await Drafter.start(engines[1])
 
 
 @pytest.fixture(scope="package")
