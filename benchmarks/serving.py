@@ -29,7 +29,7 @@ Call = Callable[[list[str]], Awaitable[Any]]
 
 @dataclass(frozen=True)
 class Bench:
-    decider: Decider
+    decider: Decider | None
     ours: aiohttp.ClientSession
     stock: aiohttp.ClientSession
     tickets: Workload
@@ -49,7 +49,9 @@ class Bench:
         def singly(call: Call) -> Call:
             return lambda texts: map_concurrently(call, [[text] for text in texts], 64)
 
-        calls = {name: singly(self._deciders[name]) for name in ("engine", "decision")}
+        calls = {
+            name: singly(call) for name, call in self._deciders.items() if "system" not in name
+        }
         return await self._time(calls, 512, self.runs)
 
     async def chat(self) -> dict[str, float]:
@@ -66,8 +68,10 @@ class Bench:
             bodies = [{"state": text, "questions": questions} for text in texts]
             await asyncio.gather(*(_post(session, "/v1/systemone", body) for body in bodies))
 
-        return {
-            "engine": lambda t: self.decider.decide(DecisionRequest(schema=schema, contexts=t)),
+        async def decide(texts: list[str]) -> None:
+            await self.decider.decide(DecisionRequest(schema=schema, contexts=texts))
+
+        return ({"engine": decide} if self.decider else {}) | {
             "decision": lambda t: _post(
                 self.ours, "/v1/decision", {"schema": schema, "contexts": t}
             ),
@@ -112,17 +116,21 @@ async def _post(session: aiohttp.ClientSession, path: str, body: dict[str, Any])
             raise RuntimeError(reply)
 
 
-async def run(target: dict[str, Any], port: int, names: list[str], **sizes: Any) -> None:
+async def run(
+    target: dict[str, Any], port: int, names: list[str], with_engine: bool, **sizes: Any
+) -> None:
     model, engine_args = target["model"], target.get("engine_args", {})
     async with AsyncExitStack() as stack:
         # The three start side by side.
         wait_for_stock = stack.enter_context(serving_stock(model, engine_args, port + 1))
         wait_for_ours = stack.enter_context(serving({"target": target}, port))
-        engine = await Engine.start(model, engine_args)
-        stack.callback(engine.shutdown)
+        decider = None
+        if with_engine:
+            engine = await Engine.start(model, engine_args)
+            stack.callback(engine.shutdown)
+            decider = Decider(Model("", engine.weights, Compiler(engine.dialect)), engine.scorer)
         await asyncio.gather(asyncio.to_thread(wait_for_stock), asyncio.to_thread(wait_for_ours))
 
-        decider = Decider(Model("", engine.weights, Compiler(engine.dialect)), engine.scorer)
         sessions = [await stack.enter_async_context(connect(p)) for p in (port, port + 1)]
         bench = Bench(decider, *sessions, **sizes)
         for name in names:
@@ -136,11 +144,14 @@ def main(
         list[str] | None, typer.Option(help=f"Of {NAMES}. By default, all.")
     ] = None,
     runs: int = 3,
+    engine: Annotated[
+        bool, typer.Option(help="Without it, the servers can have more cache.")
+    ] = True,
     max_tokens: Annotated[int, typer.Option(help="Of each chat.")] = 256,
     port: Annotated[int, typer.Option(help="`vllm serve` takes the next.")] = 8000,
 ) -> None:
     sizes = {"tickets": load_workloads(data)["ticket12"], "runs": runs, "max_tokens": max_tokens}
-    asyncio.run(run(json.loads(target), port, scenario or NAMES, **sizes))
+    asyncio.run(run(json.loads(target), port, scenario or NAMES, engine, **sizes))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ class Plan:
 
         depth = max(map(_depth, self.tries.values()))
         self.max_prompt_tokens = typesetter.max_tokens - depth
-        if (num_tokens := self.prompt.count_template_tokens()) > self.max_prompt_tokens:
+        if (num_tokens := self.prompt.min_tokens) > self.max_prompt_tokens:
             raise typesetter.overflow(f"{num_tokens + depth:,} tokens")
 
         self._num_traced = sum(len(b.stem) + sum(map(len, b.paths)) for b in branches)

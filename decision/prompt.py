@@ -51,17 +51,15 @@ class Prompt:
         self._num_skipped = len(alone) - num_common
 
         self.paths, self._num_dropped = encode_branches(encoder, self._closing, answers)
-
-    def count_template_tokens(self) -> int:
+        self.min_tokens = len(self.prefix) + len(self._encode([_SAMPLE[0]])[0])
         """The length of the shortest prompt."""
-        return len(self.prefix) + len(self._encode([_SAMPLE[0]])[0])
 
     def encode_contexts(
         self, texts: Sequence[str], max_tokens: int, truncate: Truncation | None
     ) -> list[Context | InvalidRequestError]:
         """For each text, a prompt of at most `max_tokens`, or why there is none."""
         room = max_tokens - len(self.prefix)
-        overhead = self.count_template_tokens() - len(self.prefix) - 1
+        overhead = self.min_tokens - len(self.prefix) - 1
         limit = f"this schema leaves room for {room - overhead:,}; shorten it or set truncate"
         max_bytes = room * self._encoder.max_token_bytes
 
