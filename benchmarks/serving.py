@@ -33,6 +33,7 @@ class Bench:
     ours: aiohttp.ClientSession
     stock: aiohttp.ClientSession
     tickets: Workload
+    contexts: int
     runs: int
     max_tokens: int
 
@@ -41,7 +42,7 @@ class Bench:
 
     async def batch(self) -> dict[str, float]:
         """`/v1/systemone` takes one context, so it gets them all at once in as many requests."""
-        return await self._time(self._deciders, 256, self.runs)
+        return await self._time(self._deciders, self.contexts, self.runs)
 
     async def clients(self) -> dict[str, float]:
         """64 clients, each with one context at a time."""
@@ -143,6 +144,7 @@ def main(
     scenario: Annotated[
         list[str] | None, typer.Option(help=f"Of {NAMES}. By default, all.")
     ] = None,
+    contexts: Annotated[int, typer.Option(help="In a batch.")] = 256,
     runs: int = 3,
     engine: Annotated[
         bool, typer.Option(help="Without it, the servers can have more cache.")
@@ -150,7 +152,8 @@ def main(
     max_tokens: Annotated[int, typer.Option(help="Of each chat.")] = 256,
     port: Annotated[int, typer.Option(help="`vllm serve` takes the next.")] = 8000,
 ) -> None:
-    sizes = {"tickets": load_workloads(data)["ticket12"], "runs": runs, "max_tokens": max_tokens}
+    sizes = {"contexts": contexts, "runs": runs, "max_tokens": max_tokens}
+    sizes["tickets"] = load_workloads(data)["ticket12"]
     asyncio.run(run(json.loads(target), port, scenario or NAMES, engine, **sizes))
 
 

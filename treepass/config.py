@@ -30,8 +30,9 @@ _BLOCK_SIZE = 16
 # So does every draft, and on a CPU each of those rows costs time.
 _CPU_DRAFTER_BLOCK_SIZE = 2
 _RESERVED_ARGS = {"model", "worker_cls", "scheduler_cls", "logprobs_mode"}
-# A prefill this long takes about as long as two decode steps, whatever the model's size.
-_SHARED_STEP_TOKENS, _CPU_SHARED_STEP_TOKENS = 512, 64
+# A prefill this long takes about as long as two decode steps, whatever the model's size. On a GPU
+# it leaves the streams room in the largest CUDA graph, of 512 tokens.
+_SHARED_STEP_TOKENS, _CPU_SHARED_STEP_TOKENS = 384, 64
 
 
 @dataclass(frozen=True)

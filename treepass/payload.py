@@ -13,6 +13,7 @@ from tokentree import TokenTree, TreeQuery
 from tokentree.tree import Ints
 
 _SCORING, _CHOOSING, _SPECULATION = "treeserve_tree", "treeserve_choose", "treeserve_speculation"
+_BRANCH = "treeserve_branch"
 
 
 class Reads(NamedTuple):
@@ -75,6 +76,15 @@ def tree_params(query: TreeQuery) -> SamplingParams:
 
 def choice_params(tree: TokenTree, choices: Choices) -> SamplingParams:
     return _prefill_params(TreePayload(tree, choices).to_extra_args())
+
+
+def branch_args(context_len: int) -> dict[str, Any]:
+    """For a prompt whose rest, after this many tokens, no other request is to share."""
+    return {_BRANCH: context_len.to_bytes(4)}
+
+
+def find_branch_start(params: SamplingParams | None) -> int | None:
+    return int.from_bytes(data) if (data := _find(params, _BRANCH)) else None
 
 
 def find_payload(params: SamplingParams | None) -> TreePayload | None:

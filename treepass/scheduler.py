@@ -1,11 +1,13 @@
+import secrets
 from typing import cast
 
+from vllm.v1.core.kv_cache_utils import BlockHash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from treepass.payload import find_payload
+from treepass.payload import find_branch_start, find_payload
 
 SHARED_STEP_KEY = "treeserve_shared_step_tokens"
 
@@ -20,6 +22,11 @@ class TreeScheduler(Scheduler):
             # neither looked up nor stored.
             del request.block_hashes[context_len // self.hash_block_size :]
             request._block_hasher = None
+        elif start := find_branch_start(request.sampling_params):
+            # A branch that matched a sibling's new recurrent state would wait a step for it, and
+            # the whole queue behind it too.
+            hashes, first = request.block_hashes, start // self.hash_block_size
+            hashes[first:] = [BlockHash(secrets.token_bytes(32)) for _ in hashes[first:]]
         super().add_request(request)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:

@@ -11,7 +11,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from tokentree import Fork, Scores, TreeQuery
 from tokentree.tasks import map_concurrently
-from treepass.payload import tree_params
+from treepass.payload import branch_args, tree_params
 
 _MAX_REQUESTS_PER_CONTEXT = 32
 
@@ -63,15 +63,21 @@ class BranchScorer(_EngineScorer):
     async def score(
         self, context: list[int], query: TreeQuery, cache_salt: str | None = None
     ) -> Scores:
-        async def score_fork(fork: Fork) -> RequestOutput:
+        match_unit = self.llm.vllm_config.cache_config.prefix_match_unit
+
+        async def ask(prompt: list[int], choices: tuple[int, ...]) -> RequestOutput:
             params = SamplingParams(
                 max_tokens=1,
                 temperature=0,
                 detokenize=False,
                 skip_clone=True,
-                logprob_token_ids=list(fork.choices),
+                logprob_token_ids=list(choices),
+                extra_args=branch_args(len(context)) if match_unit else None,
             )
-            return await self.prefill([*context, *fork.path], params, cache_salt)
+            return await self.prefill(prompt, params, cache_salt)
+
+        async def score_fork(fork: Fork) -> RequestOutput:
+            return await ask([*context, *fork.path], fork.choices)
 
         forks = [
             Fork(fork.path, fork.choices[first : first + MAX_LOGPROB_TOKEN_IDS])
@@ -79,9 +85,10 @@ class BranchScorer(_EngineScorer):
             for first in range(0, len(fork.choices), MAX_LOGPROB_TOKEN_IDS)
         ]
         # One request goes alone, so that the others find the context in the prefix cache.
-        if self.llm.vllm_config.cache_config.prefix_match_unit and len(forks) > 1:
-            # A recurrent state is kept only near a prompt's end, so this one ends with the context.
-            first, outputs = await score_fork(Fork(forks[0].path[:1], (0,))), []
+        if match_unit and len(forks) > 1:
+            # A recurrent state is kept only at the last match unit before a prompt's last token.
+            shared = context[: len(context) // match_unit * match_unit]
+            first, outputs = await ask([*shared, 0], (0,)), []
         else:
             outputs = [first := await score_fork(forks[0])]
         rest = forks[len(outputs) :]
