@@ -57,6 +57,8 @@ class TinyModel:
         torch.manual_seed(0)
         config = AutoConfig.for_model(family, **_SHARED | FAMILIES[family])
         module = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        for weight in module.parameters():
+            weight.data = weight.bfloat16().float()  # as real checkpoints are, so CPUs pack them
         module.save_pretrained(folder)
         byte_level().save_pretrained(folder)
         return cls(str(folder), module)

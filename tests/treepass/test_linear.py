@@ -1,14 +1,42 @@
 import pytest
 import torch
+from torch.nn.functional import linear
 
-from treepass.cpu.linear import multiply
+from treepass.cpu.linear import pack_weights
+
+pytestmark = pytest.mark.skipif(
+    "fbgemm" not in torch.backends.quantized.supported_engines, reason="FBGEMM is for x86"
+)
+
+
+def load(weight):
+    layer = torch.nn.Module()
+    layer.weight, layer.cpu_linear = torch.nn.Parameter(weight, requires_grad=False), linear
+    pack_weights(layer)
+    return layer
+
+
+@pytest.fixture
+def weight():
+    torch.manual_seed(0)
+    return 0.02 * torch.randn(100, 240)
 
 
 @pytest.mark.parametrize("shape", [(0,), (1,), (4,), (2, 3), (70,)])
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_the_product_is_pytorchs_for_any_number_of_strided_rows(shape, has_bias):
-    torch.manual_seed(0)
-    rows, weight = torch.randn(*shape, 48)[..., :24], torch.randn(10, 24)
-    bias = torch.randn(10) if has_bias else None
-    expected = torch.nn.functional.linear(rows, weight, bias)
-    torch.testing.assert_close(multiply(rows, weight, bias), expected)
+def test_a_packed_product_is_float32s_for_any_number_of_strided_rows(weight, shape, has_bias):
+    weight, rows = weight.bfloat16().float(), torch.randn(*shape, 480)[..., :240]
+    bias = torch.randn(100) if has_bias else None
+    layer = load(weight)
+    assert layer.cpu_linear is not linear
+    torch.testing.assert_close(layer.cpu_linear(rows, None, bias), linear(rows, weight, bias))
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e9, 0])
+def test_weights_beyond_the_range_of_float16_stay_as_they_are(weight, scale):
+    assert load((scale * weight).bfloat16().float()).cpu_linear is linear
+
+
+def test_so_do_weights_of_other_types(weight):
+    assert load(weight).cpu_linear is linear
+    assert load(weight.bfloat16()).cpu_linear is linear

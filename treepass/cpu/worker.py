@@ -7,7 +7,7 @@ from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-from treepass.cpu.linear import replace_products
+from treepass.cpu.linear import pack_weights
 from treepass.draft_runner import DraftRunner
 from treepass.worker import TreeWorker
 
@@ -48,7 +48,7 @@ class CpuTreeWorker(CPUWorker, TreeWorker):
         super().load_model(load_dummy_weights=load_dummy_weights)
         # Loading leaves one thread, which suits a GPU's host.
         torch.set_num_threads(max(1, num_threads // self.parallel_config.world_size))
-        replace_products(self.model_runner.get_model())
+        pack_weights(self.model_runner.get_model())
 
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes is None:
