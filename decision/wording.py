@@ -20,7 +20,7 @@ class QuestionWording:
     question: str
     """What follows it, from `question` and `values`."""
     label_question: str
-    """The same for one label, from `question` and `label`."""
+    """The same for one label, from `question`, `label` and `values`."""
     closing: str
     """The end of the user's message."""
     answer: str
@@ -78,11 +78,12 @@ class Wording:
 
     def write_question(self, poll: Field) -> str:
         question = poll.question or _escape(poll.name) + _bracket(self._describe(poll))
+        own = self.questions
         if poll.label is None:
-            values = self._describe_values(_reword(poll, self.questions.booleans))
-            return self.questions.question.format(question=question, values=values)
-        label = poll.label + _bracket(poll.notes[0])
-        return self.questions.label_question.format(question=question, label=label)
+            values = self._describe_values(_reword(poll, own.booleans))
+            return own.question.format(question=question, values=values)
+        label, values = poll.label + _bracket(poll.notes[0]), self.separator.join(own.booleans)
+        return own.label_question.format(question=question, label=label, values=values)
 
     def write_replies(self, poll: Field) -> list[str]:
         """The answers to `write_question`."""
@@ -150,7 +151,7 @@ WORDINGS: Mapping[int, Wording] = {
             " value that matches the text best.",
             context='Text: "{context}"\n\nQuestion:',
             question=" {question}\nAllowed values: {values}",
-            label_question=" {question}: does {label} apply?\nAllowed values: Yes, No",
+            label_question=" {question}: does {label} apply?\nAllowed values: {values}",
             closing="\n\nWhich allowed value matches this text best?",
             answer="The best match is {value}{end}",
             booleans=("Yes", "No"),
