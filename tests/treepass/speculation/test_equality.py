@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from speculative import Draft, SpeculationOptions
-from tests.support.engines import assert_exact, random_query, random_tokens
+from tests.support.engines import HAS_GPU, assert_exact, random_query, random_tokens
 from tests.support.generation import (
     CHAIN,
     REJECTION,
@@ -33,6 +33,9 @@ async def test_every_sampling(pair, options, sampling):
 async def test_a_mixed_batch(pair, options):
     bodies = [completion(**keys, seed=n, logprobs=2) for n, keys in enumerate(SAMPLINGS.values())]
     bodies[1]["speculation"] = False
+    if HAS_GPU:
+        # The drafter's first such batch compiles kernels, for longer than a target waits.
+        await pair.compare_together(bodies, options)
     accepted = [count_drafts(r)[0] for r in await pair.compare_together(bodies, options)]
     assert [count > 0 for count in accepted] == [True, False, *[True] * (len(bodies) - 2)]
 
