@@ -17,6 +17,8 @@ from treepass.draft_planner import MAX_VERIFIED_ROWS
 from treepass.obstacles import find_draft_obstacles
 from treepass.scheduler import SHARED_STEP_KEY
 
+IS_DRAFTER_KEY = "treeserve_is_drafter"
+
 _DEFAULTS = {"max_logprobs": MAX_LOGPROB_TOKEN_IDS}
 _CPU_DEFAULTS = {
     # Most CPUs emulate bfloat16, several times slower.
@@ -58,6 +60,7 @@ def build_config(
     )
     if duties.is_drafter:
         args.logprobs_mode = "processed_logprobs"
+        args.additional_config |= {IS_DRAFTER_KEY: True}
     default_step = _CPU_SHARED_STEP_TOKENS if is_cpu else _SHARED_STEP_TOKENS
     args.additional_config |= {SHARED_STEP_KEY: duties.shared_step_tokens or default_step}
 

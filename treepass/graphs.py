@@ -31,7 +31,7 @@ class _WatchedCapture(CudaGraphManager):
         self.is_capturing_mixed = False
 
 
-class TreeGraphs(ModelCudaGraphManager, _WatchedCapture):
+class TreeGraphs(ModelCudaGraphManager, _WatchedCapture):  # type: ignore[misc]
     """Tells the runner which graphs need the tree kernel. Those of plain decodes do without."""
 
     def __init__(self, runner: GPUModelRunner) -> None:

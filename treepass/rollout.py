@@ -93,7 +93,7 @@ class _Decoder:
         runner, batch = self._runner, self._batch
         assert runner.sampler
         return runner.sampler.sample(
-            runner.model.compute_logits(states),
+            runner.model.compute_logits(states),  # type: ignore[operator]
             batch.idx_mapping,
             batch.idx_mapping,
             batch.idx_mapping_np,

@@ -7,6 +7,9 @@ class Probes:
     def count_tree_requests(self):
         return len(self.model_runner.tree_requests)
 
+    def traced_sizes(self):
+        return sorted(self.get_model().forward._checked_sizes)
+
     def graph_mode(self):
         """Of a step with two prompts."""
         return self.model_runner.cudagraph_manager.dispatch(2, 50, None, 0).cg_mode.name

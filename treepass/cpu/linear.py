@@ -24,8 +24,8 @@ def pack_weights(model: torch.nn.Module) -> None:
 def _pack(layer: torch.nn.Module) -> None:
     weight = layer.get_parameter("weight")
     if weight.dtype == torch.float32 and _fits_half(weight):
-        packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
-        layer.cpu_linear = partial(_multiply, packed)  # type: ignore[assignment]
+        layer.packed_weight = torch.ops.quantized.linear_prepack_fp16(weight, None)
+        layer.cpu_linear = partial(_multiply, layer.packed_weight)  # type: ignore[assignment]
         if isinstance(layer, LinearBase):  # an output head may share its weight with the embedding
             weight.data = weight.new_empty(0)
 

@@ -64,6 +64,8 @@ class TorchCpuPlatform(CpuPlatform):
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         # Idle threads spin for milliseconds by default, which stalls engines that share cores.
         os.environ.setdefault("GOMP_SPINCOUNT", "50000")
+        # A trace can hold a layer's name only as a string.
+        os.environ.setdefault("VLLM_USE_LAYERNAME", "0")
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from vllm.utils.torch_utils import set_random_seed
@@ -7,7 +7,9 @@ from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
+from treepass.config import IS_DRAFTER_KEY
 from treepass.cpu.linear import pack_weights
+from treepass.cpu.trace import TracedForward
 from treepass.draft_runner import DraftRunner
 from treepass.worker import TreeWorker
 
@@ -49,6 +51,13 @@ class CpuTreeWorker(CPUWorker, TreeWorker):
         # Loading leaves one thread, which suits a GPU's host.
         torch.set_num_threads(max(1, num_threads // self.parallel_config.world_size))
         pack_weights(self.model_runner.get_model())
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        settings, model = cast(dict[str, Any], self.vllm_config.additional_config), self.get_model()
+        if settings.get(IS_DRAFTER_KEY) and not (self.list_obstacles() or self.model_config.is_moe):
+            model.forward = TracedForward(model)
+        return times
 
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes is None:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from speculative import Ask, Sampling
-from tests.support.engines import assert_exact, random_query, random_tokens
+from tests.support.engines import HAS_GPU, assert_exact, random_query, random_tokens
 from tests.support.models import VOCAB_SIZE
 
 KINDS = [
@@ -46,6 +46,9 @@ async def test_mixed_rollouts_beside_a_tree_equal_generation(drafter, engines, t
         for ask in asks:
             assert drafts[ask.sequence_id].tree.depths.max() + 1 == ask.depth
             assert_same_draft(drafts[ask.sequence_id], generated[ask.sequence_id])
+    if not HAS_GPU:
+        [sizes] = await drafter.llm.collective_rpc("traced_sizes")
+        assert len(sizes) > 1
 
 
 @pytest.mark.parametrize(("room", "depth"), [(2, 2), (1, 1), (0, 0)])
