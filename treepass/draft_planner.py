@@ -12,6 +12,8 @@ from treepass.sequence import DraftedSequence
 MAX_VERIFIED_ROWS = 256
 """In one step. Past about this, a forward pass is bound by arithmetic, and drafts are not free."""
 _FIXED_DEADLINE_S = 2.0
+# A drafter reads more than this in one of the target's steps, even on a CPU.
+_READ_TOKENS_A_STEP = 64
 _DRAFTER_PRIOR, _PREDICTION_PRIOR = 0.6, 0.8
 
 
@@ -59,11 +61,8 @@ class DraftPlanner:
             line.send(batch)
 
     def collect(self, round_: Round) -> dict[str, Draft]:
-        """By request id. It waits no longer than the drafts could save."""
-        (pacer, depth), sequences = round_.pace, round_.sequences
-        deadline_s = _FIXED_DEADLINE_S
-        if any(sequence.speculation.options.adaptive for sequence in sequences):
-            deadline_s = depth * (pacer.round_seconds(0) or 0)
+        """By request id."""
+        sequences, deadline_s = round_.sequences, self._choose_deadline(round_)
         drafts = {
             s.request.request_id: s.predict(self._depth(round_, s))
             for s in sequences
@@ -81,6 +80,16 @@ class DraftPlanner:
         sequence.acceptance.record(num_accepted, depth)
         if line := self._line(sequence):
             self._drafters[line].record(num_accepted, depth)
+
+    def _choose_deadline(self, round_: Round) -> float:
+        """What the drafts could save, and the drafter's time to read new text: on a device that
+        they share, going on meanwhile only slows both."""
+        (pacer, depth), sequences = round_.pace, round_.sequences
+        if not any(sequence.speculation.options.adaptive for sequence in sequences):
+            return _FIXED_DEADLINE_S
+        step_s = pacer.round_seconds(0) or 0
+        reading_s = step_s * max(s.num_new_tokens for s in sequences) / _READ_TOKENS_A_STEP
+        return depth * step_s + min(reading_s, _FIXED_DEADLINE_S)
 
     def _estimate(self, sequence: DraftedSequence) -> float:
         line = self._line(sequence)

@@ -120,8 +120,11 @@ class DraftScheduler(TreeScheduler):
                 # For `Ledger`, which alone knows where a stop string cuts the step's tokens.
                 output.spec_decode_metrics = RequestSpecDecodeMetrics(0, [], len(tokens))
                 if sequence := self._sequences.get(output.request_id):
+                    accepted = output.new_token_ids[:-1]
                     depth = 1 + int(step.drafts[output.request_id].tree.depths[: len(tokens)].max())
-                    self._planner.record(sequence, len(output.new_token_ids) - 1, depth)
+                    # A tree's first rows are its chain. Leaving it ends a path as a miss does.
+                    has_left_chain = accepted != tokens[: len(accepted)]
+                    self._planner.record(sequence, len(accepted), depth + has_left_chain)
 
     def update_draft_token_ids(self, *_: Any) -> None:
         """The worker's speculator has none."""

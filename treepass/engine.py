@@ -58,7 +58,7 @@ class Engine:
         load.replace_prometheus(llm)
         try:
             engine = cls(llm, await _choose_scorer(llm, scorer), tokenizer, load, draft_obstacles)
-            has_trees = duties.speculation and duties.speculation.paths > 1
+            has_trees = duties.drafter_args and duties.speculation and duties.speculation.paths > 1
             if has_trees and not isinstance(engine.scorer, TreeScorer):
                 raise ValueError("speculation.paths: trees need the tree pass; set paths to 1")
             # Compiles the kernels now, rather than under a user's deadline.

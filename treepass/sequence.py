@@ -19,6 +19,9 @@ class DraftedSequence:
     params: SamplingParams
     speculation: Speculation
     acceptance: Acceptance = field(default_factory=lambda: Acceptance(memory_rounds=16))
+    num_new_tokens: int = 0
+    """In its latest ask, and not in the one before."""
+    _num_asked_tokens: int = 0
 
     def __post_init__(self) -> None:
         tokens = self.speculation.prediction
@@ -39,6 +42,8 @@ class DraftedSequence:
     def ask(self, depth: int, vocab_size: int, allow_tree: bool) -> Ask:
         params, options = self.params, self.speculation.options
         assert params.seed is not None
+        self.num_new_tokens = self.request.num_tokens - self._num_asked_tokens
+        self._num_asked_tokens = self.request.num_tokens
         seed, top_k = params.seed, params.top_k
         if with_distribution := options.verification == "rejection" and params.temperature > 0:
             seed = independent_seed(seed)

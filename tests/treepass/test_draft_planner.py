@@ -1,12 +1,14 @@
 from contextlib import closing
 
+import pytest
 from vllm import SamplingParams
 from vllm.v1.request import Request
 
 from speculative import SpeculationOptions
-from treepass.draft_planner import DraftPlanner
+from speculative.pacer import Pace, Pacer
+from treepass.draft_planner import DraftPlanner, Round
 from treepass.payload import Speculation
-from treepass.relay import Relay
+from treepass.relay import Relay, RelayLine
 from treepass.sequence import DraftedSequence
 
 
@@ -24,3 +26,20 @@ async def test_a_drafter_that_brings_nothing_is_soon_rarely_asked():
             pacer.record(depth, 1 + 0.2 * depth)
             depths.append(depth)
     assert depths[100:].count(0) > 85
+
+
+async def test_the_wait_for_a_draft_allows_for_reading_new_text_once(monkeypatch):
+    waits = []
+    monkeypatch.setattr(RelayLine, "send", lambda *_: None)
+    monkeypatch.setattr(RelayLine, "receive", lambda _, timeout_s: waits.append(timeout_s) or {})
+    params, pacer = SamplingParams(max_tokens=100, seed=1), Pacer()
+    pacer.record(0, 0.01)
+    planner = DraftPlanner([4, 4], max_model_len=1024, vocab_size=512)
+    with closing(Relay(None)) as relay:
+        speculation = Speculation(SpeculationOptions(), relay.address)
+        sequence = DraftedSequence(Request("id", [5] * 640, params, None), params, speculation)
+        round_ = Round(Pace(pacer, 2), [sequence], batch_size=1)
+        for _ in range(2):
+            planner.order(round_)
+            planner.collect(round_)
+    assert waits == pytest.approx([0.12, 0.02])
