@@ -51,6 +51,7 @@ class Method:
 METHODS = {
     "plain": Method(keys={"speculation": False}),
     "ours": Method(),
+    "ours-tree": Method({"paths": _PATHS // 2}),
     "chain": Method(_FIXED),
     "tree": Method(_FIXED | {"paths": _PATHS}),
     "sampled-coupled": Method(_FIXED, {"temperature": 1}),
@@ -207,7 +208,7 @@ def main(
     ] = None,
     streams: Annotated[list[int] | None, typer.Option(help="At once. By default, 1.")] = None,
     every: Annotated[int, typer.Option(help="Take every Nth prompt.")] = 5,
-    max_tokens: int = 48,
+    max_tokens: int = 128,
     acceptance: Annotated[
         float,
         typer.Option(

@@ -94,7 +94,7 @@ def _wait_until_running(num_applications: int, logs: Path) -> None:
                 raise StartError(_find_cause(report, logs))
         if sum(app.status == ApplicationStatus.RUNNING for app in applications) == num_applications:
             return
-        time.sleep(0.25)
+        time.sleep(1)  # each look costs CPU time that the engines are short of
 
 
 def _find_cause(report: str, logs: Path) -> str:
