@@ -53,6 +53,8 @@ spec:
                   valueFrom:
                     secretKeyRef: {name: treeserve, key: api-key}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                - {name: RAY_SERVE_PROXY_USE_GRPC, value: "1"}
+                - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "2147483647"}
                 - {name: VLLM_NO_USAGE_STATS, value: "1"}
               ports:
                 - {containerPort: 6379, name: gcs-server}
