@@ -60,10 +60,12 @@ def started(command, folder, ready_line, env=None):
 
 
 def wait_for(condition, seconds=400):
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.1)
+        waited = time.monotonic() - began
+        assert waited < seconds, "the condition never came true"
+        # A long wait is for engines to start, and asking takes their CPUs.
+        time.sleep(0.1 if waited < 5 else 1)
     return result
 
 

@@ -1,5 +1,6 @@
 """Runs vLLM's GPU wheel, and its GPU model runner, on a machine with no accelerator."""
 
+import gc
 import os
 
 
@@ -12,4 +13,6 @@ def detect_platform() -> str | None:
     # Kernels with no replacement here run in Triton's interpreter. vLLM accepts a Triton that
     # has no driver only while no device is visible.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    # At Python's threshold, collecting takes a sixth of vLLM's import, which an engine does twice.
+    gc.set_threshold(50_000)
     return "treepass.cpu.platform.TorchCpuPlatform"
