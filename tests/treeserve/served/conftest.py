@@ -12,6 +12,8 @@ from tests.support.servers import SMALL_ENGINE, is_alive, started, wait_for, wri
 KEY = "sesame"
 # A question of 255 options is long in a vocabulary of 400.
 LONG_WINDOW = SMALL_ENGINE | {"hf_overrides": {"max_position_embeddings": 16384}}
+# Random weights may pad JSON with whitespace without end.
+COMPACT = {"structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}}
 
 
 class Server(NamedTuple):
@@ -31,7 +33,8 @@ class Server(NamedTuple):
 @pytest.fixture(scope="package")
 def server(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    config, url = write_config(folder, model="replaced", name="tiny", engine_args=LONG_WINDOW)
+    engine_args = LONG_WINDOW | COMPACT
+    config, url = write_config(folder, model="replaced", name="tiny", engine_args=engine_args)
     command = ["treeserve", "serve", config, "--model", tiny_model("qwen3").path]
     env = os.environ | {"TREESERVE_API_KEY": KEY}
     with started(command, folder, f"treeserve is ready at {url}", env) as process:
