@@ -24,7 +24,7 @@ from decision.encoder import Encoder
 from decision.errors import explain
 from speculative import SpeculationOptions
 from speculative.generation import Generation
-from treepass.chat_text import keep_messages_as_text
+from treepass.chat_text import keep_chat_as_text
 from treepass.engine import Engine
 from treepass.ledger import Account, Ledger, Yield
 from treepass.payload import Speculation
@@ -42,7 +42,7 @@ class Generator:
         self._engine, llm = engine, engine.llm
         self._ledger = Ledger(llm.output_processor, on_yield)
         self._encoder = Encoder(Dialect.of(engine.tokenizer, engine.scorer.max_tokens))
-        keep_messages_as_text(llm.renderer, self._encoder)
+        keep_chat_as_text(llm.renderer, self._encoder)
 
         chat: dict[str, Any] = {
             "request_logger": None,
