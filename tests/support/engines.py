@@ -1,9 +1,11 @@
 import asyncio
+import multiprocessing
 import random
 from contextlib import asynccontextmanager
 
 import numpy as np
 import torch
+from vllm.v1.engine import utils as launcher
 
 from tests.support.models import VOCAB_SIZE
 from tokentree import Fork, TreeQuery
@@ -16,6 +18,11 @@ _ENGINE_ARGS = {
     "max_num_seqs": 32,
     "worker_extension_cls": "tests.support.worker.Probes",
 } | ({"gpu_memory_utilization": 0.05} if HAS_GPU else {})
+
+if not HAS_GPU:
+    # These engines share one import of vLLM. Those in Serve's replicas are spawned as ever.
+    multiprocessing.set_forkserver_preload(["vllm.v1.engine.core", "treepass.cpu.worker"])
+    launcher.get_mp_context = lambda: multiprocessing.get_context("forkserver")
 
 
 @asynccontextmanager

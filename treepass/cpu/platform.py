@@ -6,6 +6,7 @@ from vllm.platforms.interface import CpuArchEnum
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -24,6 +25,13 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         pass
+
+    @classmethod
+    def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
+        from vllm.model_executor.models import registry
+
+        # To leave CUDA untouched, vLLM imports itself once more to inspect a new architecture.
+        registry._run_in_subprocess = lambda fn: fn()
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:

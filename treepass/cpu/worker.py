@@ -1,3 +1,5 @@
+import atexit
+import gc
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -33,6 +35,10 @@ class CpuTreeRunner(DraftRunner):
 
 class CpuTreeWorker(CPUWorker, TreeWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Each collection walks all that was imported. Loading runs several, and so does exiting,
+        # which would outlast the 5 s after which vLLM kills the process.
+        gc.freeze()
+        atexit.register(gc.freeze)
         # Skips CPUWorker, which binds memory to a NUMA node through a compiled operator.
         TreeWorker.__init__(self, *args, **kwargs)
         self.parallel_config.disable_custom_all_reduce = True
