@@ -5,6 +5,7 @@ From this folder: serve run triage_app:build
 
 from typing import Any
 
+import ray
 from fastapi import FastAPI, HTTPException
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -35,5 +36,7 @@ class Triage:
 
 
 def build(args: dict[str, Any]) -> serve.Application:
+    # The model's share of CPUs and GPUs depends on the cluster, which `serve run` starts later.
+    ray.init(ignore_reinit_error=True)
     target = {"model": args.get("model", "HuggingFaceTB/SmolLM2-1.7B-Instruct")}
     return Triage.bind(build_component({"target": target}))

@@ -2,10 +2,12 @@
 
 import socket
 import subprocess
+import sys
 
 import httpx
 import pytest
 
+from tests.support.schemas import ROOT
 from tests.support.servers import (
     SCRIPTS,
     home_without_cloud_probes,
@@ -33,6 +35,14 @@ def test_rays_own_serve_run_takes_the_same_config(tiny_model, tmp_path):
     with started(["serve", "run", config], tmp_path, "Submitted deploy config", env):
         wait_for(lambda: httpx.get(f"{url}/health", timeout=60).is_success)
         assert httpx.post(f"{url}/v1/decision", json=REQUEST).json()["results"][0]["decision"]
+
+
+def test_the_example_application_builds_before_ray_has_started(tmp_path):
+    """That is the order in which `serve run triage_app:build` works."""
+    code = "import triage_app; print(triage_app.build({})._bound_deployment.name)"
+    env = home_without_cloud_probes(tmp_path) | {"PYTHONPATH": str(ROOT / "examples")}
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env, text=True)
+    assert "Triage" in output.splitlines()
 
 
 @pytest.mark.parametrize(
