@@ -2,7 +2,9 @@ import zlib
 
 import numpy as np
 
+from decision import DecisionRequest
 from decision.compiler import Compiler
+from decision.decider import Decider
 from decision.dialect import Dialect
 from decision.model import Model
 from decision.profile import Weights
@@ -20,11 +22,12 @@ class HashScorer:
 
     max_tokens = 2047
 
-    def __init__(self):
-        self.calls = []
+    def __init__(self, vocab_size=512):
+        self.vocab_size, self.calls = vocab_size, []
 
     def next_logprobs(self, tokens):
-        logits = 2 * np.random.default_rng(zlib.crc32(np.array(tokens))).standard_normal(512)
+        rng = np.random.default_rng(zlib.crc32(np.array(tokens)))
+        logits = 2 * rng.standard_normal(self.vocab_size)
         return logits - np.logaddexp.reduce(logits)
 
     async def score(self, context, query, cache_salt=None):
@@ -32,3 +35,15 @@ class HashScorer:
         assert len(context) + query.depth <= self.max_tokens
         rows = [self.next_logprobs([*context, *f.path])[list(f.choices)] for f in query.forks]
         return Scores(np.concatenate(rows, dtype=np.float32), 0, len(query.tree))
+
+
+async def list_scored_tokens(tokenizer, request):
+    """For each pass that a request takes: its prompt, and each fork's path and choices."""
+    scorer = HashScorer(len(tokenizer))
+    compiler = Compiler(Dialect.of(tokenizer, scorer.max_tokens))
+    model = Model("hash", Weights(model="hash", revision="1"), compiler)
+    await Decider(model, scorer).decide(DecisionRequest.from_data(request))
+    return [
+        [prompt, [[list(fork.path), list(fork.choices)] for fork in query.forks]]
+        for prompt, query, _ in scorer.calls
+    ]

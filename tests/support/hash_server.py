@@ -1,0 +1,34 @@
+"""The real routes over the hash scorer, in this process and without Ray."""
+
+import threading
+from contextlib import contextmanager
+
+import uvicorn
+
+from decision.decider import Decider
+from deployments.api import ModelCard, build_api
+from tests.support.scorer import HashScorer, make_model
+from tests.support.servers import free_port, wait_for
+
+
+class HashService:
+    def __init__(self):
+        self.decide = Decider(make_model(), HashScorer()).decide
+
+    def list_models(self):
+        return [ModelCard(id="hash", created=0)]
+
+
+@contextmanager
+def serving_hashes():
+    """Gives the URL."""
+    port = free_port()
+    server = uvicorn.Server(uvicorn.Config(build_api(HashService()), port=port, log_level="error"))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    try:
+        wait_for(lambda: server.started, seconds=30)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.should_exit = True
+        thread.join()
