@@ -17,10 +17,10 @@ import typer
 
 from benchmarks.banking77 import intent_schema, load_messages
 from decision import DecisionRequest
-from decision.answers import answer_fields
-from decision.correction import Corrector
-from decision.guarantee import Guarantee
-from decision.profile import Profile, Setup, Stage
+from decision.answers.fields import answer_fields
+from decision.calibration.correction import Corrector
+from decision.calibration.guarantee import Guarantee
+from decision.calibration.profile import Profile, Setup, Stage
 from decision.response import Role
 from treeserve import AsyncClient
 from treeserve.calibration.calibrator import Calibrator, Scored

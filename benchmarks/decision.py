@@ -17,9 +17,9 @@ from vllm.utils import random_uuid
 
 from benchmarks.workloads import Workload, load_workloads
 from decision import DecisionRequest
-from decision.compiler import Compiler
 from decision.decider import Decider
-from decision.model import Model
+from decision.scoring.compiler import Compiler
+from decision.scoring.model import Model
 from treepass.engine import Engine
 from treepass.scorers import BranchScorer
 

@@ -18,9 +18,9 @@ import typer
 from benchmarks.rig import connect, serving, serving_stock
 from benchmarks.workloads import Workload, as_questions, load_workloads
 from decision import DecisionRequest
-from decision.compiler import Compiler
 from decision.decider import Decider
-from decision.model import Model
+from decision.scoring.compiler import Compiler
+from decision.scoring.model import Model
 from tokentree.tasks import map_concurrently
 from treepass.engine import Engine
 

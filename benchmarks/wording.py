@@ -13,12 +13,12 @@ import typer
 
 from benchmarks.banking77 import TOPIC_SCHEMA, Message, intent_schema, load_messages
 from decision import DecisionRequest, DecisionResponse
-from decision.compiler import Compiler
 from decision.decider import Decider
-from decision.field import BOOLEAN_TEXTS
-from decision.model import Model
+from decision.prompt.wording import WORDINGS
 from decision.request import Layout
-from decision.wording import WORDINGS
+from decision.schema.field import BOOLEAN_TEXTS
+from decision.scoring.compiler import Compiler
+from decision.scoring.model import Model
 from treepass.engine import Engine
 
 _RELEASED = WORDINGS[1]

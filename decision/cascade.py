@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from decision.answers import weigh_decision
+from decision.answers.fields import weigh_decision
+from decision.calibration.compatibility import MismatchError
+from decision.calibration.thresholds import ANSWER_ALL
 from decision.errors import DecisionError
 from decision.job import Job
-from decision.model import Model
 from decision.response import DecisionResponse, Result
-from decision.setup import MismatchError
-from decision.thresholds import ANSWER_ALL
+from decision.scoring.model import Model
 
 
 async def ask_draft_first(

@@ -3,9 +3,9 @@ from dataclasses import dataclass, field
 
 from decision.job import Job
 from decision.limits import Limits
-from decision.model import Model
 from decision.request import DecisionRequest
 from decision.response import DecisionResponse
+from decision.scoring.model import Model
 from tokentree import Scorer, Scores, Shard
 
 # Enough to keep an engine's queue full.

@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TypeAlias
 
-from decision.canvass import Canvass
+from decision.answers.reporter import Reporter
+from decision.calibration.compatibility import check_setup
 from decision.errors import DecisionError, ErrorResponse, InvalidRequestError
 from decision.limits import Limits
-from decision.model import Model
-from decision.reading import Reading, average
-from decision.reporter import Reporter
 from decision.request import DecisionRequest
 from decision.response import DecisionResponse, Result, Role, Timings, Usage
-from decision.setup import check_setup
+from decision.scoring.model import Model
+from decision.scoring.scores import Reading, average
+from decision.scoring.sharding import Canvass
 from tokentree import Scores, Shard
 from tokentree.tasks import map_concurrently
 

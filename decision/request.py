@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from decision.calibration.profile import Probability, Profile
 from decision.errors import InvalidRequestError, explain, quote
 from decision.limits import MAX_CONTEXTS, MAX_NESTING, MAX_PERMUTATIONS, MAX_TIMEOUT_MS, MAX_VALUES
-from decision.profile import Probability, Profile
 
 Mode: TypeAlias = Literal["auto", "tree", "greedy"]
 Layout: TypeAlias = Literal["catalogue", "question"]

@@ -4,8 +4,8 @@ from array import array
 from dataclasses import dataclass
 from typing import Literal
 
-from decision.dialect import Dialect
-from decision.profile import Weights
+from decision.calibration.profile import Weights
+from decision.prompt.tokenizer import Dialect
 from deployments.draft_line import LineAddress
 from speculative import Ask, Draft
 from speculative.generation import Generation

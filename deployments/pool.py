@@ -13,9 +13,9 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from decision import DecisionError
-from decision.compiler import Compiler
 from decision.errors import UnavailableError
-from decision.model import Model
+from decision.scoring.compiler import Compiler
+from decision.scoring.model import Model
 from deployments.messages import GenerationWork, ModelInfo, Parcel, Refusal, VerifyWork, Work
 from deployments.transport import over_grpc
 from speculative.request import VerifyResponse

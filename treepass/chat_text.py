@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.renderers import BaseRenderer, ChatParams
 
-from decision.encoder import Encoder
+from decision.prompt.encoder import Encoder
 
 _ATTACHMENTS = ("tools", "documents")
 

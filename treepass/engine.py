@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from decision.dialect import Dialect
-from decision.profile import Weights
+from decision.calibration.profile import Weights
+from decision.prompt.tokenizer import Dialect
 from tokentree import Fork, TreeQuery
 from treepass.config import Duties, build_config
 from treepass.load import EngineLoad

@@ -19,9 +19,9 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from decision import DecisionError, InvalidRequestError
-from decision.dialect import Dialect
-from decision.encoder import Encoder
 from decision.errors import explain
+from decision.prompt.encoder import Encoder
+from decision.prompt.tokenizer import Dialect
 from speculative import SpeculationOptions
 from speculative.generation import Generation
 from treepass.chat_text import keep_chat_as_text

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vllm.config import ModelConfig
 
-from decision.profile import Weights
+from decision.calibration.profile import Weights
 
 _SUFFIXES = {".safetensors", ".bin", ".pt", ".gguf", ".jinja"}
 _NAMES = {"config.json", "tokenizer.json", "tokenizer_config.json"}

@@ -1,5 +1,6 @@
 """What users import: the client, and the models and errors of a call."""
 
+from decision.calibration.profile import Profile
 from decision.errors import (
     DeadlineError,
     DecisionError,
@@ -9,7 +10,6 @@ from decision.errors import (
     UnauthorizedError,
     UnavailableError,
 )
-from decision.profile import Profile
 from decision.request import DecisionRequest
 from decision.response import DecisionResponse, FieldAnswer, Result
 from speculative.request import VerifyRequest, VerifyResponse

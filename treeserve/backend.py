@@ -37,9 +37,9 @@ class LocalModel:
     async def start(self) -> None:
         keep_local()
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-        from decision.compiler import Compiler
         from decision.decider import Decider
-        from decision.model import Model
+        from decision.scoring.compiler import Compiler
+        from decision.scoring.model import Model
         from treepass import check_vllm_version
 
         try:

@@ -14,8 +14,8 @@ from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, ValidationError
 
 from decision import DecisionError, InvalidRequestError
+from decision.calibration.profile import Profile
 from decision.errors import explain
-from decision.profile import Profile
 from decision.request import ErrorScope, Layout, Mode, Truncation
 from treeserve.answer import Answer
 from treeserve.batches import Batcher, Outcome, Text

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 from decision import DecisionError
-from decision.schema import parse_schema
+from decision.schema.parse import parse_schema
 from treeserve.backend import Backend
 from treeserve.batches import Batcher, Outcome
 from treeserve.files.output import Checkpoint, Output, open_output

@@ -3,12 +3,12 @@ import math
 import pytest
 
 from decision import DecisionError, DecisionRequest
+from decision.calibration.compatibility import MismatchError
+from decision.calibration.profile import Profile
 from decision.cascade import ask_draft_first
 from decision.decider import Decider
 from decision.job import Job
 from decision.limits import Limits
-from decision.profile import Profile
-from decision.setup import MismatchError
 from tests.support.calibration import SCHEMA, VERSION_1
 from tests.support.scorer import HashScorer, make_model
 

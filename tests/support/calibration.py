@@ -6,10 +6,10 @@ import numpy as np
 from scipy.special import softmax
 
 from decision import DecisionRequest
-from decision.answers import Tally
-from decision.profile import Profile
-from decision.schema import parse_schema
-from decision.setup import describe_setup
+from decision.answers.fields import Tally
+from decision.calibration.compatibility import describe_setup
+from decision.calibration.profile import Profile
+from decision.schema.parse import parse_schema
 from tests.support.scorer import make_model
 from treeserve.calibration.calibrator import Scored
 from treeserve.calibration.labels import Labels

@@ -3,11 +3,11 @@ import zlib
 import numpy as np
 
 from decision import DecisionRequest
-from decision.compiler import Compiler
+from decision.calibration.profile import Weights
 from decision.decider import Decider
-from decision.dialect import Dialect
-from decision.model import Model
-from decision.profile import Weights
+from decision.prompt.tokenizer import Dialect
+from decision.scoring.compiler import Compiler
+from decision.scoring.model import Model
 from tests.support.tokenizers import byte_level
 from tokentree import Scores
 

@@ -11,9 +11,9 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.utils import random_uuid
 
 from decision import DecisionRequest
-from decision.compiler import Compiler
 from decision.decider import Decider
-from decision.model import Model
+from decision.scoring.compiler import Compiler
+from decision.scoring.model import Model
 from speculative import SpeculationOptions
 from tests.support.engines import (
     HAS_GPU,

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from decision.answers import answer_fields, weigh_decision
-from decision.correction import Corrector
-from decision.field import Field
-from decision.profile import MAX_HELD_OUT_ROWS, Cascade, Correction, Stage, Weights
+from decision.answers.fields import answer_fields, weigh_decision
+from decision.calibration.correction import Corrector
+from decision.calibration.profile import MAX_HELD_OUT_ROWS, Cascade, Correction, Stage, Weights
+from decision.calibration.thresholds import ANSWER_ALL, count_rows_for_error, find_cascade_floor
 from decision.response import FieldAnswer
-from decision.thresholds import ANSWER_ALL, count_rows_for_error, find_cascade_floor
+from decision.schema.field import Field
 from treeserve.calibration.corrections import Tallies, fit_corrections
 from treeserve.calibration.labels import Label, Labels
 from treeserve.calibration.marks import Marks, as_label

@@ -6,10 +6,10 @@ from typing import TypeAlias
 import numpy as np
 from scipy.special import logit
 
-from decision.answers import Tally
-from decision.correction import centre
-from decision.field import Field
-from decision.profile import Correction
+from decision.answers.fields import Tally
+from decision.calibration.correction import centre
+from decision.calibration.profile import Correction
+from decision.schema.field import Field
 from treeserve.calibration.fit import fit_correction
 from treeserve.calibration.labels import Label
 

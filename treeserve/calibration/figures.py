@@ -7,9 +7,9 @@ import numpy as np
 from pydantic import BaseModel
 from scipy.stats import binomtest
 
-from decision.field import Field
+from decision.calibration.thresholds import find_answer_floor
 from decision.response import Value
-from decision.thresholds import find_answer_floor
+from decision.schema.field import Field
 from treeserve.calibration.labels import Label
 from treeserve.calibration.marks import Mark, Marks
 

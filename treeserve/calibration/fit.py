@@ -7,8 +7,8 @@ import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax
 
-from decision.correction import centre
-from decision.profile import Correction
+from decision.calibration.correction import centre
+from decision.calibration.profile import Correction
 
 _NUM_FOLDS = 5
 

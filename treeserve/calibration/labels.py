@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from decision.errors import quote
-from decision.field import Field
+from decision.schema.field import Field
 from treeserve.files.table import FileError, Row, Table, find_column, is_same_name
 
 Label: TypeAlias = frozenset[int]

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from decision.answers import weigh_decision
-from decision.field import Field
-from decision.profile import FieldOutcomes, Holdout, Outcomes
+from decision.answers.fields import weigh_decision
+from decision.calibration.profile import FieldOutcomes, Holdout, Outcomes
 from decision.response import FieldAnswer, Value
+from decision.schema.field import Field
 from treeserve.calibration.labels import Label, Labels
 
 

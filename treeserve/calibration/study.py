@@ -7,12 +7,12 @@ from contextlib import aclosing
 from typing import Any
 
 from decision import DecisionError, DecisionRequest, DecisionResponse
-from decision.answers import Tally
+from decision.answers.fields import Tally
+from decision.calibration.compatibility import describe_setup
+from decision.calibration.profile import Setup
 from decision.errors import UnavailableError, quote
-from decision.profile import Setup
 from decision.response import Result, Role
-from decision.schema import parse_schema
-from decision.setup import describe_setup
+from decision.schema.parse import parse_schema
 from treeserve.backend import Backend
 from treeserve.batches import Batcher
 from treeserve.calibration.calibrator import Scored

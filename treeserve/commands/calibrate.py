@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from decision.field import Field
-from decision.profile import Profile, Stage
+from decision.calibration.profile import Profile, Stage
+from decision.schema.field import Field
 from treeserve.commands import options
 from treeserve.commands.evaluate import DEFAULT_MAX_ERROR
 from treeserve.files.source import Source, blaming

@@ -14,9 +14,9 @@ import typer
 
 from decision import DecisionRequest
 from decision import request as keys
-from decision.profile import Profile
-from decision.schema import parse_schema
-from decision.setup import check_setup
+from decision.calibration.compatibility import check_setup
+from decision.calibration.profile import Profile
+from decision.schema.parse import parse_schema
 from treeserve.backend import DEFAULT_MODEL, Backend, LocalModel
 from treeserve.connection import Connection
 from treeserve.files.source import blaming

@@ -7,10 +7,10 @@ import pytest
 from scipy.special import softmax
 
 from decision import DecisionRequest
-from decision.answers import weigh_decision
-from decision.reading import Reading
-from decision.reporter import Reporter
+from decision.answers.fields import weigh_decision
+from decision.answers.reporter import Reporter
 from decision.response import ResultUsage
+from decision.scoring.scores import Reading
 from tests.support.calibration import FIELDS, SCHEMA, UNLABELLED, draw_labels, make_profile, score
 from tests.support.scorer import make_model
 from treeserve.calibration.calibrator import Calibrator

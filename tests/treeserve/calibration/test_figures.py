@@ -1,7 +1,7 @@
 import pytest
 
-from decision.answers import Tally, answer_fields
-from decision.schema import parse_schema
+from decision.answers.fields import Tally, answer_fields
+from decision.schema.parse import parse_schema
 from treeserve.calibration.figures import evaluate
 from treeserve.calibration.labels import Labels
 from treeserve.calibration.marks import Marks

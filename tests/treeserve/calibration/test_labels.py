@@ -1,6 +1,6 @@
 import pytest
 
-from decision.schema import parse_schema
+from decision.schema.parse import parse_schema
 from treeserve.calibration.labels import read_labels
 from treeserve.files.source import Source
 from treeserve.files.table import FileError

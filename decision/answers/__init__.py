@@ -1,0 +1,1 @@
+"""From probabilities to the answers in a response."""

@@ -1,0 +1,1 @@
+"""Applies a profile: its corrections and guarantees. `treeserve.calibration` fits one."""

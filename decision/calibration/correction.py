@@ -1,0 +1,36 @@
+"""Applies a profile's corrections to probabilities."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from decision.answers.fields import Tally
+from decision.calibration.profile import Correction
+
+# Part of the profile's format. Below it, a score says nothing more.
+_MIN_PROBABILITY = 1e-12
+
+
+def centre(probabilities: ArrayLike) -> np.ndarray:
+    logprobs = np.log(np.maximum(probabilities, _MIN_PROBABILITY))
+    return np.asarray(logprobs - logprobs.mean(-1, keepdims=True))
+
+
+class Corrector:
+    def __init__(self, corrections: Mapping[str, Correction]) -> None:
+        self._terms = {
+            id_: (c.scale, np.array(c.bias), np.array(c.matrix)) for id_, c in corrections.items()
+        }
+
+    def correct(self, tallies: Mapping[str, Tally]) -> dict[str, Tally]:
+        return {
+            id_: self._correct(id_, tally) if id_ in self._terms else tally
+            for id_, tally in tallies.items()
+        }
+
+    def _correct(self, poll_id: str, tally: Tally) -> Tally:
+        (scale, bias, matrix), x = self._terms[poll_id], centre(tally.probabilities)
+        logits = scale * x + bias + (x @ matrix if matrix.size else 0)
+        weights = np.exp(logits - logits.max())
+        return tally._replace(probabilities=(weights / weights.sum()).tolist())

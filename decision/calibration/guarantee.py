@@ -1,0 +1,96 @@
+"""What a request's `coverage` and `max_error` add to its answers."""
+
+from collections.abc import Mapping, Sequence
+
+from decision.answers.fields import weigh_decision
+from decision.calibration.profile import FieldOutcomes, Holdout, Outcomes
+from decision.calibration.thresholds import (
+    ANSWER_NONE,
+    count_rows_for_coverage,
+    count_rows_for_error,
+    find_answer_floor,
+    find_set_floor,
+)
+from decision.errors import InvalidRequestError
+from decision.request import DecisionRequest
+from decision.response import FieldAnswer
+from decision.schema.field import Field
+
+_NO_OUTCOMES = FieldOutcomes(probabilities=[], are_right=[], truths=[])
+_DECISION = "the whole decision"
+
+
+class Guarantee:
+    """Raises if the rows are too few for every field, and warns of each that falls short."""
+
+    def __init__(self, request: DecisionRequest, fields: Sequence[Field], holdout: Holdout) -> None:
+        self._request, self._fields = request, fields
+        self.warnings: list[str] = []
+        outcomes = {_title(f): holdout.fields.get(f.name, _NO_OUTCOMES) for f in fields}
+        self._set_floors: dict[str, float] = {}
+        self._answer_floors: dict[str, float] = {}
+        if coverage := request.coverage:
+            needed = count_rows_for_coverage(coverage)
+            self._count(f"coverage {coverage}", needed, outcomes, "its sets hold every value")
+            self._set_floors = {t: find_set_floor(o.truths, coverage) for t, o in outcomes.items()}
+        if request.max_error:
+            is_whole = request.error_scope == "decision"
+            self._limit_error(
+                request.max_error, {_DECISION: holdout.decision} if is_whole else outcomes
+            )
+
+    def annotate(self, answers: Mapping[str, FieldAnswer]) -> dict[str, FieldAnswer]:
+        """`answers` have all their probabilities."""
+        whole = weigh_decision(answers)
+        return {f.name: self._annotate(f, answers[f.name], whole) for f in self._fields}
+
+    def _annotate(self, field: Field, answer: FieldAnswer, whole: float) -> FieldAnswer:
+        added: dict[str, object] = {}
+        if self._set_floors:
+            added["prediction_set"] = _choose_set(field, answer, self._set_floors[_title(field)])
+        if _DECISION in self._answer_floors:
+            added["abstain"] = whole <= self._answer_floors[_DECISION]
+        elif self._answer_floors:
+            added["abstain"] = answer.probability <= self._answer_floors[_title(field)]
+        return answer.model_copy(update=added)
+
+    def _limit_error(self, max_error: float, outcomes: Mapping[str, Outcomes]) -> None:
+        confidence = self._request.confidence
+        promise = f"max_error {max_error} at confidence {confidence}"
+        needed = count_rows_for_error(max_error, confidence)
+        self._count(promise, needed, outcomes, "it always abstains")
+        for title, own in outcomes.items():
+            floor = find_answer_floor(own.probabilities, own.are_right, max_error, confidence)
+            self._answer_floors[title] = floor
+            if floor == ANSWER_NONE and len(own.are_right) >= needed:
+                self.warnings.append(
+                    f"{title}: its {len(own.are_right):,} held-out rows show no threshold that"
+                    f" keeps {promise}, so it always abstains."
+                    " Label more rows, or allow more error."
+                )
+
+    def _count(
+        self, promise: str, needed: int, outcomes: Mapping[str, Outcomes], effect: str
+    ) -> None:
+        counts = {title: len(own.are_right) for title, own in outcomes.items()}
+        need = f"{promise} needs {needed:,} held-out labelled rows"
+        if (most := max(counts.values())) < needed:
+            raise InvalidRequestError(f"{need}, and the calibration profile has {most:,}")
+        self.warnings += [
+            f"{title}: {need}, and it has {count:,}, so {effect}."
+            for title, count in counts.items()
+            if count < needed
+        ]
+
+
+def _title(field: Field) -> str:
+    return f"field {field.name!r}"
+
+
+def _choose_set(field: Field, answer: FieldAnswer, floor: float) -> list[object]:
+    """Likeliest first. It has the reported value, so that it is never empty."""
+    chances = list((answer.probabilities or {}).values())
+    reported = answer.value if isinstance(answer.value, list) else [answer.value]
+    indices = {n for n, chance in enumerate(chances) if chance >= floor}
+    indices |= {field.find(value) for value in reported}
+    return [field.values[n] for n in sorted(indices, key=lambda n: (-chances[n], n))]

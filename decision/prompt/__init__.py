@@ -1,0 +1,1 @@
+"""From fields and contexts to the model's tokens."""

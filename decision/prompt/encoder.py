@@ -1,0 +1,83 @@
+import re
+import secrets
+from collections.abc import Sequence
+
+from tokenizers import AddedToken, Tokenizer
+
+from decision.prompt.tokenizer import Dialect
+
+# The tokenizer's own results take about 100 bytes a token, so only a batch of them is held.
+_BATCH_SIZE = 256
+
+
+class Encoder:
+    """The model's tokenizer, except that a control token typed in a text stays text.
+
+    A prompt has to be tokenised whole, template and users' text together. So here every control
+    token answers only to a secret alias, which `trust` writes into the template's own text.
+    """
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._backend = backend = Tokenizer.from_str(dialect.tokenizer_json)
+        backend.no_truncation()
+        backend.no_padding()
+        self.max_token_bytes: int = max(len(token.encode()) for token in backend.get_vocab())
+
+        template = dialect.chat_template
+        added = backend.get_added_tokens_decoder()
+        controls = {id_: token for id_, token in added.items() if _is_control(token, template)}
+        self._secret = secret = secrets.token_hex(8)
+        self._aliases = {token.content: f"<{secret}x{id_}>" for id_, token in controls.items()}
+        longest_first = sorted(self._aliases, key=len, reverse=True)
+        self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+        backend.add_special_tokens([token.content for token in controls.values()])
+        backend.add_tokens([_copy_as(t, self._aliases[t.content]) for t in controls.values()])
+        backend.encode_special_tokens = True  # that is, as plain text
+        self._rewrites: dict[int, list[int]] = {}
+        ids = backend.get_vocab()
+        for id_, token in controls.items():
+            self._rewrites[ids[self._aliases[token.content]]] = [id_]
+            # A SentencePiece vocabulary can also reach `</s>` as an ordinary piece.
+            if id_ != dialect.unknown_token_id:
+                pieces = (piece for char in token.content for piece in backend.model.tokenize(char))
+                self._rewrites[id_] = [piece.id for piece in pieces]
+
+    def trust(self, text: str) -> str:
+        """Mark the control tokens in `text` as real."""
+        return self._control_pattern.sub(lambda match: self._aliases[match[0]], text)
+
+    def seal(self, text: str) -> str:
+        """Hide the control tokens in `text` from `trust`, until `unseal`."""
+        return self._control_pattern.sub(lambda m: f"{m[0][0]}{self._secret}-{m[0][1:]}", text)
+
+    def unseal(self, text: str) -> str:
+        return text.replace(f"{self._secret}-", "")
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        rewrites, encode = self._rewrites, self._backend.encode_batch_fast
+        return [
+            [token for id_ in encoding.ids for token in rewrites.get(id_, (id_,))]
+            for first in range(0, len(texts), _BATCH_SIZE)
+            for encoding in encode(texts[first : first + _BATCH_SIZE], add_special_tokens=False)
+        ]
+
+    def find_token_starts(self, text: str) -> list[int]:
+        """The index in `text` at which each of its tokens begins."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
+        return [start for start, _ in encoding.offsets]
+
+
+def _is_control(token: AddedToken, template: str) -> bool:
+    # Not every control token is flagged special: Qwen's <think> and <|fim_prefix|> are not.
+    text = token.content
+    return bool(token.special or text.startswith("<|") or (text[0] in "<[" and text in template))
+
+
+def _copy_as(token: AddedToken, content: str) -> AddedToken:
+    return AddedToken(
+        content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+    )

@@ -1,0 +1,100 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from decision.errors import InvalidRequestError
+from decision.prompt.chat_template import Frame
+from decision.prompt.encoder import Encoder
+from decision.request import Truncation
+from tokentree import Path
+from tokentree.tree import count_shared
+
+_SAMPLE = "sample"
+
+
+@dataclass(frozen=True)
+class Context:
+    """One context's prompt, up to the root of the answers' tree."""
+
+    tokens: list[int]
+    """Those after `Prompt.prefix`."""
+    num_truncated: int = 0
+
+
+def encode_branches(encoder: Encoder, fixed: str, texts: Sequence[str]) -> tuple[list[Path], int]:
+    """The tokens of texts that each follow `fixed`, and how many of its last they replace."""
+    alone = encoder.encode(_SAMPLE + fixed)
+    continued = encoder.encode_all([_SAMPLE + fixed + text for text in texts])
+    # The last token that every text leaves alone is the root of their tree.
+    root = min(count_shared(alone, tokens) for tokens in continued) - 1
+    return [tuple(tokens[root:]) for tokens in continued], len(alone) - root
+
+
+class Prompt:
+    """Tokenises catalogue, context and answers apart, into the tokens of their joint text.
+
+    Tokens merge across a joint, so each part is tokenised with the fixed text on either side,
+    and cut inside that text.
+    """
+
+    def __init__(
+        self, encoder: Encoder, frame: Frame, catalogue: str, answers: Sequence[str]
+    ) -> None:
+        self._encoder = encoder
+        opening, self._lead, self._closing = map(encoder.trust, frame)
+
+        head = opening + catalogue + self._lead
+        bare, whole, alone = encoder.encode_all([head, head + _SAMPLE, self._lead + _SAMPLE])
+        num_common = count_shared(whole[::-1], alone[::-1])
+        self.prefix = whole[: len(whole) - num_common]
+        self.num_shared_tokens = len(bare)
+        """The prefix, and the rest of the lead."""
+        self._num_skipped = len(alone) - num_common
+
+        self.paths, self._num_dropped = encode_branches(encoder, self._closing, answers)
+        self.min_tokens = len(self.prefix) + len(self._encode([_SAMPLE[0]])[0])
+        """The length of the shortest prompt."""
+
+    def encode_contexts(
+        self, texts: Sequence[str], max_tokens: int, truncate: Truncation | None
+    ) -> list[Context | InvalidRequestError]:
+        """For each text, a prompt of at most `max_tokens`, or why there is none."""
+        room = max_tokens - len(self.prefix)
+        overhead = self.min_tokens - len(self.prefix) - 1
+        limit = f"this schema leaves room for {room - overhead:,}; shorten it or set truncate"
+        max_bytes = room * self._encoder.max_token_bytes
+
+        outcomes: dict[int, Context | InvalidRequestError] = {}
+        problems = {}
+        for index, text in enumerate(texts):
+            if not text:
+                problems[index] = "is empty"
+            elif not truncate and (size := len(text.encode())) > max_bytes:
+                problems[index] = f"has {size:,} bytes, and so too many tokens: {limit}"
+        indices = [index for index in range(len(texts)) if index not in problems]
+        for index, tokens in zip(indices, self._encode([texts[i] for i in indices]), strict=True):
+            if len(tokens) <= room:
+                outcomes[index] = Context(tokens)
+            elif truncate:
+                kept = self._truncate(texts[index], room, room - overhead, truncate)
+                outcomes[index] = Context(kept, len(tokens) - len(kept))
+            else:
+                problems[index] = f"has {len(tokens) - overhead:,} tokens, but {limit}"
+        for index, problem in problems.items():
+            outcomes[index] = InvalidRequestError(f"contexts[{index}] {problem}")
+        return [outcomes[index] for index in range(len(texts))]
+
+    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = self._encoder.encode_all([self._lead + text + self._closing for text in texts])
+        return [tokens[self._num_skipped : -self._num_dropped] for tokens in encoded]
+
+    def _truncate(self, text: str, room: int, num_kept: int, keep: Truncation) -> list[int]:
+        """Cut the text, not its tokens, so that what is scored is still a text's tokenisation."""
+        starts = [*self._encoder.find_token_starts(text), len(text)]
+        num_kept = min(num_kept, len(starts) - 1)
+        while True:
+            num_head = {"head": num_kept, "tail": 0, "ends": (num_kept + 1) // 2}[keep]
+            head, tail = text[: starts[num_head]], text[starts[num_head - num_kept - 1] :]
+            [tokens] = self._encode([f"{head}\n{tail}" if head and tail else head + tail])
+            if len(tokens) <= room or num_kept == 0:
+                return tokens
+            num_kept = max(0, num_kept - (len(tokens) - room))

@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from decision.prompt.chat_template import Frame, find_frame
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """All that it takes to write one model's prompts, as plain data that any process can load."""
+
+    tokenizer_json: str
+    chat_template: str
+    unknown_token_id: int | None
+    frame: Frame
+    max_tokens: int
+    """The most that a prompt and one answer may hold together."""
+
+    @classmethod
+    def of(cls, tokenizer: "PreTrainedTokenizerBase", max_tokens: int) -> Self:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(f"{type(tokenizer).__name__} is not a `tokenizers` tokenizer")
+        return cls(
+            tokenizer.backend_tokenizer.to_str(),
+            str(tokenizer.chat_template or ""),
+            tokenizer.unk_token_id,
+            find_frame(tokenizer),
+            max_tokens,
+        )

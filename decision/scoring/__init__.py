@@ -1,0 +1,1 @@
+"""From a compiled schema, through the model's scores, to probabilities."""

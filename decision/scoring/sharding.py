@@ -1,0 +1,79 @@
+"""One plan, put to a request's contexts."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+
+import numpy as np
+
+from decision.errors import DecisionError
+from decision.prompt.tokenize import Context
+from decision.request import DecisionRequest
+from decision.scoring.plan import Plan
+from decision.scoring.rounds import Ballot
+from decision.scoring.scores import Reading
+from tokentree import Scores, Shard
+
+
+class Canvass:
+    def __init__(self, plan: Plan, request: DecisionRequest, cache_salt: str | None) -> None:
+        self.plan, self._request, self._cache_salt = plan, request, cache_salt
+        encoded = plan.prompt.encode_contexts(
+            request.contexts, plan.max_prompt_tokens, request.truncate
+        )
+        self.contexts = {n: c for n, c in enumerate(encoded) if isinstance(c, Context)}
+        self.refusals = {n: c for n, c in enumerate(encoded) if not isinstance(c, Context)}
+        self.num_rounds = 0
+        self._cached_lengths: list[int] = []
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return min(self.plan.prompt.num_shared_tokens, min(self._cached_lengths, default=0))
+
+    def count_tokens(self, indices: Iterable[int]) -> int:
+        return len(self.plan.prompt.prefix) + sum(map(self._cost, indices))
+
+    def split(self, indices: Iterable[int], shard_tokens: int) -> list[list[int]]:
+        """Consecutive contexts of at most `shard_tokens` together, or one larger context alone."""
+        shards: list[list[int]] = []
+        room = 0
+        for index in indices:
+            if not shards or self._cost(index) > room:
+                shards.append([])
+                room = shard_tokens
+            shards[-1].append(index)
+            room -= self._cost(index)
+        return shards
+
+    async def read(
+        self, indices: list[int], score: Callable[[Shard], Awaitable[list[Scores]]]
+    ) -> dict[int, Reading | DecisionError]:
+        ballots = {i: Ballot(self.plan, self.contexts[i], self._request) for i in indices}
+        failures: dict[int, Reading | DecisionError] = {}
+        while queries := {i: b.query for i, b in ballots.items() if b.query}:
+            contexts = [self.contexts[index].tokens for index in queries]
+            shard = Shard(self.plan.prompt.prefix, contexts, [*queries.values()], self._cache_salt)
+            outcomes: Sequence[Scores | DecisionError]
+            try:
+                outcomes = await score(shard)
+            except DecisionError as error:
+                outcomes = [error] * len(queries)
+            for position, index in enumerate(queries):
+                if failure := self._record(index, ballots[index], outcomes[position]):
+                    del ballots[index]
+                    failures[index] = failure
+        return failures | {index: ballot.read() for index, ballot in ballots.items()}
+
+    def _cost(self, index: int) -> int:
+        return len(self.contexts[index].tokens) + self.plan.max_rows
+
+    def _record(
+        self, index: int, ballot: Ballot, outcome: Scores | DecisionError
+    ) -> DecisionError | None:
+        if isinstance(outcome, DecisionError):
+            return outcome
+        if not np.isfinite(outcome.logprobs).all():
+            return DecisionError(f"contexts[{index}]: the model gave scores that are not finite")
+        if ballot.num_rounds == 0:
+            self._cached_lengths.append(outcome.num_cached_tokens)
+        ballot.record(outcome)
+        self.num_rounds = max(self.num_rounds, ballot.num_rounds)
+        return None

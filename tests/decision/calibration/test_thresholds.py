@@ -1,0 +1,130 @@
+"""Seeded simulations. A row is right with exactly its probability, so true risks are known."""
+
+from statistics import fmean
+
+import numpy as np
+import pytest
+
+from decision.calibration.thresholds import (
+    ANSWER_ALL,
+    ANSWER_NONE,
+    count_rows_for_coverage,
+    count_rows_for_error,
+    find_answer_floor,
+    find_cascade_floor,
+    find_set_floor,
+)
+
+NUM_TRIALS, MAX_ERROR, CONFIDENCE, COVERAGE = 400, 0.05, 0.95, 0.9
+# Two standard errors over the risk that the confidence allows.
+MAX_BROKEN = 0.05 + 2 * (0.05 * 0.95 / NUM_TRIALS) ** 0.5
+
+
+def draw_sureness(rng, size, decimals=9):
+    return rng.beta(4, 0.7, size).round(decimals)
+
+
+def simulate_abstention(find_floor, num_rows, decimals=9):
+    """How often the promise was broken, and the share answered over the best that there is."""
+    rng = np.random.default_rng(0)
+    population = np.sort(draw_sureness(rng, 50_000, decimals))[::-1]
+    risks = np.cumsum(1 - population) / np.arange(1, len(population) + 1)
+    counts = []
+    for _ in range(NUM_TRIALS):
+        sureness = draw_sureness(rng, num_rows, decimals)
+        floor = find_floor(sureness, rng.random(num_rows) < sureness, MAX_ERROR, CONFIDENCE)
+        counts.append(np.sum(population > floor))
+    broken = fmean(count > 0 and risks[count - 1] > MAX_ERROR for count in counts)
+    return broken, fmean(counts) / np.sum(risks <= MAX_ERROR)
+
+
+def in_hindsight(sureness, are_right, max_error, _confidence):
+    order = np.argsort(-sureness)
+    risks = np.cumsum(~are_right[order]) / np.arange(1, len(order) + 1)
+    return sureness[order][risks <= max_error].min(initial=1)
+
+
+@pytest.mark.parametrize(
+    ("num_rows", "decimals", "least_of_best"), [(300, 9, 0.3), (2000, 9, 0.75), (2000, 2, 0.75)]
+)
+def test_answers_keep_the_error_and_near_the_best_share_as_rows_grow(
+    num_rows, decimals, least_of_best
+):
+    broken, of_best = simulate_abstention(find_answer_floor, num_rows, decimals)
+    assert broken <= MAX_BROKEN
+    assert of_best >= least_of_best
+
+
+@pytest.mark.parametrize(
+    "wrong", [in_hindsight, lambda *keys: find_answer_floor(*keys) - 0.05], ids=["fitted", "low"]
+)
+def test_the_simulation_catches_a_threshold_that_answers_too_much(wrong):
+    assert simulate_abstention(wrong, 2000)[0] > MAX_BROKEN
+
+
+def test_the_simulation_catches_abstaining_always():
+    assert simulate_abstention(lambda *_: ANSWER_NONE, 300) == (0, 0)
+
+
+def test_a_model_that_is_sure_and_wrong_is_not_believed():
+    rng = np.random.default_rng(0)
+    floors = [
+        find_answer_floor(draw_sureness(rng, 1000), rng.random(1000) > 0.06, MAX_ERROR, CONFIDENCE)
+        for _ in range(NUM_TRIALS)
+    ]
+    assert fmean(floor != ANSWER_NONE for floor in floors) <= MAX_BROKEN
+
+
+def test_the_stated_number_of_right_rows_is_just_enough():
+    assert count_rows_for_error(MAX_ERROR, CONFIDENCE) == 59
+    for num_rows, floor in [(0, ANSWER_NONE), (58, ANSWER_NONE), (59, ANSWER_ALL)]:
+        sureness = np.linspace(0.5, 0.9, num_rows)
+        assert find_answer_floor(sureness, [True] * num_rows, MAX_ERROR, CONFIDENCE) == floor
+
+
+def simulate_sets(find_floor, num_rows):
+    """The mean coverage, and the mean size over the least that covers as often."""
+    rng = np.random.default_rng(0)
+    population = rng.dirichlet([0.15] * 10, 5000)
+    ranked = np.sort(population.ravel())[::-1]
+    coverages = np.cumsum(ranked) / len(population)
+    counts = []
+    for _ in range(NUM_TRIALS):
+        rows = rng.dirichlet([0.15] * 10, num_rows)
+        truths = rows[rng.multinomial(1, rows).astype(bool)]
+        counts.append(np.sum(ranked >= find_floor(truths.tolist(), COVERAGE)))
+    return coverages[np.array(counts) - 1].mean(), fmean(counts) / np.sum(coverages <= COVERAGE)
+
+
+@pytest.mark.parametrize(("num_rows", "most_of_best"), [(19, 1.25), (300, 1.05)])
+def test_sets_cover_the_truth_and_are_nearly_as_small_as_can_be(num_rows, most_of_best):
+    coverage, of_best = simulate_sets(find_set_floor, num_rows)
+    assert coverage == pytest.approx(COVERAGE, abs=0.01)
+    assert of_best <= most_of_best
+
+
+def test_the_simulation_catches_a_plain_quantile():
+    coverage, _ = simulate_sets(lambda truths, coverage: np.quantile(truths, 1 - coverage), 19)
+    assert coverage < COVERAGE - 0.01
+
+
+def test_the_simulation_catches_sets_of_every_value():
+    assert simulate_sets(lambda *_: 0, 19)[1] > 3
+
+
+def test_sets_hold_every_value_until_there_are_rows_enough():
+    assert count_rows_for_coverage(COVERAGE) == 9
+    assert [find_set_floor([0.5] * size, COVERAGE) for size in (0, 8, 9)] == [0, 0, 0.5]
+
+
+def test_a_cascade_keeps_its_agreement_and_leaves_the_draft_nearly_all_that_it_can():
+    rng = np.random.default_rng(0)
+    population = np.sort(draw_sureness(rng, 50_000))[::-1]
+    agreements = 1 - np.cumsum(1 - population) / len(population)
+    counts = []
+    for _ in range(NUM_TRIALS):
+        sureness = draw_sureness(rng, 1000)
+        floor = find_cascade_floor(sureness, rng.random(1000) < sureness, 0.95, CONFIDENCE)
+        counts.append(np.sum(population > floor))
+    assert fmean(agreements[count - 1] < 0.95 for count in counts) <= MAX_BROKEN
+    assert fmean(counts) >= 0.85 * np.sum(agreements >= 0.95)
