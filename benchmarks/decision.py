@@ -20,8 +20,8 @@ from decision import DecisionRequest
 from decision.decider import Decider
 from decision.scoring.compiler import Compiler
 from decision.scoring.model import Model
-from treepass.engine import Engine
-from treepass.scorers import BranchScorer
+from treepass.frontend.engine import Engine
+from treepass.frontend.scorers import BranchScorer
 
 Method = Callable[[DecisionRequest], Awaitable[Any]]
 

@@ -22,7 +22,7 @@ from decision.decider import Decider
 from decision.scoring.compiler import Compiler
 from decision.scoring.model import Model
 from tokentree.tasks import map_concurrently
-from treepass.engine import Engine
+from treepass.frontend.engine import Engine
 
 Call = Callable[[list[str]], Awaitable[Any]]
 

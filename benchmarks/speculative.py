@@ -26,9 +26,9 @@ from deployments.resources import Reservation
 from speculative import Ask, Draft, SpeculationOptions
 from speculative.generation import Generation
 from treepass.config import Duties
-from treepass.engine import Engine
-from treepass.generator import Generator
-from treepass.ledger import Yield
+from treepass.frontend.engine import Engine
+from treepass.frontend.openai_api import Generator
+from treepass.frontend.usage import Yield
 from treepass.relay import DraftSource, Relay
 from treeserve.cluster import start_local_ray
 

@@ -19,7 +19,7 @@ from decision.request import Layout
 from decision.schema.field import BOOLEAN_TEXTS
 from decision.scoring.compiler import Compiler
 from decision.scoring.model import Model
-from treepass.engine import Engine
+from treepass.frontend.engine import Engine
 
 _RELEASED = WORDINGS[1]
 _JSON = replace(

@@ -16,8 +16,8 @@ class Draft(ModelReplica):
     async def __init__(self, config: DraftConfig, engine_args: dict[str, Any]) -> None:  # type: ignore[misc]
         super().__init__()
         from treepass.config import Duties
-        from treepass.drafter import Drafter
-        from treepass.engine import Engine
+        from treepass.frontend.drafter import Drafter
+        from treepass.frontend.engine import Engine
 
         engine = await Engine.start(config.model, engine_args, duties=Duties(is_drafter=True))
         self._take_engine(engine, config.model)

@@ -3,7 +3,7 @@ import asyncio
 from ray import ObjectRef
 from ray.exceptions import RayError
 
-from speculative.checks import DraftError
+from speculative.validation import DraftError
 
 _FETCH_TIMEOUT_S = 10
 

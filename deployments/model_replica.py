@@ -16,7 +16,7 @@ from tokentree.tasks import map_concurrently
 from treepass import check_vllm_version
 
 if TYPE_CHECKING:
-    from treepass.engine import Engine
+    from treepass.frontend.engine import Engine
 
 logger = logging.getLogger("treeserve")
 

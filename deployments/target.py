@@ -13,8 +13,8 @@ from deployments.messages import GenerationWork, Refusal, VerifyWork
 from deployments.metrics import TargetMetrics
 from deployments.model_replica import ModelReplica
 from speculative import SpeculationOptions
-from speculative.checks import DraftError, check_draft
 from speculative.request import VerifyRequest, VerifyResponse
+from speculative.validation import DraftError, check_draft
 
 
 class Target(ModelReplica):
@@ -29,10 +29,10 @@ class Target(ModelReplica):
         draft: DeploymentHandle[Any] | None = None,
     ) -> None:
         super().__init__()
-        from treepass.checker import DraftChecker
         from treepass.config import Duties
-        from treepass.engine import Engine
-        from treepass.generator import Generator
+        from treepass.frontend.engine import Engine
+        from treepass.frontend.openai_api import Generator
+        from treepass.frontend.verify_api import DraftChecker
         from treepass.relay import Relay
 
         duties = Duties(speculation, drafter_args, config.shared_step_tokens)

@@ -5,8 +5,8 @@ from itertools import takewhile
 
 import numpy as np
 
-from speculative.ask import Ask
 from speculative.draft import Distribution, Draft
+from speculative.draft_request import Ask
 from speculative.noise import gumbel_noise
 from tokentree.tree import Ints
 

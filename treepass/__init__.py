@@ -10,7 +10,9 @@ def register_speculation() -> None:
     """The `vllm.general_plugins` entry point, which runs in each of an engine's processes."""
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-    register_speculative_method(SPECULATIVE_METHOD, "treepass.speculator.RelayedSpeculatorConfig")
+    register_speculative_method(
+        SPECULATIVE_METHOD, "treepass.worker.speculator.RelayedSpeculatorConfig"
+    )
 
 
 def check_vllm_version() -> None:

@@ -13,9 +13,9 @@ from vllm.usage.usage_lib import UsageContext
 
 from speculative import SpeculationOptions
 from treepass import SPECULATIVE_METHOD, register_speculation
-from treepass.draft_planner import MAX_VERIFIED_ROWS
 from treepass.obstacles import find_draft_obstacles
-from treepass.scheduler import SHARED_STEP_KEY
+from treepass.scheduler.planner import MAX_VERIFIED_ROWS
+from treepass.scheduler.tree import SHARED_STEP_KEY
 
 IS_DRAFTER_KEY = "treeserve_is_drafter"
 
@@ -56,7 +56,7 @@ def build_config(
     is_cpu = current_platform.is_cpu()
     args = _parse(model, {**_DEFAULTS, **(_CPU_DEFAULTS if is_cpu else {}), **engine_args})
     args.worker_cls = (
-        "treepass.cpu.worker.CpuTreeWorker" if is_cpu else "treepass.worker.TreeWorker"
+        "treepass.cpu.worker.CpuTreeWorker" if is_cpu else "treepass.worker.gpu_worker.TreeWorker"
     )
     if duties.is_drafter:
         args.logprobs_mode = "processed_logprobs"
@@ -80,9 +80,9 @@ def build_config(
     # vLLM has only now settled whether scheduling is asynchronous.
     prefix = "Async" if config.scheduler_config.async_scheduling else ""
     config.scheduler_config.scheduler_cls = (
-        f"treepass.scheduler.{prefix}TreeScheduler"
+        f"treepass.scheduler.tree.{prefix}TreeScheduler"
         if obstacles
-        else f"treepass.draft_scheduler.{prefix}DraftScheduler"
+        else f"treepass.scheduler.draft.{prefix}DraftScheduler"
     )
     return config, obstacles
 

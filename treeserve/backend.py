@@ -10,7 +10,7 @@ from treeserve.environment import keep_local
 
 if TYPE_CHECKING:
     from decision.decider import Decider
-    from treepass.engine import Engine
+    from treepass.frontend.engine import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -44,7 +44,7 @@ class LocalModel:
 
         try:
             check_vllm_version()
-            from treepass.engine import Engine
+            from treepass.frontend.engine import Engine
 
             args = {"use_tqdm_on_load": False, **self._engine_args}
             self._engine = engine = await Engine.start(self._model, args)

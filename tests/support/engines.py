@@ -9,7 +9,7 @@ from vllm.v1.engine import utils as launcher
 
 from tests.support.models import VOCAB_SIZE
 from tokentree import Fork, TreeQuery
-from treepass.engine import Engine
+from treepass.frontend.engine import Engine
 
 HAS_GPU = torch.cuda.is_available()
 _ENGINE_ARGS = {

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import pytest
 
 from speculative import SpeculationOptions
-from speculative.checks import check_draft
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
-from treepass.checker import DraftChecker
-from treepass.generator import Generator
+from speculative.validation import check_draft
+from treepass.frontend.openai_api import Generator
+from treepass.frontend.verify_api import DraftChecker
 from treepass.relay import Relay
 
 # A tiny drafter is no faster than a tiny target, so an adaptive depth would be zero.

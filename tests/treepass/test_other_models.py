@@ -9,8 +9,8 @@ from speculative import Draft
 from tests.support.engines import HAS_GPU, assert_exact, random_query, random_tokens, running
 from tests.support.generation import CHAIN, Pair, completion, count_drafts, tokens, verify
 from treepass.config import Duties
-from treepass.engine import Engine
-from treepass.scorers import BranchScorer
+from treepass.frontend.engine import Engine
+from treepass.frontend.scorers import BranchScorer
 
 OBSTACLES = {
     "gemma2": "a sliding window, soft-capped attention",

@@ -27,8 +27,8 @@ from tests.support.replay import assert_replays
 from tests.support.schemas import AWKWARD
 from tokentree import Fork, TreeQuery
 from treepass.config import Duties
+from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.payload import Speculation
-from treepass.scorers import BranchScorer, TreeScorer
 
 STEP_TOKENS = 256
 

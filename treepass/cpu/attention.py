@@ -17,7 +17,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from treepass.batch import TreeChunk
+from treepass.worker.batch import TreeChunk
 
 
 @dataclass(frozen=True)

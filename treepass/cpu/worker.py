@@ -12,8 +12,8 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from treepass.config import IS_DRAFTER_KEY
 from treepass.cpu.linear import pack_weights
 from treepass.cpu.trace import TracedForward
-from treepass.draft_runner import DraftRunner
-from treepass.worker import TreeWorker
+from treepass.worker.draft_runner import DraftRunner
+from treepass.worker.gpu_worker import TreeWorker
 
 
 class CpuTreeRunner(DraftRunner):

@@ -8,7 +8,7 @@ import pytest
 from tests.support.engines import running
 from tests.support.generation import TREE, Pair
 from treepass.config import Duties
-from treepass.drafter import Drafter
+from treepass.frontend.drafter import Drafter
 
 
 @pytest.fixture(scope="package")

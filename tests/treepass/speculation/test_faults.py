@@ -9,7 +9,7 @@ from speculative.generation import Generation
 from tests.support.engines import eventually, random_query, random_tokens
 from tests.support.generation import CHAIN, completion, count_drafts, tokens
 from tests.support.tokenizers import sentencepiece
-from treepass.vocabulary import check_same_vocabulary
+from treepass.frontend.vocabulary import check_same_vocabulary
 
 
 async def test_a_stalled_drafter_costs_speed_only_and_drafting_resumes(pair, drafter):

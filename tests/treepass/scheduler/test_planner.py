@@ -6,10 +6,10 @@ from vllm.v1.request import Request
 
 from speculative import SpeculationOptions
 from speculative.pacer import Pace, Pacer
-from treepass.draft_planner import DraftPlanner, Round
 from treepass.payload import Speculation
 from treepass.relay import Relay, RelayLine
-from treepass.sequence import DraftedSequence
+from treepass.scheduler.planner import DraftPlanner, Round
+from treepass.scheduler.sequence import DraftedSequence
 
 
 async def test_a_drafter_that_brings_nothing_is_soon_rarely_asked():

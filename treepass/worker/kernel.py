@@ -9,7 +9,7 @@ import triton.language as tl
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from tokentree import TokenTree
-from treepass.batch import TreeChunk
+from treepass.worker.batch import TreeChunk
 
 # Query rows in a tile. The heads that share a KV head are packed as rows, so they share its loads.
 _TILE_ROWS = 64

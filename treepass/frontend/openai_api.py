@@ -24,9 +24,9 @@ from decision.prompt.encoder import Encoder
 from decision.prompt.tokenizer import Dialect
 from speculative import SpeculationOptions
 from speculative.generation import Generation
-from treepass.chat_text import keep_chat_as_text
-from treepass.engine import Engine
-from treepass.ledger import Account, Ledger, Yield
+from treepass.frontend.chat_text import keep_chat_as_text
+from treepass.frontend.engine import Engine
+from treepass.frontend.usage import Account, Ledger, Yield
 from treepass.payload import Speculation
 
 

@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from speculative import Draft, Verdict
-from treepass.sampling import steer_by_rejection
+from treepass.worker.sampling import steer_by_rejection
 
 _NO_DRAFT = Draft.of([()])
 

@@ -16,8 +16,8 @@ from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from treepass.batch import TreeChunk
 from treepass.payload import Rollout
+from treepass.worker.batch import TreeChunk
 
 
 def roll_out(

@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 from speculative import Ask, Distribution, Sampling
 from speculative.noise import acceptance_draw, gumbel_noise, independent_seed
 from speculative.proposal import propose
-from treepass.sampling import steer_by_rejection
+from treepass.worker.sampling import steer_by_rejection
 
 TOKENS = np.arange(4)
 NUM_TRIALS = 2000

@@ -9,11 +9,11 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from treepass.batch import TreeRequest
-from treepass.runner import TreeRunner
-from treepass.speculator import RelayedSpeculator
 from treepass.step import find_drafts
-from treepass.verifier import Verifier
+from treepass.worker.batch import TreeRequest
+from treepass.worker.runner import TreeRunner
+from treepass.worker.speculator import RelayedSpeculator
+from treepass.worker.verifier import Verifier
 
 
 class DraftRunner(TreeRunner):

@@ -2,7 +2,7 @@ from typing import cast
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from treepass.draft_runner import DraftRunner
+from treepass.worker.draft_runner import DraftRunner
 
 
 class TreeWorker(Worker):

@@ -5,9 +5,9 @@ import pytest
 from pydantic import ValidationError
 
 from speculative import SpeculationOptions
-from speculative.checks import DraftError, check_draft
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
+from speculative.validation import DraftError, check_draft
 
 ROW = [0.0, 1.0, 2.0, 3.0]
 

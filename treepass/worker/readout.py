@@ -5,9 +5,9 @@ import numpy as np
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from treepass.batch import TreeChunk
 from treepass.payload import Choices, Reads
-from treepass.sampling import process_logits, sample_rows, steer_by_rejection
+from treepass.worker.batch import TreeChunk
+from treepass.worker.sampling import process_logits, sample_rows, steer_by_rejection
 
 LogitsFunction: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 
 class RelayedSpeculatorConfig(SpeculatorConfig):
-    speculator_class = "treepass.speculator.RelayedSpeculator"
+    speculator_class = "treepass.worker.speculator.RelayedSpeculator"
 
 
 class RelayedSpeculator(BaseSpeculator):

@@ -7,7 +7,7 @@ from speculative import Draft
 from speculative.acceptance import Acceptance
 from speculative.pacer import Pace, Pacer
 from treepass.relay import RelayLine
-from treepass.sequence import DraftedSequence
+from treepass.scheduler.sequence import DraftedSequence
 
 MAX_VERIFIED_ROWS = 256
 """In one step. Past about this, a forward pass is bound by arithmetic, and drafts are not free."""

@@ -10,13 +10,13 @@ from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejec
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from treepass.batch import TreeChunk, TreeRequest, find_chunks, place_by_depth
-from treepass.graphs import TreeGraphs
-from treepass.kernel import TreeTiles, attend_tree_rows
 from treepass.obstacles import find_obstacles
 from treepass.payload import Rollout, find_payload
-from treepass.readout import read_chunks
-from treepass.rollout import roll_out
+from treepass.worker.batch import TreeChunk, TreeRequest, find_chunks, place_by_depth
+from treepass.worker.graphs import TreeGraphs
+from treepass.worker.kernel import TreeTiles, attend_tree_rows
+from treepass.worker.readout import read_chunks
+from treepass.worker.rollout import roll_out
 
 
 class TreeRunner(GPUModelRunner):

@@ -12,9 +12,9 @@ from speculative import Ask, Draft, Sampling
 from speculative.proposal import count_logprobs, fit_vocabulary, propose
 from tokentree import TokenTree
 from tokentree.tasks import map_concurrently
-from treepass.engine import Engine
+from treepass.frontend.engine import Engine
+from treepass.frontend.scorers import TreeScorer
 from treepass.payload import Rollout, TreePayload
-from treepass.scorers import TreeScorer
 
 _Sampled: TypeAlias = tuple[list[int], list[dict[int, float]]]
 """Tokens, and for each the log-probabilities of its step."""

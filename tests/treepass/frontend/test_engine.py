@@ -3,7 +3,7 @@ from importlib import metadata
 import pytest
 
 from treepass import check_vllm_version
-from treepass.engine import Engine
+from treepass.frontend.engine import Engine
 
 
 def test_another_vllm_version_is_refused(monkeypatch):

@@ -11,10 +11,10 @@ from decision.calibration.profile import Weights
 from decision.prompt.tokenizer import Dialect
 from tokentree import Fork, TreeQuery
 from treepass.config import Duties, build_config
-from treepass.load import EngineLoad
-from treepass.scorers import BranchScorer, TreeScorer
-from treepass.vocabulary import check_same_vocabulary
-from treepass.weights import identify_weights
+from treepass.frontend.load import EngineLoad
+from treepass.frontend.scorers import BranchScorer, TreeScorer
+from treepass.frontend.vocabulary import check_same_vocabulary
+from treepass.frontend.weights import identify_weights
 
 logger = logging.getLogger("treeserve")
 

@@ -10,10 +10,10 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from speculative.stopwatch import Stopwatch
-from treepass.draft_planner import DraftPlanner, Round
 from treepass.payload import find_speculation
-from treepass.scheduler import TreeScheduler
-from treepass.sequence import DraftedSequence
+from treepass.scheduler.planner import DraftPlanner, Round
+from treepass.scheduler.sequence import DraftedSequence
+from treepass.scheduler.tree import TreeScheduler
 from treepass.step import DraftStep
 
 

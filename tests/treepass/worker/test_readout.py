@@ -1,9 +1,9 @@
 import torch
 
 from tokentree import Fork, TreeQuery
-from treepass.batch import TreeChunk, TreeRequest
 from treepass.payload import find_payload, tree_params
-from treepass.readout import read_chunks
+from treepass.worker.batch import TreeChunk, TreeRequest
+from treepass.worker.readout import read_chunks
 
 
 def test_a_large_tree_is_read_in_bounded_pieces_and_only_at_its_forks():

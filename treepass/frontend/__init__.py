@@ -1,0 +1,1 @@
+"""Runs in the replica: it starts the engine, and sends it requests."""

@@ -1,0 +1,1 @@
+"""Runs in each rank: it computes a step."""
