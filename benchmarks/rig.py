@@ -19,7 +19,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from deployments.placement import PrefixRouter
+from deployments.router.placement import PrefixRouter
 from treeserve.cluster import start_local_ray
 
 AT_RANDOM = "at-random-"

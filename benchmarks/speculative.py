@@ -20,9 +20,9 @@ from ray.serve.handle import DeploymentHandle
 
 from benchmarks.workloads import make_file_edit
 from deployments.app import bind_draft
+from deployments.cluster.resources import Reservation
 from deployments.config import AppConfig
-from deployments.draft_pool import DraftPool
-from deployments.resources import Reservation
+from deployments.replicas.draft_pool import DraftPool
 from speculative import Ask, Draft, SpeculationOptions
 from speculative.generation import Generation
 from treepass.config import Duties

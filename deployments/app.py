@@ -3,16 +3,16 @@ from typing import Any
 from ray import serve
 from ray.serve import Application
 
-from deployments.admission import MAX_REQUESTS
-from deployments.autoscaling import scaling_options
+from deployments.cluster.autoscaling import scaling_options
+from deployments.cluster.resources import Reservation
+from deployments.cluster.transport import replica_runtime_env
 from deployments.config import AppConfig
-from deployments.draft import Draft
-from deployments.ingress import Ingress
-from deployments.placement import PrefixRouter
-from deployments.resources import Reservation
-from deployments.router import Router
-from deployments.target import Target
-from deployments.transport import replica_runtime_env
+from deployments.http.ingress import Ingress
+from deployments.replicas.draft import Draft
+from deployments.replicas.target import Target
+from deployments.router.admission import MAX_REQUESTS
+from deployments.router.placement import PrefixRouter
+from deployments.router.router import Router
 
 
 def build_app(args: dict[str, Any]) -> Application:

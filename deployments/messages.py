@@ -6,7 +6,7 @@ from typing import Literal
 
 from decision.calibration.profile import Weights
 from decision.prompt.tokenizer import Dialect
-from deployments.draft_line import LineAddress
+from deployments.replicas.draft_line import LineAddress
 from speculative import Ask, Draft
 from speculative.generation import Generation
 from speculative.request import VerifyRequest

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import ray
 from ray._private import services
 
-from deployments.transport import PROXY_ENVIRONMENT
+from deployments.cluster.transport import PROXY_ENVIRONMENT
 
 
 def start_local_ray(**options: Any) -> Path:

@@ -10,8 +10,8 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 
+from deployments.cluster.resources import Reservation
 from deployments.config import AppConfig
-from deployments.resources import Reservation
 from treepass import check_vllm_version
 from treeserve.cluster import start_local_ray
 from treeserve.server_config import BUILDERS

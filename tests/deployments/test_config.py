@@ -5,11 +5,11 @@ import pytest
 import yaml
 from vllm import AsyncEngineArgs
 
-from deployments import resources
 from deployments.app import build_app
-from deployments.autoscaling import LoadPolicy, scaling_options
+from deployments.cluster import resources
+from deployments.cluster.autoscaling import LoadPolicy, scaling_options
+from deployments.cluster.resources import Reservation
 from deployments.config import AppConfig, ConfigError
-from deployments.resources import Reservation
 from tests.support.schemas import ROOT
 from treeserve.server_config import load_config
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from decision.decider import Decider
-from deployments.api import ModelCard, build_api
+from deployments.http.routes import ModelCard, build_api
 from tests.support.scorer import HashScorer, make_model
 from tests.support.servers import free_port, wait_for
 

@@ -10,9 +10,9 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from deployments import metrics
-from deployments.api import build_api
 from deployments.config import AppConfig
-from deployments.router import Router
+from deployments.http.routes import build_api
+from deployments.router.router import Router
 from treeserve.cli import app
 
 

@@ -19,5 +19,5 @@ def test_the_wheel_holds_every_package_the_default_config_and_the_page(tmp_path)
 def test_the_command_line_and_the_router_import_no_engine():
     code = "import sys, treeserve.cli, treeserve.server, deployments.app; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "deployments.router" in modules
+    assert "deployments.router.router" in modules
     assert not {"torch", "vllm"} & set(modules)

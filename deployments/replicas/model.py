@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, TypeVar
 from ray import serve
 
 from decision import DecisionError, InvalidRequestError
-from deployments.autoscaling import Peak
-from deployments.budget import Budget
+from deployments.cluster.autoscaling import Peak
+from deployments.cluster.process import prepare_process
 from deployments.messages import ModelInfo, Parcel, Refusal
 from deployments.metrics import EngineMetrics
-from deployments.replica import prepare_process
+from deployments.replicas.budget import Budget
 from tokentree import Scores
 from tokentree.tasks import map_concurrently
 from treepass import check_vllm_version

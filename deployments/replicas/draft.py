@@ -3,11 +3,11 @@ from typing import Any
 import ray
 
 import speculative
-from deployments.autoscaling import Peak
+from deployments.cluster.autoscaling import Peak
 from deployments.config import DraftConfig
-from deployments.draft_line import listen
 from deployments.messages import DraftCall, DraftReply
-from deployments.model_replica import ModelReplica
+from deployments.replicas.draft_line import listen
+from deployments.replicas.model import ModelReplica
 
 
 class Draft(ModelReplica):

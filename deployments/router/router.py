@@ -10,16 +10,16 @@ from ray.serve.handle import DeploymentHandle
 from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
 from decision.errors import DeadlineError
 from decision.response import Result
-from deployments.admission import TokenQueue
+from deployments.cluster.process import prepare_process
 from deployments.config import AppConfig
-from deployments.dispatcher import Dispatcher
 from deployments.formats.openai_decisions import answer_openai
 from deployments.formats.systemone import answer_system_one
 from deployments.messages import GenerationWork, VerifyWork
 from deployments.metrics import RouterMetrics, count
-from deployments.parsing import VerifyInput, read_generation, read_verify_batch
-from deployments.pool import ModelPool
-from deployments.replica import prepare_process
+from deployments.router.admission import TokenQueue
+from deployments.router.dispatcher import Dispatcher
+from deployments.router.parsing import VerifyInput, read_generation, read_verify_batch
+from deployments.router.pool import ModelPool
 from speculative.request import VerifyRequest, VerifyResponse
 from tokentree.tasks import map_concurrently
 

@@ -15,8 +15,8 @@ from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRe
 from decision.errors import ErrorDetail, ErrorResponse
 from decision.request import parse_json
 from deployments.formats import systemone
+from deployments.http.bodies import read_body, send, send_error
 from deployments.page import add_page
-from deployments.wire import read_body, send, send_error
 from speculative.request import VerifyRequest, VerifyResponse
 
 _OBJECT_BODY = {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}

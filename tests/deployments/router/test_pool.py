@@ -7,7 +7,7 @@ from ray.exceptions import ActorDiedError
 
 from decision.errors import DecisionError, UnavailableError
 from deployments.messages import GenerationWork, Parcel, Refusal
-from deployments.pool import ModelChangedError, ModelPool
+from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.generation import Generation
 from tokentree import Shard
 

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import ray
 
+from deployments.cluster.transport import replica_runtime_env
 from deployments.config import AppConfig, ConfigError, ModelConfig
-from deployments.transport import replica_runtime_env
 
 _DRAFT_SHARE = 0.2
 

@@ -5,13 +5,13 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from decision import DecisionError, InvalidRequestError
-from deployments.autoscaling import Peak
+from deployments.cluster.autoscaling import Peak
 from deployments.config import TargetConfig
-from deployments.draft_pool import DraftPool
-from deployments.logits import fetch_logits
 from deployments.messages import GenerationWork, Refusal, VerifyWork
 from deployments.metrics import TargetMetrics
-from deployments.model_replica import ModelReplica
+from deployments.replicas.draft_pool import DraftPool
+from deployments.replicas.logits import fetch_logits
+from deployments.replicas.model import ModelReplica
 from speculative import SpeculationOptions
 from speculative.request import VerifyRequest, VerifyResponse
 from speculative.validation import DraftError, check_draft

@@ -10,9 +10,9 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from deployments.draft_line import DraftLine
+from deployments.cluster.transport import over_grpc
 from deployments.messages import DraftCall, DraftReply
-from deployments.transport import over_grpc
+from deployments.replicas.draft_line import DraftLine
 from speculative import Ask, Draft
 
 logger = logging.getLogger("treeserve")

@@ -16,8 +16,8 @@ from decision import DecisionError
 from decision.errors import UnavailableError
 from decision.scoring.compiler import Compiler
 from decision.scoring.model import Model
+from deployments.cluster.transport import over_grpc
 from deployments.messages import GenerationWork, ModelInfo, Parcel, Refusal, VerifyWork, Work
-from deployments.transport import over_grpc
 from speculative.request import VerifyResponse
 from tokentree import Scores
 

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from decision.errors import OverloadedError
-from deployments.admission import MAX_REQUESTS, TokenQueue
+from deployments.router.admission import MAX_REQUESTS, TokenQueue
 
 
 def test_the_queue_is_bounded_in_tokens_and_empties_after_a_refusal():

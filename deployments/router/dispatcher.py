@@ -8,12 +8,12 @@ from decision import DecisionRequest, DecisionResponse, InvalidRequestError
 from decision.cascade import ask_draft_first
 from decision.errors import UnavailableError
 from decision.job import Job
-from deployments.admission import Ticket
 from deployments.config import AppConfig
 from deployments.messages import ModelInfo, Parcel
-from deployments.placement import SHARDS_PER_BUDGET
-from deployments.pool import ModelChangedError, ModelPool
-from deployments.watch import Watch
+from deployments.router.admission import Ticket
+from deployments.router.liveness import Watch
+from deployments.router.placement import SHARDS_PER_BUDGET
+from deployments.router.pool import ModelChangedError, ModelPool
 from tokentree import Scores, Shard
 
 

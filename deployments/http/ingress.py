@@ -5,9 +5,9 @@ from fastapi import FastAPI
 from ray import serve
 
 from decision.errors import UnavailableError
-from deployments.api import ModelCard, build_api
-from deployments.guards import add_guards
-from deployments.router import Router
+from deployments.http.guards import add_guards
+from deployments.http.routes import ModelCard, build_api
+from deployments.router.router import Router
 
 _STARTED = int(time.time())
 # With no replica running, these mean that the target sleeps or is waking.

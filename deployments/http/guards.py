@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from decision.errors import UnauthorizedError
 from deployments.config import ConfigError
+from deployments.http.bodies import send_error
 from deployments.page import PAGE_FILES
-from deployments.wire import send_error
 
 API_KEY_VARIABLE = "TREESERVE_API_KEY"
 _OPEN_PATHS = {"/health", "/docs", "/openapi.json", *PAGE_FILES}

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from deployments import watch
-from deployments.watch import Watch
+from deployments.router import liveness
+from deployments.router.liveness import Watch
 
 pytestmark = pytest.mark.anyio
 
@@ -11,8 +11,8 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def is_up(monkeypatch):
     """Probes wait for this event, as calls do for a replica."""
-    monkeypatch.setattr(watch, "_PATIENCE_S", 0.05)
-    monkeypatch.setattr(watch, "_PERIOD_S", 0.01)
+    monkeypatch.setattr(liveness, "_PATIENCE_S", 0.05)
+    monkeypatch.setattr(liveness, "_PERIOD_S", 0.01)
     return asyncio.Event()
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deployments.budget import Budget
+from deployments.replicas.budget import Budget
 
 
 class Engine:

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from deployments.draft_line import DraftLine, listen
+from deployments.replicas.draft_line import DraftLine, listen
 from speculative import Draft
 
 

@@ -1,7 +1,7 @@
 from collections import Counter
 
 from deployments.messages import Parcel
-from deployments.placement import rank_replicas
+from deployments.router.placement import rank_replicas
 from tokentree import Shard
 
 IDLE = dict.fromkeys("abcd", 0)

@@ -1,0 +1,1 @@
+"""What every deployment needs from Ray: resources, scaling, transport and process set-up."""

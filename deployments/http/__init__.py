@@ -1,0 +1,1 @@
+"""The routes in front of a router, and who may call them."""

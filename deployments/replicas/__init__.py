@@ -1,0 +1,1 @@
+"""Runs in a replica of the target or of the draft model."""
