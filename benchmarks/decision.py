@@ -29,7 +29,7 @@ Method = Callable[[DecisionRequest], Awaitable[Any]]
 class Bench:
     def __init__(self, engine: Engine) -> None:
         self.llm = engine.llm
-        self.compiler = Compiler(engine.dialect)
+        self.compiler = Compiler(engine.tokenizer_spec)
         tree = Decider(Model("", engine.weights, self.compiler), engine.scorer)
         self.methods: dict[str, Method] = {
             "context": self.prefill_context,

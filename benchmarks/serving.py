@@ -129,7 +129,9 @@ async def run(
         if with_engine:
             engine = await Engine.start(model, engine_args)
             stack.callback(engine.shutdown)
-            decider = Decider(Model("", engine.weights, Compiler(engine.dialect)), engine.scorer)
+            decider = Decider(
+                Model("", engine.weights, Compiler(engine.tokenizer_spec)), engine.scorer
+            )
         await asyncio.gather(asyncio.to_thread(wait_for_stock), asyncio.to_thread(wait_for_ours))
 
         sessions = [await stack.enter_async_context(connect(p)) for p in (port, port + 1)]

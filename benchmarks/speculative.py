@@ -1,4 +1,4 @@
-"""Times generation with and without drafts. The target runs here, and asks a real draft replica
+"""Times generation with and without drafts. The target runs here, and requests a real draft replica
 through a Serve handle, as a target replica does."""
 
 import asyncio
@@ -23,12 +23,12 @@ from deployments.app import bind_draft
 from deployments.cluster.resources import Reservation
 from deployments.config import AppConfig
 from deployments.replicas.draft_pool import DraftPool
-from speculative import Ask, Draft, SpeculationOptions
+from speculative import Draft, DraftRequest, SpeculationOptions
 from speculative.generation import Generation
-from treepass.config import Duties
+from treepass.config import EngineFeatures
 from treepass.frontend.engine import Engine
 from treepass.frontend.openai_api import Generator
-from treepass.frontend.usage import Yield
+from treepass.frontend.usage import StepUsage
 from treepass.relay import DraftSource, Relay
 from treeserve.cluster import start_local_ray
 
@@ -70,8 +70,8 @@ class Spoiler:
     source: DraftSource
     acceptance: float = 1.0
 
-    async def draft_all(self, asks: list[Ask]) -> dict[str, Draft]:
-        drafts = await self.source(asks)
+    async def draft_all(self, requests: list[DraftRequest]) -> dict[str, Draft]:
+        drafts = await self.source(requests)
         if self.acceptance == 1:
             return drafts
         drafts = deepcopy(drafts)  # Ray's arrays are read-only
@@ -83,7 +83,7 @@ class Spoiler:
 class Bench:
     def __init__(self, engine: Engine, prompts: list[str], keys: dict[str, Any]) -> None:
         self._prompts, self._keys = prompts, keys
-        self._steps: list[Yield] = []
+        self._steps: list[StepUsage] = []
         self._generator = Generator(engine, "target", self._steps.append)
 
     async def compare(self, relays: dict[str, str | None], streams: int) -> None:
@@ -93,7 +93,7 @@ class Bench:
             warm_up = _ask("Tell a long story.") | {"ignore_eos": True}
             warm_up["max_tokens"] = 64 if METHODS[name].is_adaptive else 8
             await self._run(name, address, [warm_up] * streams)
-        steps: dict[str, list[Yield]] = {name: [] for name in relays}
+        steps: dict[str, list[StepUsage]] = {name: [] for name in relays}
         prompts = cycle(self._prompts)
         for number in range(max(2, len(self._prompts) // streams)):
             batch = [_ask(prompt) for prompt in islice(prompts, streams)]
@@ -107,7 +107,9 @@ class Bench:
                 json.dumps({"method": name, "streams": streams} | _sum_up(steps[name])), flush=True
             )
 
-    async def _run(self, name: str, relay_address: str | None, bodies: list[dict]) -> list[Yield]:
+    async def _run(
+        self, name: str, relay_address: str | None, bodies: list[dict]
+    ) -> list[StepUsage]:
         """All steps but each text's first, which is the target's prefill."""
         method = METHODS[name]
         options = SpeculationOptions(**method.options)
@@ -133,7 +135,7 @@ def _ask_for_edit() -> dict[str, Any]:
     return _ask(prompt) | {"max_tokens": 1024, "prediction": {"type": "content", "content": file}}
 
 
-def _sum_up(steps: list[Yield]) -> dict[str, float]:
+def _sum_up(steps: list[StepUsage]) -> dict[str, float]:
     num_tokens = sum(step.num_tokens for step in steps)
     figures = {
         "tokens": num_tokens,
@@ -166,8 +168,8 @@ class Run:
     async def ours(self, names: list[str], draft: DeploymentHandle) -> None:
         draft._init(_run_router_in_separate_loop=False)  # as in a replica
         target, pool = self.config.target, DraftPool(draft)
-        duties = Duties(SpeculationOptions(paths=_PATHS))
-        engine = await Engine.start(target.model, target.engine_args, duties=duties)
+        features = EngineFeatures(SpeculationOptions(paths=_PATHS))
+        engine = await Engine.start(target.model, target.engine_args, features=features)
         try:
             bench = Bench(engine, self.prompts, self.keys)
             with ExitStack() as stack:

@@ -98,7 +98,7 @@ async def run(
     engine = await Engine.start(model, {"dtype": dtype})
     try:
         for name, layout in itertools.product(names, layouts):
-            compiler = Compiler(engine.dialect, {0: CANDIDATES[name]})
+            compiler = Compiler(engine.tokenizer_spec, {0: CANDIDATES[name]})
             decider = Decider(Model(model, engine.weights, compiler), engine.scorer)
             figures = await measure(decider, {"schema": schema, "layout": layout}, messages)
             rounded = {key: round(value, 3) for key, value in figures.items()}
@@ -116,7 +116,8 @@ def main(
     wording: Annotated[list[str] | None, typer.Option(help="All, if left out.")] = None,
     layout: Annotated[list[str] | None, typer.Option(help="By default, catalogue.")] = None,
     booleans: Annotated[
-        bool, typer.Option(help="Ask five booleans, of the messages for which one is true.")
+        bool,
+        typer.Option(help="Ask five booleans, of the messages for which one is true."),
     ] = False,
 ) -> None:
     names, layouts = wording or list(CANDIDATES), layout or ["catalogue"]

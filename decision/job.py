@@ -12,8 +12,8 @@ from decision.limits import Limits
 from decision.request import DecisionRequest
 from decision.response import DecisionResponse, Result, Role, Timings, Usage
 from decision.scoring.model import Model
-from decision.scoring.scores import Reading, average
-from decision.scoring.sharding import Canvass
+from decision.scoring.scores import ContextScores, average
+from decision.scoring.sharding import TokenizedBatch
 from tokentree import Scores, Shard
 from tokentree.tasks import map_concurrently
 
@@ -31,7 +31,7 @@ class Job:
         self.request, self.limits, self._model = request, limits, model
         self._weights, self._warnings = {role: model.weights}, list[str]()
         self._results: dict[int, Result | ErrorResponse] = {}
-        self._readings: dict[int, list[Reading]] = defaultdict(list)
+        self._scores: dict[int, list[ContextScores]] = defaultdict(list)
 
         plan = model.compiler.compile(request)
         check_setup(request, plan.fields)
@@ -39,19 +39,19 @@ class Job:
         self._reporter = self._make_reporter(is_cascaded=request.is_cascade)
         # A salt of its own hides the cache from a request, yet its contexts share their prefix.
         cache_salt = None if request.cache_prompt else secrets.token_hex(16)
-        self._canvasses: list[Canvass] = []
+        self._batches: list[TokenizedBatch] = []
         for order in range(request.permutations):
             plan = model.compiler.compile(request, order) if order else plan
-            self._canvasses.append(canvass := Canvass(plan, request, cache_salt))
-            for index, error in canvass.refusals.items():
+            self._batches.append(batch := TokenizedBatch(plan, request, cache_salt))
+            for index, error in batch.refusals.items():
                 self._fail(index, error)
-            self._check(canvass)
+            self._check(batch)
         self._prepared = time.perf_counter()
 
     @property
     def num_tokens(self) -> int:
         """The most that the model has yet to run."""
-        return sum(canvass.count_tokens(self._unanswered) for canvass in self._canvasses)
+        return sum(batch.count_tokens(self._unanswered) for batch in self._batches)
 
     @property
     def _unanswered(self) -> list[int]:
@@ -70,11 +70,11 @@ class Job:
         self, score: ShardScorer, shard_tokens: int, max_shards_in_flight: int
     ) -> DecisionResponse:
         indices, unanswered = range(len(self.request.contexts)), self._unanswered
-        shards = [(c, part) for c in self._canvasses for part in c.split(unanswered, shard_tokens)]
+        shards = [(c, part) for c in self._batches for part in c.split(unanswered, shard_tokens)]
 
         async def answer(number: int) -> None:
-            canvass, part = shards[number]
-            self._record(await canvass.read(part, lambda shard: score(shard, number)))
+            batch, part = shards[number]
+            self._record(await batch.read(part, lambda shard: score(shard, number)))
 
         await map_concurrently(answer, range(len(shards)), max_shards_in_flight)
         finished = time.perf_counter()
@@ -88,26 +88,26 @@ class Job:
                 prefill_ms=1000 * (finished - self._prepared),
                 scoring_ms=1000 * (self._prepared - self._started),
                 total_ms=1000 * (finished - self._started),
-                rounds=max(canvass.num_rounds for canvass in self._canvasses),
+                rounds=max(batch.num_rounds for batch in self._batches),
                 per_decision_ms=1000 * (finished - self._started) / len(indices),
             ),
             weights=self._weights,
             warnings=self._warnings + self._reporter.warnings,
         )
 
-    def _check(self, canvass: Canvass) -> None:
+    def _check(self, batch: TokenizedBatch) -> None:
         """Every order costs about the same, so the first can refuse for all."""
-        plan, request, limits = canvass.plan, self.request, self.limits
-        num_tokens = request.permutations * canvass.count_tokens(canvass.contexts)
+        plan, request, limits = batch.plan, self.request, self.limits
+        num_tokens = request.permutations * batch.count_tokens(batch.contexts)
         if num_tokens > limits.max_scored_tokens:
             raise InvalidRequestError(
                 f"the request would score {num_tokens:,} tokens; the limit is"
                 f" {limits.max_scored_tokens:,} (max_scored_tokens). Send fewer contexts."
             )
-        num_values = len(canvass.contexts) * plan.count_returned_values(request)
+        num_values = len(batch.contexts) * plan.count_returned_values(request)
         if request.trace:
-            lengths = (len(plan.prompt.prefix) + len(c.tokens) for c in canvass.contexts.values())
-            num_values += len(plan.polls) * sum(lengths)
+            lengths = (len(plan.prompt.prefix) + len(c.tokens) for c in batch.contexts.values())
+            num_values += len(plan.variables) * sum(lengths)
         if num_values > limits.max_returned_values:
             raise InvalidRequestError(
                 f"the request would return {num_values:,} values; the limit is"
@@ -115,14 +115,14 @@ class Job:
                 f" contexts, or {'drop trace' if request.trace else 'set top_probabilities'}."
             )
 
-    def _record(self, outcomes: Mapping[int, Reading | DecisionError]) -> None:
+    def _record(self, outcomes: Mapping[int, ContextScores | DecisionError]) -> None:
         for index, outcome in outcomes.items():
             if isinstance(outcome, DecisionError):
                 self._fail(index, outcome)
                 continue
-            self._readings[index].append(outcome)
-            if len(self._readings[index]) == len(self._canvasses):
-                self._results[index] = self._reporter.report(average(self._readings.pop(index)))
+            self._scores[index].append(outcome)
+            if len(self._scores[index]) == len(self._batches):
+                self._results[index] = self._reporter.report(average(self._scores.pop(index)))
 
     def _fail(self, index: int, error: DecisionError) -> None:
         if self.request.on_error == "request":
@@ -131,12 +131,12 @@ class Job:
 
     def _total_usage(self) -> Usage:
         usages = [result.usage for result in self._results.values() if isinstance(result, Result)]
-        canvasses = self._canvasses if usages else []
+        batches = self._batches if usages else []
         context_tokens = sum(usage.context_tokens for usage in usages)
         num_truncated = sum(usage.truncated_tokens or 0 for usage in usages)
         return Usage(
-            prompt_tokens=context_tokens + sum(c.plan.prompt.num_shared_tokens for c in canvasses),
-            cached_tokens=sum(canvass.num_cached_tokens for canvass in canvasses),
+            prompt_tokens=context_tokens + sum(c.plan.prompt.num_shared_tokens for c in batches),
+            cached_tokens=sum(batch.num_cached_tokens for batch in batches),
             context_tokens=context_tokens,
             scored_rows=sum(usage.scored_rows for usage in usages),
             truncated_tokens=num_truncated if self.request.truncate else None,

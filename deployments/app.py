@@ -8,8 +8,8 @@ from deployments.cluster.resources import Reservation
 from deployments.cluster.transport import replica_runtime_env
 from deployments.config import AppConfig
 from deployments.http.ingress import Ingress
-from deployments.replicas.draft import Draft
-from deployments.replicas.target import Target
+from deployments.replicas.draft import DraftReplica
+from deployments.replicas.target import TargetReplica
 from deployments.router.admission import MAX_REQUESTS
 from deployments.router.placement import PrefixRouter
 from deployments.router.router import Router
@@ -26,7 +26,9 @@ def build_component(args: dict[str, Any]) -> Application:
 
 
 def bind_draft(draft: Reservation, config: AppConfig) -> Application:
-    application: Application = _model(Draft, draft, config).bind(draft.config, draft.engine_args)
+    application: Application = _model("Draft", DraftReplica, draft, config).bind(
+        draft.config, draft.engine_args
+    )
     return application
 
 
@@ -37,7 +39,7 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
         drafter_args = draft.engine_args | {"model": draft.config.model}
         draft_app = bind_draft(draft, config)
     target = reservations["target"]
-    target_app = _model(Target, target, config).bind(
+    target_app = _model("Target", TargetReplica, target, config).bind(
         target.config, target.engine_args, config.speculation, drafter_args, draft_app
     )
     router = serve.deployment(
@@ -53,9 +55,9 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
     return router.bind(config, target_app, draft_app)
 
 
-def _model(replica_class: type, reservation: Reservation, config: AppConfig) -> Any:
+def _model(name: str, replica_class: type, reservation: Reservation, config: AppConfig) -> Any:
     return serve.deployment(
-        name=replica_class.__name__,
+        name=name,
         request_router_config={"request_router_class": PrefixRouter},
         health_check_period_s=2,
         # The router logs each request; this would be a line for each shard and each draft.

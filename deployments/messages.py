@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from decision.calibration.profile import Weights
-from decision.prompt.tokenizer import Dialect
+from decision.prompt.tokenizer import TokenizerSpec
 from deployments.replicas.draft_line import LineAddress
-from speculative import Ask, Draft
+from speculative import Draft, DraftRequest
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
 from tokentree import Shard
@@ -22,7 +22,7 @@ class ModelInfo:
     """Equal for replicas that give the same scores for the same tokens."""
     name: str
     weights: Weights
-    dialect: Dialect
+    tokenizer_spec: TokenizerSpec
     budget_tokens: int
 
 
@@ -42,7 +42,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Parcel(Work):
+class ShardWork(Work):
     """A shard, and what it takes to give it its turn."""
 
     shard: Shard
@@ -84,7 +84,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class DraftCall:
-    asks: list[Ask]
+    requests: list[DraftRequest]
     replica_id: str | None
     """The replica that has these texts in its cache, if one does."""
 

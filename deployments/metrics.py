@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ray.serve.metrics import Counter, Gauge, Histogram
 
 if TYPE_CHECKING:
-    from treepass.frontend.usage import Yield
+    from treepass.frontend.usage import StepUsage
 
 _LATENCY_BOUNDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600]
 _LENGTH_BOUNDS = [0.5, 1, 2, 3, 4, 6, 8, 12, 16, 32]
@@ -48,7 +48,7 @@ class TargetMetrics:
             "treeserve_token_gap_seconds", "Time between a sequence's steps.", _LATENCY_BOUNDS
         )
 
-    def count_yield(self, step: "Yield") -> None:
+    def count_step(self, step: "StepUsage") -> None:
         count(self._generated, step.num_tokens)
         if step.is_first:
             self._first_token.observe(step.wait_s)

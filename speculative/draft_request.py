@@ -17,7 +17,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Ask:
+class DraftRequest:
     """All that a drafter needs to continue one text, so that any replica can answer."""
 
     sequence_id: str

@@ -14,7 +14,9 @@ class DraftError(ValueError):
     pass
 
 
-def check_draft(request: VerifyRequest, logits: object, vocab_size: int, max_tokens: int) -> Draft:
+def validate_draft(
+    request: VerifyRequest, logits: object, vocab_size: int, max_tokens: int
+) -> Draft:
     """`logits` is the request's `draft_logits`, with any reference resolved."""
     length = len(request.prompt_token_ids) + max(map(len, request.paths))
     if length > max_tokens:

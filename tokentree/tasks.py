@@ -3,16 +3,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
 async def map_concurrently(
-    function: Callable[[Item], Awaitable[Result]], items: Sequence[Item], limit: int
-) -> list[Result]:
+    function: Callable[[Item], Awaitable[Returned]], items: Sequence[Item], limit: int
+) -> list[Returned]:
     """Results in order, `limit` at a time. The first failure cancels the rest and is raised."""
     if len(items) == 1:
         return [await function(items[0])]
-    results: dict[int, Result] = {}
+    results: dict[int, Returned] = {}
     pending = iter(enumerate(items))
 
     async def work() -> None:

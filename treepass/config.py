@@ -38,7 +38,7 @@ _SHARED_STEP_TOKENS, _CPU_SHARED_STEP_TOKENS = 384, 64
 
 
 @dataclass(frozen=True)
-class Duties:
+class EngineFeatures:
     """What an engine does beside scoring trees."""
 
     speculation: SpeculationOptions | None = None
@@ -50,7 +50,7 @@ class Duties:
 
 
 def build_config(
-    model: str, engine_args: Mapping[str, Any], duties: Duties
+    model: str, engine_args: Mapping[str, Any], features: EngineFeatures
 ) -> tuple[VllmConfig, list[str]]:
     """Also gives all that stops the engine from verifying drafts."""
     is_cpu = current_platform.is_cpu()
@@ -58,14 +58,14 @@ def build_config(
     args.worker_cls = (
         "treepass.cpu.worker.CpuTreeWorker" if is_cpu else "treepass.worker.gpu_worker.TreeWorker"
     )
-    if duties.is_drafter:
+    if features.is_drafter:
         args.logprobs_mode = "processed_logprobs"
         args.additional_config |= {IS_DRAFTER_KEY: True}
     default_step = _CPU_SHARED_STEP_TOKENS if is_cpu else _SHARED_STEP_TOKENS
-    args.additional_config |= {SHARED_STEP_KEY: duties.shared_step_tokens or default_step}
+    args.additional_config |= {SHARED_STEP_KEY: features.shared_step_tokens or default_step}
 
     config = deepcopy(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
-    options = duties.speculation
+    options = features.speculation
     obstacles = find_draft_obstacles(config)
     if not (options and options.max_depth):
         obstacles.append("a max_depth of 0")
@@ -73,10 +73,12 @@ def build_config(
         register_speculation()
         args.speculative_config = _speculative_config(options, config.scheduler_config.max_num_seqs)
         config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    if obstacles and duties.drafter_args:
+    if obstacles and features.drafter_args:
         raise ValueError(f"draft: the target cannot verify drafts with {', '.join(obstacles)}")
 
-    _choose_blocks(config, _CPU_DRAFTER_BLOCK_SIZE if is_cpu and duties.is_drafter else _BLOCK_SIZE)
+    _choose_blocks(
+        config, _CPU_DRAFTER_BLOCK_SIZE if is_cpu and features.is_drafter else _BLOCK_SIZE
+    )
     # vLLM has only now settled whether scheduling is asynchronous.
     prefix = "Async" if config.scheduler_config.async_scheduling else ""
     config.scheduler_config.scheduler_cls = (

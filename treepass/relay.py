@@ -9,11 +9,11 @@ from typing import TypeAlias
 import zmq
 import zmq.asyncio
 
-from speculative import Ask, Draft
+from speculative import Draft, DraftRequest
 
 logger = logging.getLogger("treeserve")
 
-DraftSource: TypeAlias = Callable[[list[Ask]], Awaitable[dict[str, Draft]]]
+DraftSource: TypeAlias = Callable[[list[DraftRequest]], Awaitable[dict[str, Draft]]]
 
 
 class Relay:
@@ -28,9 +28,9 @@ class Relay:
 
     async def _serve(self, source: DraftSource) -> None:
         while True:
-            asks = await self._socket.recv_pyobj()
+            requests = await self._socket.recv_pyobj()
             try:
-                drafts = await source(asks)
+                drafts = await source(requests)
             except Exception:
                 logger.exception("Drafting failed.")
                 drafts = {}
@@ -55,8 +55,8 @@ class RelayLine:
         self.receive(0)  # a late reply is for text that has moved on
         return not self._is_waiting
 
-    def send(self, asks: list[Ask]) -> None:
-        self._socket.send_pyobj(asks)
+    def send(self, requests: list[DraftRequest]) -> None:
+        self._socket.send_pyobj(requests)
         self._is_waiting = True
 
     def receive(self, timeout_s: float) -> dict[str, Draft]:

@@ -4,14 +4,14 @@ from typing import Generic, TypeVar
 from decision import DecisionError
 from decision.response import FieldAnswer
 
-Model = TypeVar("Model")
+Instance = TypeVar("Instance")
 
 
 @dataclass(frozen=True, repr=False)
-class Answer(Generic[Model]):
+class Answer(Generic[Instance]):
     """For one text: an instance of the schema with its probabilities, or why there is none."""
 
-    _outcome: Model | DecisionError
+    _outcome: Instance | DecisionError
     fields: dict[str, FieldAnswer]
     """By name, with dots for nested ones."""
     model: str | None = None
@@ -22,7 +22,7 @@ class Answer(Generic[Model]):
         return self._outcome if isinstance(self._outcome, DecisionError) else None
 
     @property
-    def value(self) -> Model:
+    def value(self) -> Instance:
         """Raises `error`, if there is one."""
         if isinstance(self._outcome, DecisionError):
             raise self._outcome

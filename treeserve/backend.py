@@ -48,7 +48,7 @@ class LocalModel:
 
             args = {"use_tqdm_on_load": False, **self._engine_args}
             self._engine = engine = await Engine.start(self._model, args)
-            model = Model(self._model, engine.weights, Compiler(engine.dialect))
+            model = Model(self._model, engine.weights, Compiler(engine.tokenizer_spec))
         except Exception as error:
             raise UnavailableError(f"cannot start {self._model}: {error}") from None
         self._decider = Decider(model, engine.scorer)

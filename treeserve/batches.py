@@ -12,7 +12,7 @@ from decision.errors import BodyTooLargeError, DeadlineError
 from decision.response import Result
 
 Item = TypeVar("Item")
-Text: TypeAlias = str | DecisionError
+TextOrError: TypeAlias = str | DecisionError
 """An error stands for a text that could not be read."""
 Outcome: TypeAlias = Result | DecisionError
 Send: TypeAlias = Callable[[list[str]], Awaitable[DecisionResponse]]
@@ -32,7 +32,7 @@ class Batcher:
         self._warnings: set[str] = set()
 
     async def run(
-        self, items: Iterable[tuple[Item, Text]]
+        self, items: Iterable[tuple[Item, TextOrError]]
     ) -> AsyncGenerator[list[tuple[Item, Outcome]]]:
         """Reads only a few batches ahead. Raises what is no fault of one text."""
         tasks: deque[asyncio.Task[list[tuple[Item, Outcome]]]] = deque()
@@ -48,7 +48,9 @@ class Batcher:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _cut(self, items: Iterable[tuple[Item, Text]]) -> Iterator[list[tuple[Item, Text]]]:
+    def _cut(
+        self, items: Iterable[tuple[Item, TextOrError]]
+    ) -> Iterator[list[tuple[Item, TextOrError]]]:
         batch, num_characters = [], 0
         for item, text in items:
             batch.append((item, text))
@@ -59,7 +61,7 @@ class Batcher:
         if batch:
             yield batch
 
-    async def _answer(self, batch: list[tuple[Item, Text]]) -> list[tuple[Item, Outcome]]:
+    async def _answer(self, batch: list[tuple[Item, TextOrError]]) -> list[tuple[Item, Outcome]]:
         texts = [text for _, text in batch if isinstance(text, str)]
         outcomes = iter(await self._decide(texts) if texts else [])
         return [(item, next(outcomes) if isinstance(text, str) else text) for item, text in batch]

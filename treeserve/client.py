@@ -18,10 +18,10 @@ from decision.calibration.profile import Profile
 from decision.errors import explain
 from decision.request import ErrorScope, Layout, Mode, Truncation
 from treeserve.answer import Answer
-from treeserve.batches import Batcher, Outcome, Text
+from treeserve.batches import Batcher, Outcome, TextOrError
 from treeserve.connection import DEFAULT_URL, Connection
 
-Model = TypeVar("Model", bound=BaseModel)
+Instance = TypeVar("Instance", bound=BaseModel)
 Schema: TypeAlias = type[BaseModel] | Mapping[str, Any]
 _Plain: TypeAlias = Answer[dict[str, Any]]
 
@@ -57,8 +57,8 @@ class AsyncClient:
 
     @overload
     async def decide(
-        self, schema: type[Model], texts: Iterable[str], **options: Unpack[Options]
-    ) -> list[Answer[Model]]: ...
+        self, schema: type[Instance], texts: Iterable[str], **options: Unpack[Options]
+    ) -> list[Answer[Instance]]: ...
     @overload
     async def decide(
         self, schema: Mapping[str, Any], texts: Iterable[str], **options: Unpack[Options]
@@ -105,8 +105,8 @@ class Client:
 
     @overload
     def decide(
-        self, schema: type[Model], texts: Iterable[str], **options: Unpack[Options]
-    ) -> list[Answer[Model]]: ...
+        self, schema: type[Instance], texts: Iterable[str], **options: Unpack[Options]
+    ) -> list[Answer[Instance]]: ...
     @overload
     def decide(
         self, schema: Mapping[str, Any], texts: Iterable[str], **options: Unpack[Options]
@@ -134,7 +134,7 @@ class Client:
         self.close()
 
 
-def _check(text: object) -> Text:
+def _check(text: object) -> TextOrError:
     if isinstance(text, str):
         return text
     return InvalidRequestError(f"the text is of type {type(text).__name__}, not a string")

@@ -9,8 +9,8 @@ from decision.response import FieldAnswer, Value
 from decision.schema.field import Field
 
 
-class Tally(NamedTuple):
-    """Of a poll whose every value was scored."""
+class VariableScores(NamedTuple):
+    """Of a variable whose every value was scored."""
 
     probabilities: list[float]
     label_mass: float | None
@@ -18,10 +18,10 @@ class Tally(NamedTuple):
 
 
 def answer_fields(
-    fields: Sequence[Field], tallies: Mapping[str, Tally], known: Mapping[str, FieldAnswer]
+    fields: Sequence[Field], scores: Mapping[str, VariableScores], known: Mapping[str, FieldAnswer]
 ) -> dict[str, FieldAnswer]:
     return {
-        f.name: known.get(f.name) or _answer_field(f, [tallies[poll.id] for poll in f.polls])
+        f.name: known.get(f.name) or _answer_field(f, [scores[v.id] for v in f.variables])
         for f in fields
     }
 
@@ -31,17 +31,17 @@ def weigh_decision(answers: Mapping[str, FieldAnswer]) -> float:
     return math.prod(answer.probability for answer in answers.values())
 
 
-def _answer_field(field: Field, tallies: Sequence[Tally]) -> FieldAnswer:
-    """`tallies` has one for each of the field's polls."""
+def _answer_field(field: Field, scores: Sequence[VariableScores]) -> FieldAnswer:
+    """`scores` has one for each of the field's variables."""
     value: Value | list[Value]
     interval = None
     if field.label_counts:
-        probabilities = [tally.probabilities[0] for tally in tallies]
+        probabilities = [own.probabilities[0] for own in scores]
         labels = choose_labels(probabilities, field.label_counts)
         value = [field.values[index] for index in sorted(labels)]
         probability = math.prod(p if i in labels else 1 - p for i, p in enumerate(probabilities))
     else:
-        probabilities = tallies[0].probabilities
+        probabilities = scores[0].probabilities
         chosen = choose(field, probabilities)
         value, probability = field.values[chosen], probabilities[chosen]
         if field.ascending:
@@ -52,9 +52,9 @@ def _answer_field(field: Field, tallies: Sequence[Tally]) -> FieldAnswer:
         probability=min(probability, 1.0),
         probabilities=dict(zip(field.keys, probabilities, strict=True)),
         interval_p10_p90=interval,
-        scored_nodes=sum(tally.num_nodes for tally in tallies),
+        scored_nodes=sum(own.num_nodes for own in scores),
         tree=True,
-        label_mass=min((t.label_mass for t in tallies if t.label_mass is not None), default=None),
+        label_mass=min((s.label_mass for s in scores if s.label_mass is not None), default=None),
     )
 
 

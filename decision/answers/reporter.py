@@ -1,4 +1,4 @@
-"""From a reading to a result: corrected, with its guarantees, and cut to size."""
+"""From a context's scores to a result: corrected, with its guarantees, and cut to size."""
 
 import heapq
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from decision.request import DecisionRequest
 from decision.response import FieldAnswer, Result, Role
 from decision.schema.field import Field
 from decision.scoring.model import Model
-from decision.scoring.scores import Reading
+from decision.scoring.scores import ContextScores
 
 
 class Reporter:
@@ -42,16 +42,16 @@ class Reporter:
     def warnings(self) -> list[str]:
         return self._guarantee.warnings if self._guarantee else []
 
-    def report(self, reading: Reading) -> Result:
-        tallies = self._corrector.correct(reading.tallies)
-        answers = answer_fields(self._fields, tallies, reading.greedy_answers)
+    def report(self, scores: ContextScores) -> Result:
+        by_variable = self._corrector.correct(scores.by_variable)
+        answers = answer_fields(self._fields, by_variable, scores.greedy_answers)
         if self._guarantee:
             answers = self._guarantee.annotate(answers)
         return Result(
             decision=assemble(self._fields, answers),
             fields={name: self._cut(answer) for name, answer in answers.items()},
-            usage=reading.usage,
-            trace=reading.trace,
+            usage=scores.usage,
+            trace=scores.trace,
             model=self._model_name,
             answered_by=self._role,
         )

@@ -40,7 +40,7 @@ def check_setup(request: DecisionRequest, fields: Sequence[Field]) -> None:
     if setup.schema_digest != profile.setup.schema_digest:
         raise _mismatch("another schema; any change to a name, value or description counts")
     _compare(profile.setup, setup, "")
-    sizes = {poll.id: len(poll.texts) for field in fields for poll in field.polls}
+    sizes = {variable.id: len(variable.texts) for field in fields for variable in field.variables}
     for stage in filter(None, (profile.target, profile.cascade)):
         for id_, correction in stage.corrections.items():
             if len(correction.bias) != sizes.get(id_):

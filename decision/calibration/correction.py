@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from decision.answers.fields import Tally
+from decision.answers.fields import VariableScores
 from decision.calibration.profile import Correction
 
 # Part of the profile's format. Below it, a score says nothing more.
@@ -23,14 +23,14 @@ class Corrector:
             id_: (c.scale, np.array(c.bias), np.array(c.matrix)) for id_, c in corrections.items()
         }
 
-    def correct(self, tallies: Mapping[str, Tally]) -> dict[str, Tally]:
+    def correct(self, scores: Mapping[str, VariableScores]) -> dict[str, VariableScores]:
         return {
-            id_: self._correct(id_, tally) if id_ in self._terms else tally
-            for id_, tally in tallies.items()
+            id_: self._correct(id_, own) if id_ in self._terms else own
+            for id_, own in scores.items()
         }
 
-    def _correct(self, poll_id: str, tally: Tally) -> Tally:
-        (scale, bias, matrix), x = self._terms[poll_id], centre(tally.probabilities)
+    def _correct(self, variable_id: str, raw: VariableScores) -> VariableScores:
+        (scale, bias, matrix), x = self._terms[variable_id], centre(raw.probabilities)
         logits = scale * x + bias + (x @ matrix if matrix.size else 0)
         weights = np.exp(logits - logits.max())
-        return tally._replace(probabilities=(weights / weights.sum()).tolist())
+        return raw._replace(probabilities=(weights / weights.sum()).tolist())

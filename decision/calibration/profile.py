@@ -81,7 +81,7 @@ class Holdout(_Model):
 class Stage(_Model):
     weights: Weights
     corrections: dict[str, Correction]
-    """By poll."""
+    """By variable."""
     holdout: Holdout
 
 

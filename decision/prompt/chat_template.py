@@ -16,26 +16,26 @@ _OPEN_THOUGHT = re.compile(r"<((?:\w+:)?(?:think|thinking|thought|reasoning))>\s
 _DATE = datetime(2026, 1, 1)
 
 
-class Frame(NamedTuple):
+class ChatFrame(NamedTuple):
     """A prompt is: opening, catalogue, lead, context, closing, answer."""
 
     opening: str
     lead: str
     closing: str
 
-    def ask(self, question: str) -> "Frame":
+    def ask(self, question: str) -> "ChatFrame":
         """With the user's message being `question`, a format string of `context`."""
         before, after = question.format(context=_CONTEXT).split(_CONTEXT)
         lead, closing = self.lead + before, after + self.closing
         # A word on each side keeps the context from changing the catalogue's or answer's tokens.
-        return Frame(
+        return ChatFrame(
             self.opening,
             lead if lead.strip() else "\n\nThe text:\n",
             closing if closing.strip() else "\n\nThe answer:\n",
         )
 
 
-def find_frame(tokenizer: "PreTrainedTokenizerBase") -> Frame:
+def find_frame(tokenizer: "PreTrainedTokenizerBase") -> ChatFrame:
     joined = f"{_CATALOGUE}\n\n{_CONTEXT}"
     if tokenizer.chat_template:
         text = _render(tokenizer, system=_CATALOGUE, user=_CONTEXT)
@@ -45,7 +45,7 @@ def find_frame(tokenizer: "PreTrainedTokenizerBase") -> Frame:
     else:
         has_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
         text = f"{tokenizer.bos_token if has_bos else ''}{joined}\n"
-    return Frame(*re.split(f"{_CATALOGUE}|{_CONTEXT}", text))
+    return ChatFrame(*re.split(f"{_CATALOGUE}|{_CONTEXT}", text))
 
 
 def _render(tokenizer: "PreTrainedTokenizerBase", **turns: str) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenizers import AddedToken, Tokenizer
 
-from decision.prompt.tokenizer import Dialect
+from decision.prompt.tokenizer import TokenizerSpec
 
 # The tokenizer's own results take about 100 bytes a token, so only a batch of them is held.
 _BATCH_SIZE = 256
@@ -17,13 +17,13 @@ class Encoder:
     token answers only to a secret alias, which `trust` writes into the template's own text.
     """
 
-    def __init__(self, dialect: Dialect) -> None:
-        self._backend = backend = Tokenizer.from_str(dialect.tokenizer_json)
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self._backend = backend = Tokenizer.from_str(spec.tokenizer_json)
         backend.no_truncation()
         backend.no_padding()
         self.max_token_bytes: int = max(len(token.encode()) for token in backend.get_vocab())
 
-        template = dialect.chat_template
+        template = spec.chat_template
         added = backend.get_added_tokens_decoder()
         controls = {id_: token for id_, token in added.items() if _is_control(token, template)}
         self._secret = secret = secrets.token_hex(8)
@@ -39,7 +39,7 @@ class Encoder:
         for id_, token in controls.items():
             self._rewrites[ids[self._aliases[token.content]]] = [id_]
             # A SentencePiece vocabulary can also reach `</s>` as an ordinary piece.
-            if id_ != dialect.unknown_token_id:
+            if id_ != spec.unknown_token_id:
                 pieces = (piece for char in token.content for piece in backend.model.tokenize(char))
                 self._rewrites[id_] = [piece.id for piece in pieces]
 

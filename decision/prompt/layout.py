@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from decision.errors import InvalidRequestError
-from decision.prompt.chat_template import Frame
+from decision.prompt.chat_template import ChatFrame
 from decision.prompt.encoder import Encoder
 from decision.prompt.tokenize import Prompt, encode_branches
 from decision.prompt.wording import Wording
@@ -16,44 +16,49 @@ from tokentree import Path
 
 
 class Branch(NamedTuple):
-    """One poll's tokens after a context: the stem, and then one of the paths."""
+    """One variable's tokens after a context: the stem, and then one of the paths."""
 
     stem: Path
     paths: list[Path]
 
 
 @dataclass(frozen=True)
-class Typesetter:
+class PromptBuilder:
     encoder: Encoder
-    frame: Frame
+    frame: ChatFrame
     wording: Wording
     max_tokens: int
 
-    def set_catalogue(
+    def build_catalogue(
         self, fields: Sequence[Field], instructions: str
     ) -> tuple[Prompt, list[Branch]]:
         catalogue = self.wording.write_catalogue(fields, instructions)
         self._check_fits(catalogue)
-        answers = [self.wording.write_answers(poll) for field in fields for poll in field.polls]
+        answers = [
+            self.wording.write_answers(variable) for field in fields for variable in field.variables
+        ]
         frame = self.frame.ask(self.wording.question)
         prompt = Prompt(self.encoder, frame, catalogue, [a for texts in answers for a in texts])
         return prompt, _group([()] * len(answers), prompt.paths, answers)
 
-    def set_questions(
+    def build_questions(
         self, fields: Sequence[Field], instructions: str
     ) -> tuple[Prompt, list[Branch]]:
         """A question is tokenised as a context is: between fixed texts, and once for all values."""
-        wording, polls = self.wording, [poll for field in fields for poll in field.polls]
+        wording, variables = (
+            self.wording,
+            [variable for field in fields for variable in field.variables],
+        )
         system = wording.write_system(instructions)
         self._check_fits(system)
         closing = self.encoder.trust(wording.questions.closing + self.frame.closing)
-        questions = [wording.write_question(poll) + closing for poll in polls]
-        for poll, question in zip(polls, questions, strict=True):
-            self._check_fits(question, poll.name)
+        questions = [wording.write_question(variable) + closing for variable in variables]
+        for variable, question in zip(variables, questions, strict=True):
+            self._check_fits(question, variable.name)
 
         frame = self.frame._replace(closing="").ask(wording.questions.context)
         prompt = Prompt(self.encoder, frame, system, questions)
-        answers = [wording.write_replies(poll) for poll in polls]
+        answers = [wording.write_replies(variable) for variable in variables]
         paths, num_dropped = encode_branches(
             self.encoder, closing, [a for texts in answers for a in texts]
         )

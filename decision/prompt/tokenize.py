@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from decision.errors import InvalidRequestError
-from decision.prompt.chat_template import Frame
+from decision.prompt.chat_template import ChatFrame
 from decision.prompt.encoder import Encoder
 from decision.request import Truncation
 from tokentree import Path
@@ -37,7 +37,7 @@ class Prompt:
     """
 
     def __init__(
-        self, encoder: Encoder, frame: Frame, catalogue: str, answers: Sequence[str]
+        self, encoder: Encoder, frame: ChatFrame, catalogue: str, answers: Sequence[str]
     ) -> None:
         self._encoder = encoder
         opening, self._lead, self._closing = map(encoder.trust, frame)

@@ -1,20 +1,20 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from decision.prompt.chat_template import Frame, find_frame
+from decision.prompt.chat_template import ChatFrame, find_frame
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
-class Dialect:
+class TokenizerSpec:
     """All that it takes to write one model's prompts, as plain data that any process can load."""
 
     tokenizer_json: str
     chat_template: str
     unknown_token_id: int | None
-    frame: Frame
+    frame: ChatFrame
     max_tokens: int
     """The most that a prompt and one answer may hold together."""
 

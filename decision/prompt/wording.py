@@ -68,28 +68,31 @@ class Wording:
         ]
         return self.catalogue.format(fields="\n".join(lines), instructions=_above(instructions))
 
-    def write_answers(self, poll: Field) -> list[str]:
-        if poll.label is not None:
-            return _write_answers(self.label_answer, poll)
-        return _write_answers(self.boolean_answer if poll.is_boolean else self.answer, poll)
+    def write_answers(self, variable: Field) -> list[str]:
+        if variable.label is not None:
+            return _write_answers(self.label_answer, variable)
+        return _write_answers(self.boolean_answer if variable.is_boolean else self.answer, variable)
 
     def write_system(self, instructions: str) -> str:
         return self.questions.system.format(instructions=_above(instructions))
 
-    def write_question(self, poll: Field) -> str:
-        question = poll.question or _escape(poll.name) + _bracket(self._describe(poll))
+    def write_question(self, variable: Field) -> str:
+        question = variable.question or _escape(variable.name) + _bracket(self._describe(variable))
         own = self.questions
-        if poll.label is None:
-            values = self._describe_values(_reword(poll, own.booleans))
+        if variable.label is None:
+            values = self._describe_values(_reword(variable, own.booleans))
             return own.question.format(question=question, values=values)
-        label, values = poll.label + _bracket(poll.notes[0]), self.separator.join(own.booleans)
+        label, values = (
+            variable.label + _bracket(variable.notes[0]),
+            self.separator.join(own.booleans),
+        )
         return own.label_question.format(question=question, label=label, values=values)
 
-    def write_replies(self, poll: Field) -> list[str]:
+    def write_replies(self, variable: Field) -> list[str]:
         """The answers to `write_question`."""
         own = self.questions
-        answer = own.boolean_answer if poll.is_boolean else own.answer
-        return _write_answers(answer, _reword(poll, own.booleans))
+        answer = own.boolean_answer if variable.is_boolean else own.answer
+        return _write_answers(answer, _reword(variable, own.booleans))
 
     def _describe(self, field: Field) -> str:
         if field.is_presence:
@@ -106,13 +109,15 @@ class Wording:
         return self.separator.join(listed if field.step else field.order.arrange(listed))
 
 
-def _write_answers(answer: str, poll: Field) -> list[str]:
+def _write_answers(answer: str, variable: Field) -> list[str]:
     """One text for each value. None is a prefix of another."""
-    texts = set(poll.texts)
+    texts = set(variable.texts)
     # A full stop would make the answer 1 a prefix of the answer 1.5.
     end = "," if any(text.rpartition(".")[0] in texts for text in texts) else "."
-    name = _escape(poll.name)
-    return [answer.format(name=name, label=poll.label, value=t, end=end) for t in poll.texts]
+    name = _escape(variable.name)
+    return [
+        answer.format(name=name, label=variable.label, value=t, end=end) for t in variable.texts
+    ]
 
 
 def _reword(field: Field, booleans: tuple[str, str]) -> Field:

@@ -31,7 +31,7 @@ class Field:
     is_presence: bool = False
     """It asks whether the optional object at `path` is there."""
     label: str | None = None
-    """In a poll of a multi-label field, the text of the value that it asks about."""
+    """In a variable of a multi-label field, the text of the value that it asks about."""
     order: Order = Order()  # noqa: RUF009
     """In which its values are shown."""
 
@@ -41,7 +41,7 @@ class Field:
 
     @cached_property
     def id(self) -> str:
-        """Unlike the name, it differs between the polls of one field."""
+        """Unlike the name, it differs between the variables of one field."""
         return self.name if self.label is None else f"{self.name}[{self.label}]"
 
     @property
@@ -49,14 +49,14 @@ class Field:
         return self.label_counts is None and set(self.texts) == set(BOOLEAN_TEXTS)
 
     @cached_property
-    def polls(self) -> list["Field"]:
-        """What is scored: the field itself, or a boolean for each of its labels."""
+    def variables(self) -> list["Field"]:
+        """The random variables that are scored: the field itself, or a boolean for each label."""
         if self.label_counts is None:
             return [self]
-        poll = replace(self, texts=BOOLEAN_TEXTS, step=None, label_counts=None)
+        variable = replace(self, texts=BOOLEAN_TEXTS, step=None, label_counts=None)
         notes = self.notes or [""] * len(self.texts)
         return [
-            replace(poll, label=text, notes=(note, ""))
+            replace(variable, label=text, notes=(note, ""))
             for text, note in zip(self.texts, notes, strict=True)
         ]
 

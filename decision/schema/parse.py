@@ -136,12 +136,12 @@ class _Reader:
             raise ValueError(f"with it, the schema has more than {MAX_FIELDS} fields")
         own = "".join([field.name, field.description, field.question])
         values = "".join([*field.texts, *field.notes])
-        num_polls = len(field.texts) if field.label_counts else 1
-        self._num_characters += num_polls * len(own) + len(values)
+        num_variables = len(field.texts) if field.label_counts else 1
+        self._num_characters += num_variables * len(own) + len(values)
         if self._num_characters > MAX_BODY_BYTES:
             raise ValueError(f"with it, the schema expands to over {MAX_BODY_BYTES:,} characters")
         (own + values).encode()
-        ids = {field.name, *(poll.id for poll in field.polls)}
+        ids = {field.name, *(variable.id for variable in field.variables)}
         if not ids.isdisjoint(self._ids):
             raise ValueError("another field has the same name")
         self._ids |= ids

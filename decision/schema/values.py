@@ -1,4 +1,4 @@
-"""The values that one spec allows, in either dialect. Failures are `ValueError`."""
+"""The values that one spec allows, compact or in JSON Schema. Failures are `ValueError`."""
 
 import json
 from collections.abc import Iterable

@@ -7,8 +7,8 @@ from cachetools import LRUCache, cached
 
 from decision.errors import InvalidRequestError, quote
 from decision.prompt.encoder import Encoder
-from decision.prompt.layout import Typesetter
-from decision.prompt.tokenizer import Dialect
+from decision.prompt.layout import PromptBuilder
+from decision.prompt.tokenizer import TokenizerSpec
 from decision.prompt.wording import WORDINGS, Wording
 from decision.request import DecisionRequest
 from decision.schema.order import Order
@@ -24,12 +24,12 @@ class Compiler:
 
     def __init__(
         self,
-        dialect: Dialect,
+        spec: TokenizerSpec,
         wordings: Mapping[int, Wording] = WORDINGS,
         max_cached_tokens: int = _MAX_CACHED_TOKENS,
     ) -> None:
-        self._encoder = Encoder(dialect)
-        self._dialect = dialect
+        self._encoder = Encoder(spec)
+        self._spec = spec
         self._wordings = wordings
         plans = LRUCache[bytes, Plan](max_cached_tokens, lambda p: p.size + _PLAN_OVERHEAD_TOKENS)
         self.compile = cached(plans, self._fingerprint, condition=Condition())(self._compile)
@@ -55,6 +55,6 @@ class Compiler:
         return hashlib.sha256(json.dumps(inputs, default=repr).encode()).digest()
 
     def _compile(self, request: DecisionRequest, order_number: int = 0) -> Plan:
-        wording, dialect = self._wordings[self.resolve_version(request)], self._dialect
-        typesetter = Typesetter(self._encoder, dialect.frame, wording, dialect.max_tokens)
-        return Plan(request, typesetter, Order(order_number, request.permutations))
+        wording, spec = self._wordings[self.resolve_version(request)], self._spec
+        builder = PromptBuilder(self._encoder, spec.frame, wording, spec.max_tokens)
+        return Plan(request, builder, Order(order_number, request.permutations))

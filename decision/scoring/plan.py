@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from decision.errors import InvalidRequestError, quote
-from decision.prompt.layout import Branch, Typesetter
+from decision.prompt.layout import Branch, PromptBuilder
 from decision.request import DecisionRequest
 from decision.schema.field import Field
 from decision.schema.order import Order
@@ -16,32 +16,36 @@ _MAX_STEM_TOKENS = 4_000_000
 class Plan:
     """A compiled schema: all that is the same for every context."""
 
-    def __init__(self, request: DecisionRequest, typesetter: Typesetter, order: Order) -> None:
+    def __init__(self, request: DecisionRequest, builder: PromptBuilder, order: Order) -> None:
         self.fields = [replace(field, order=order) for field in parse_schema(request.schema_)]
-        self.polls = polls = [poll for field in self.fields for poll in field.polls]
-        self.tree_polls = [poll for poll in polls if _is_tree(poll, request)]
-        self.greedy_polls = [poll for poll in polls if not _is_tree(poll, request)]
+        self.variables = variables = [
+            variable for field in self.fields for variable in field.variables
+        ]
+        self.tree_variables = [variable for variable in variables if _is_tree(variable, request)]
+        self.greedy_variables = [
+            variable for variable in variables if not _is_tree(variable, request)
+        ]
 
         texts = request.instructions, find_description(request.schema_)
         is_catalogue = request.layout == "catalogue"
-        typeset = typesetter.set_catalogue if is_catalogue else typesetter.set_questions
-        self.prompt, branches = typeset(self.fields, "\n\n".join(filter(None, texts)))
-        self.tries = _build_tries(polls, branches)
-        self.forest = Forest([self.tries[poll.id] for poll in self.tree_polls])
+        build = builder.build_catalogue if is_catalogue else builder.build_questions
+        self.prompt, branches = build(self.fields, "\n\n".join(filter(None, texts)))
+        self.tries = _build_tries(variables, branches)
+        self.forest = Forest([self.tries[variable.id] for variable in self.tree_variables])
 
-        greedy_tries = [self.tries[poll.id] for poll in self.greedy_polls]
+        greedy_tries = [self.tries[variable.id] for variable in self.greedy_variables]
         forks = self.forest.forks + [trie.nodes[0].fork for trie in greedy_tries if trie.nodes]
         self.first_query = TreeQuery(forks) if forks else None
-        """Every fork of the tree polls, then the first fork of each greedy one."""
+        """Every fork of the tree variables, then the first fork of each greedy one."""
         self.max_rows = len(self.first_query.tree) if self.first_query else 0
         """The most tree rows that one context can need, in all its rounds."""
         for trie in greedy_tries:
             self.max_rows += (max(map(len, trie.reads)) - 1) * _depth(trie) if trie.nodes else 0
 
         depth = max(map(_depth, self.tries.values()))
-        self.max_prompt_tokens = typesetter.max_tokens - depth
+        self.max_prompt_tokens = builder.max_tokens - depth
         if (num_tokens := self.prompt.min_tokens) > self.max_prompt_tokens:
-            raise typesetter.overflow(f"{num_tokens + depth:,} tokens")
+            raise builder.overflow(f"{num_tokens + depth:,} tokens")
 
         self._num_traced = sum(len(b.stem) + sum(map(len, b.paths)) for b in branches)
         self.size = len(self.prompt.prefix) + self._num_traced + sum(len(f.path) for f in forks)
@@ -50,35 +54,35 @@ class Plan:
     def count_returned_values(self, request: DecisionRequest) -> int:
         """For one context, apart from its prompt's tokens in a trace."""
         top = request.top_probabilities
-        sizes = [len(poll.texts) for poll in self.tree_polls]
-        count = len(self.polls) + sum(size if top is None else min(size, top) for size in sizes)
+        sizes = [len(variable.texts) for variable in self.tree_variables]
+        count = len(self.variables) + sum(size if top is None else min(size, top) for size in sizes)
         count += sum(sizes) if request.coverage else 0
         return count + (self._num_traced if request.trace else 0)
 
 
-def _is_tree(poll: Field, request: DecisionRequest) -> bool:
+def _is_tree(variable: Field, request: DecisionRequest) -> bool:
     reasons = {
-        f"aggregate {poll.aggregate}": poll.aggregate != "mode",
+        f"aggregate {variable.aggregate}": variable.aggregate != "mode",
         "calibration": request.calibration,
         "permutations": request.permutations > 1,
     }
     needs_tree = next((reason for reason, applies in reasons.items() if applies), None)
     if request.mode == "greedy" and needs_tree:
-        raise field_error(poll.name, f"{needs_tree} needs mode tree or auto")
-    if needs_tree or poll.label is not None or request.mode == "tree":
+        raise field_error(variable.name, f"{needs_tree} needs mode tree or auto")
+    if needs_tree or variable.label is not None or request.mode == "tree":
         return True
-    return request.mode == "auto" and len(poll.texts) <= request.tree_max
+    return request.mode == "auto" and len(variable.texts) <= request.tree_max
 
 
-def _build_tries(polls: list[Field], branches: list[Branch]) -> dict[str, ValueTrie]:
+def _build_tries(variables: list[Field], branches: list[Branch]) -> dict[str, ValueTrie]:
     tries, num_stem_tokens = {}, 0
-    for poll, branch in zip(polls, branches, strict=True):
+    for variable, branch in zip(variables, branches, strict=True):
         try:
-            tries[poll.id] = trie = ValueTrie(branch.paths)
+            tries[variable.id] = trie = ValueTrie(branch.paths)
         except IndistinctValuesError as error:
-            first, second = (quote(poll.values[index]) for index in error.args)
+            first, second = (quote(variable.values[index]) for index in error.args)
             raise field_error(
-                poll.name, f"the model's tokenizer cannot tell {first} from {second}"
+                variable.name, f"the model's tokenizer cannot tell {first} from {second}"
             ) from None
         num_stem_tokens += len(branch.stem) * len(trie.nodes)
         if num_stem_tokens > _MAX_STEM_TOKENS:

@@ -8,12 +8,12 @@ from decision.errors import DecisionError
 from decision.prompt.tokenize import Context
 from decision.request import DecisionRequest
 from decision.scoring.plan import Plan
-from decision.scoring.rounds import Ballot
-from decision.scoring.scores import Reading
+from decision.scoring.rounds import ContextRounds
+from decision.scoring.scores import ContextScores
 from tokentree import Scores, Shard
 
 
-class Canvass:
+class TokenizedBatch:
     def __init__(self, plan: Plan, request: DecisionRequest, cache_salt: str | None) -> None:
         self.plan, self._request, self._cache_salt = plan, request, cache_salt
         encoded = plan.prompt.encode_contexts(
@@ -45,10 +45,10 @@ class Canvass:
 
     async def read(
         self, indices: list[int], score: Callable[[Shard], Awaitable[list[Scores]]]
-    ) -> dict[int, Reading | DecisionError]:
-        ballots = {i: Ballot(self.plan, self.contexts[i], self._request) for i in indices}
-        failures: dict[int, Reading | DecisionError] = {}
-        while queries := {i: b.query for i, b in ballots.items() if b.query}:
+    ) -> dict[int, ContextScores | DecisionError]:
+        ongoing = {i: ContextRounds(self.plan, self.contexts[i], self._request) for i in indices}
+        failures: dict[int, ContextScores | DecisionError] = {}
+        while queries := {i: b.query for i, b in ongoing.items() if b.query}:
             contexts = [self.contexts[index].tokens for index in queries]
             shard = Shard(self.plan.prompt.prefix, contexts, [*queries.values()], self._cache_salt)
             outcomes: Sequence[Scores | DecisionError]
@@ -57,23 +57,23 @@ class Canvass:
             except DecisionError as error:
                 outcomes = [error] * len(queries)
             for position, index in enumerate(queries):
-                if failure := self._record(index, ballots[index], outcomes[position]):
-                    del ballots[index]
+                if failure := self._record(index, ongoing[index], outcomes[position]):
+                    del ongoing[index]
                     failures[index] = failure
-        return failures | {index: ballot.read() for index, ballot in ballots.items()}
+        return failures | {index: rounds.read() for index, rounds in ongoing.items()}
 
     def _cost(self, index: int) -> int:
         return len(self.contexts[index].tokens) + self.plan.max_rows
 
     def _record(
-        self, index: int, ballot: Ballot, outcome: Scores | DecisionError
+        self, index: int, rounds: ContextRounds, outcome: Scores | DecisionError
     ) -> DecisionError | None:
         if isinstance(outcome, DecisionError):
             return outcome
         if not np.isfinite(outcome.logprobs).all():
             return DecisionError(f"contexts[{index}]: the model gave scores that are not finite")
-        if ballot.num_rounds == 0:
+        if rounds.num_rounds == 0:
             self._cached_lengths.append(outcome.num_cached_tokens)
-        ballot.record(outcome)
-        self.num_rounds = max(self.num_rounds, ballot.num_rounds)
+        rounds.record(outcome)
+        self.num_rounds = max(self.num_rounds, rounds.num_rounds)
         return None

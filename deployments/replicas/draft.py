@@ -2,24 +2,26 @@ from typing import Any
 
 import ray
 
-import speculative
 from deployments.cluster.autoscaling import Peak
 from deployments.config import DraftConfig
 from deployments.messages import DraftCall, DraftReply
 from deployments.replicas.draft_line import listen
 from deployments.replicas.model import ModelReplica
+from speculative import Draft, DraftRequest
 
 
-class Draft(ModelReplica):
+class DraftReplica(ModelReplica):
     """One replica of the draft model. Its engine batches the calls of every target."""
 
     async def __init__(self, config: DraftConfig, engine_args: dict[str, Any]) -> None:  # type: ignore[misc]
         super().__init__()
-        from treepass.config import Duties
+        from treepass.config import EngineFeatures
         from treepass.frontend.drafter import Drafter
         from treepass.frontend.engine import Engine
 
-        engine = await Engine.start(config.model, engine_args, duties=Duties(is_drafter=True))
+        engine = await Engine.start(
+            config.model, engine_args, features=EngineFeatures(is_drafter=True)
+        )
         self._take_engine(engine, config.model)
         self._drafter = await Drafter.start(engine)
         self._sequences = Peak()
@@ -27,12 +29,12 @@ class Draft(ModelReplica):
 
     async def draft(self, call: DraftCall) -> DraftReply:
         await self.check_health()
-        return DraftReply(await self._draft_all(call.asks), self._replica_id, self._address)
+        return DraftReply(await self._draft_all(call.requests), self._replica_id, self._address)
 
-    async def _draft_all(self, asks: list[speculative.Ask]) -> dict[str, speculative.Draft]:
-        with self._sequences.add(len(asks)):
+    async def _draft_all(self, requests: list[DraftRequest]) -> dict[str, Draft]:
+        with self._sequences.add(len(requests)):
             try:
-                return await self._drafter.draft_all(asks)
+                return await self._drafter.draft_all(requests)
             except Exception as error:
                 # vLLM's exceptions do not all survive pickling.
                 raise RuntimeError(f"drafting failed with {type(error).__name__}") from None

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from speculative import Ask, Draft
+from speculative import Draft, DraftRequest
 
 logger = logging.getLogger("treeserve")
 
@@ -28,7 +28,7 @@ class LineAddress:
 
 
 async def listen(
-    host: str, draft_all: Callable[[list[Ask]], Awaitable[dict[str, Draft]]]
+    host: str, draft_all: Callable[[list[DraftRequest]], Awaitable[dict[str, Draft]]]
 ) -> tuple[asyncio.Server, LineAddress]:
     key = secrets.token_bytes(32)
 
@@ -57,7 +57,7 @@ class DraftLine:
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self.is_broken = False
 
-    async def draft_all(self, asks: list[Ask]) -> dict[str, Draft]:
+    async def draft_all(self, requests: list[DraftRequest]) -> dict[str, Draft]:
         """Gives none if the line breaks."""
         try:
             async with asyncio.timeout(_TIMEOUT_S), self._turn:
@@ -65,7 +65,7 @@ class DraftLine:
                     address = self._address
                     self._streams = await asyncio.open_connection(address.host, address.port)
                     self._streams[1].write(address.key)
-                _send(self._streams[1], asks)
+                _send(self._streams[1], requests)
                 drafts: dict[str, Draft] = await _receive(self._streams[0])
                 return drafts
         except (OSError, EOFError) as error:

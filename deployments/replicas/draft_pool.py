@@ -13,7 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.cluster.transport import over_grpc
 from deployments.messages import DraftCall, DraftReply
 from deployments.replicas.draft_line import DraftLine
-from speculative import Ask, Draft
+from speculative import Draft, DraftRequest
 
 logger = logging.getLogger("treeserve")
 
@@ -26,11 +26,11 @@ class DraftPool:
         self._holders: dict[str, str] = {}
         self._lines: dict[str, DraftLine] = {}
 
-    async def draft_all(self, asks: list[Ask]) -> dict[str, Draft]:
-        """Returns only once a drafter is up. The wait wakes one, and stops further asks."""
+    async def draft_all(self, requests: list[DraftRequest]) -> dict[str, Draft]:
+        """Returns only once a drafter is up. The wait wakes one, and stops further requests."""
         by_holder = defaultdict(list)
-        for ask in asks:
-            by_holder[self._holders.get(ask.sequence_id)].append(ask)
+        for request in requests:
+            by_holder[self._holders.get(request.sequence_id)].append(request)
         calls = [DraftCall(batch, holder) for holder, batch in by_holder.items()]
         replies = await asyncio.gather(*map(self._call, calls))
         self._holders = {id_: holder for holder, drafts in replies for id_ in drafts}
@@ -39,7 +39,7 @@ class DraftPool:
     async def _call(self, call: DraftCall) -> tuple[str, dict[str, Draft]]:
         """Also gives the replica that answered."""
         if (holder := call.replica_id) and (line := self._lines.get(holder)) and not line.is_broken:
-            return holder, await line.draft_all(call.asks)
+            return holder, await line.draft_all(call.requests)
         reply = await self._call_serve(call)
         if reply.replica_id not in self._lines:
             for gone in [name for name, line in self._lines.items() if line.has_hung_up]:
@@ -52,7 +52,7 @@ class DraftPool:
             try:
                 reply: DraftReply = await self._draft.remote(call)
             except (RayError, RayServeException, RpcError) as error:
-                if call.asks:
+                if call.requests:
                     logger.warning("Generating without the drafter (%s).", type(error).__name__)
                 # The text has moved on, and may be what killed it.
                 call = DraftCall([], None)

@@ -8,7 +8,7 @@ from ray import serve
 from decision import DecisionError, InvalidRequestError
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.process import prepare_process
-from deployments.messages import ModelInfo, Parcel, Refusal
+from deployments.messages import ModelInfo, Refusal, ShardWork
 from deployments.metrics import EngineMetrics
 from deployments.replicas.budget import Budget
 from tokentree import Scores
@@ -39,10 +39,10 @@ class ModelReplica:
     def _take_engine(self, engine: "Engine", name: str, budget_tokens: int | None = None) -> None:
         self._engine = engine
         self._budget = Budget(budget_tokens or max(1, engine.step_tokens // 2))
-        weights, dialect = engine.weights, engine.dialect
-        identity = [name, weights, dialect, engine.llm.model_config.dtype]
+        weights, tokenizer_spec = engine.weights, engine.tokenizer_spec
+        identity = [name, weights, tokenizer_spec, engine.llm.model_config.dtype]
         model_id = hashlib.sha256(repr(identity).encode()).hexdigest()
-        self._info = ModelInfo(model_id, name, weights, dialect, self._budget.max_tokens)
+        self._info = ModelInfo(model_id, name, weights, tokenizer_spec, self._budget.max_tokens)
 
     async def describe(self) -> ModelInfo:
         return self._info
@@ -50,11 +50,11 @@ class ModelReplica:
     async def is_up(self) -> bool:
         return not self._engine.is_dead
 
-    async def score(self, parcel: Parcel) -> list[Scores] | Refusal | DecisionError:
-        if parcel.model_id != self._info.id and not self._engine.is_dead:
+    async def score(self, work: ShardWork) -> list[Scores] | Refusal | DecisionError:
+        if work.model_id != self._info.id and not self._engine.is_dead:
             return Refusal("other_model", self._replica_id)
-        with self._queued_tokens.add(parcel.backlog_tokens):
-            return await self._guard(lambda: self._score(parcel))
+        with self._queued_tokens.add(work.backlog_tokens):
+            return await self._guard(lambda: self._score(work))
 
     async def _guard(self, run: Callable[[], Awaitable[Reply]]) -> Reply | Refusal | DecisionError:
         if self._engine.is_dead:
@@ -67,11 +67,11 @@ class ModelReplica:
             logger.exception("A call failed.")
             return Refusal("engine_died" if self._engine.is_dead else "failed", self._replica_id)
 
-    async def _score(self, parcel: Parcel) -> list[Scores]:
-        shard, costs = parcel.shard, parcel.shard.costs
+    async def _score(self, work: ShardWork) -> list[Scores]:
+        shard, costs = work.shard, work.shard.costs
 
         async def score_context(index: int) -> Scores:
-            async with self._budget.hold(costs[index], parcel.job_tokens):
+            async with self._budget.hold(costs[index], work.job_tokens):
                 tokens = shard.prefix + shard.contexts[index]
                 scores = await self._engine.scorer.score(
                     tokens, shard.queries[index], shard.cache_salt

@@ -14,10 +14,10 @@ from deployments.replicas.logits import fetch_logits
 from deployments.replicas.model import ModelReplica
 from speculative import SpeculationOptions
 from speculative.request import VerifyRequest, VerifyResponse
-from speculative.validation import DraftError, check_draft
+from speculative.validation import DraftError, validate_draft
 
 
-class Target(ModelReplica):
+class TargetReplica(ModelReplica):
     """One replica of the model. Beside scoring, it verifies and generates."""
 
     async def __init__(  # type: ignore[misc]
@@ -29,24 +29,22 @@ class Target(ModelReplica):
         draft: DeploymentHandle[Any] | None = None,
     ) -> None:
         super().__init__()
-        from treepass.config import Duties
+        from treepass.config import EngineFeatures
         from treepass.frontend.engine import Engine
         from treepass.frontend.openai_api import Generator
-        from treepass.frontend.verify_api import DraftChecker
         from treepass.relay import Relay
 
-        duties = Duties(speculation, drafter_args, config.shared_step_tokens)
-        engine = await Engine.start(config.model, engine_args, config.scorer, duties)
+        features = EngineFeatures(speculation, drafter_args, config.shared_step_tokens)
+        engine = await Engine.start(config.model, engine_args, config.scorer, features)
         self._take_engine(engine, config.served_name, config.budget_tokens)
         self._generations = Peak()
         metrics = TargetMetrics()
         self._speculation = speculation
         self._relay = Relay(DraftPool(draft).draft_all) if draft else None
-        self._checker = DraftChecker(engine.scorer)
         self._generator = Generator(
             engine,
             config.served_name,
-            metrics.count_yield,
+            metrics.count_step,
             config.tool_parser,
             config.chat_template,
         )
@@ -65,16 +63,18 @@ class Target(ModelReplica):
                         return
 
     async def _verify(self, request: VerifyRequest) -> VerifyResponse:
+        from treepass.frontend.verify_api import answer_verify
+
         engine = self._engine
         try:
             logits = await fetch_logits(request.draft_logits)
-            draft = check_draft(request, logits, engine.vocab_size, engine.scorer.max_tokens)
+            draft = validate_draft(request, logits, engine.vocab_size, engine.scorer.max_tokens)
         except DraftError as error:
             raise InvalidRequestError(str(error)) from None
         cost = len(request.prompt_token_ids) + len(draft.tree)
         with self._queued_tokens.add(cost):
             async with self._budget.hold(cost, cost):
-                return await self._checker.verify(request, draft)
+                return await answer_verify(engine.scorer, request, draft)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         load = self._engine.load

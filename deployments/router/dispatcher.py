@@ -9,9 +9,9 @@ from decision.cascade import ask_draft_first
 from decision.errors import UnavailableError
 from decision.job import Job
 from deployments.config import AppConfig
-from deployments.messages import ModelInfo, Parcel
+from deployments.messages import ModelInfo, ShardWork
 from deployments.router.admission import Ticket
-from deployments.router.liveness import Watch
+from deployments.router.liveness import LivenessProbe
 from deployments.router.placement import SHARDS_PER_BUDGET
 from deployments.router.pool import ModelChangedError, ModelPool
 from tokentree import Scores, Shard
@@ -20,7 +20,7 @@ from tokentree import Scores, Shard
 class Dispatcher:
     def __init__(self, config: AppConfig, target: ModelPool, draft: ModelPool | None) -> None:
         self._config, self._target, self._draft = config, target, draft
-        self._watch = Watch(draft.is_up) if draft else None
+        self._watch = LivenessProbe(draft.is_up) if draft else None
 
     async def decide(self, request: DecisionRequest, ticket: Ticket) -> DecisionResponse:
         while True:
@@ -77,7 +77,7 @@ async def _run(
         cost = sum(shard.costs)
         backlog = max(cost, num_left // max_in_flight)
         scores = await pool.score(
-            Parcel(shard, num_tokens, backlog, number=number, model_id=info.id)
+            ShardWork(shard, num_tokens, backlog, number=number, model_id=info.id)
         )
         num_left = max(0, num_left - cost)
         on_progress(num_left)

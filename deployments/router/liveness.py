@@ -9,7 +9,7 @@ from typing import Any
 _PATIENCE_S, _PERIOD_S = 2.0, 0.5
 
 
-class Watch:
+class LivenessProbe:
     def __init__(self, is_up: Callable[[], Coroutine[Any, Any, bool]]) -> None:
         self._is_up = is_up
         self._probe: asyncio.Task[bool] | None = None

@@ -17,7 +17,7 @@ from decision.errors import UnavailableError
 from decision.scoring.compiler import Compiler
 from decision.scoring.model import Model
 from deployments.cluster.transport import over_grpc
-from deployments.messages import GenerationWork, ModelInfo, Parcel, Refusal, VerifyWork, Work
+from deployments.messages import GenerationWork, ModelInfo, Refusal, ShardWork, VerifyWork, Work
 from speculative.request import VerifyResponse
 from tokentree import Scores
 
@@ -63,7 +63,7 @@ class ModelPool:
         async with self._describing:
             while self._model is None:
                 if info := await self._call("describe"):
-                    compiler = await asyncio.to_thread(Compiler, info.dialect)
+                    compiler = await asyncio.to_thread(Compiler, info.tokenizer_spec)
                     self._model = ServedModel(info.name, info.weights, compiler, info)
             return self._model
 
@@ -74,9 +74,9 @@ class ModelPool:
         except UnavailableError:
             return False
 
-    async def score(self, parcel: Parcel) -> list[Scores]:
+    async def score(self, work: ShardWork) -> list[Scores]:
         """Also raises `ModelChangedError`."""
-        scores: list[Scores] = await self._persist("score", parcel)
+        scores: list[Scores] = await self._persist("score", work)
         return scores
 
     async def verify(self, work: VerifyWork) -> VerifyResponse:

@@ -7,14 +7,14 @@ from pydantic import ValidationError
 from speculative import SpeculationOptions
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
-from speculative.validation import DraftError, check_draft
+from speculative.validation import DraftError, validate_draft
 
 ROW = [0.0, 1.0, 2.0, 3.0]
 
 
 def check(**keys):
     request = VerifyRequest(**{"prompt_token_ids": [1], "paths": [[2, 3]]} | keys)
-    return check_draft(request, request.draft_logits, vocab_size=4, max_tokens=2000)
+    return validate_draft(request, request.draft_logits, vocab_size=4, max_tokens=2000)
 
 
 def sparse(token_ids, logits):

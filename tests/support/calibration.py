@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import softmax
 
 from decision import DecisionRequest
-from decision.answers.fields import Tally
+from decision.answers.fields import VariableScores
 from decision.calibration.compatibility import describe_setup
 from decision.calibration.profile import Profile
 from decision.schema.parse import parse_schema
@@ -37,18 +37,20 @@ def draw_labels(num_rows, seed):
 
 
 def score(labels, seed, skill=2.5, name="hash"):
-    """As a model that is too sure, and favours each poll's first value."""
+    """As a model that is too sure, and favours each variable's first value."""
     rng = np.random.default_rng([seed, 1])
 
-    def tally(truth, size):
+    def draw(truth, size):
         logits = 5 * (skill * np.eye(size)[truth] + rng.standard_normal(size) + 2 * np.eye(size)[0])
-        return Tally(softmax(logits).tolist(), None, 0)
+        return VariableScores(softmax(logits).tolist(), None, 0)
 
     def read(row):
         return {
-            poll.id: tally(int(n not in label) if f.label_counts else min(label), len(poll.texts))
+            variable.id: draw(
+                int(n not in label) if f.label_counts else min(label), len(variable.texts)
+            )
             for f, label in zip(FIELDS, row.by_field.values(), strict=True)
-            for n, poll in enumerate(f.polls)
+            for n, variable in enumerate(f.variables)
         }
 
     return Scored(make_model(name).weights, dict(enumerate(map(read, labels))))

@@ -26,8 +26,8 @@ if not HAS_GPU:
 
 
 @asynccontextmanager
-async def running(model, duties=None, **engine_args):
-    engine = await Engine.start(model.path, _ENGINE_ARGS | engine_args, duties=duties)
+async def running(model, features=None, **engine_args):
+    engine = await Engine.start(model.path, _ENGINE_ARGS | engine_args, features=features)
     try:
         yield engine
     finally:

@@ -10,9 +10,9 @@ import pytest
 from speculative import SpeculationOptions
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
-from speculative.validation import check_draft
+from speculative.validation import validate_draft
 from treepass.frontend.openai_api import Generator
-from treepass.frontend.verify_api import DraftChecker
+from treepass.frontend.verify_api import answer_verify
 from treepass.relay import Relay
 
 # A tiny drafter is no faster than a tiny target, so an adaptive depth would be zero.
@@ -77,26 +77,32 @@ def assert_same_output(drafted, plain):
 
 async def verify(engine, **keys):
     request = VerifyRequest(**keys)
-    draft = check_draft(request, request.draft_logits, engine.vocab_size, engine.scorer.max_tokens)
-    return await DraftChecker(engine.scorer).verify(request, draft)
+    draft = validate_draft(
+        request, request.draft_logits, engine.vocab_size, engine.scorer.max_tokens
+    )
+    return await answer_verify(engine.scorer, request, draft)
 
 
 @dataclass
 class Pair:
-    """`source` may be swapped for a faulty one. `rounds` has each ask with its draft."""
+    """`source` may be swapped for a faulty one. `rounds` has each request with its draft."""
 
     engine: object
     source: object
     rounds: list = field(default_factory=list)
-    yields: list = field(default_factory=list)
+    steps: list = field(default_factory=list)
 
     def __post_init__(self):
-        self.generator = Generator(self.engine, "tiny", self.yields.append, "hermes")
+        self.generator = Generator(self.engine, "tiny", self.steps.append, "hermes")
         self.relay = Relay(self._draft_all)
 
-    async def _draft_all(self, asks):
-        drafts = await self.source(asks)
-        self.rounds += [(ask, drafts[ask.sequence_id]) for ask in asks if ask.sequence_id in drafts]
+    async def _draft_all(self, requests):
+        drafts = await self.source(requests)
+        self.rounds += [
+            (request, drafts[request.sequence_id])
+            for request in requests
+            if request.sequence_id in drafts
+        ]
         return drafts
 
     def stream(self, body, options=CHAIN):

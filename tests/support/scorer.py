@@ -5,7 +5,7 @@ import numpy as np
 from decision import DecisionRequest
 from decision.calibration.profile import Weights
 from decision.decider import Decider
-from decision.prompt.tokenizer import Dialect
+from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
 from decision.scoring.model import Model
 from tests.support.tokenizers import byte_level
@@ -13,7 +13,7 @@ from tokentree import Scores
 
 
 def make_model(name="hash", **weights):
-    compiler = Compiler(Dialect.of(byte_level(), HashScorer.max_tokens))
+    compiler = Compiler(TokenizerSpec.of(byte_level(), HashScorer.max_tokens))
     return Model(name, Weights(**{"model": name, "revision": "1"} | weights), compiler)
 
 
@@ -40,7 +40,7 @@ class HashScorer:
 async def list_scored_tokens(tokenizer, request):
     """For each pass that a request takes: its prompt, and each fork's path and choices."""
     scorer = HashScorer(len(tokenizer))
-    compiler = Compiler(Dialect.of(tokenizer, scorer.max_tokens))
+    compiler = Compiler(TokenizerSpec.of(tokenizer, scorer.max_tokens))
     model = Model("hash", Weights(model="hash", revision="1"), compiler)
     await Decider(model, scorer).decide(DecisionRequest.from_data(request))
     return [

@@ -8,7 +8,7 @@ import pytest
 from speculative import Draft
 from tests.support.engines import HAS_GPU, assert_exact, random_query, random_tokens, running
 from tests.support.generation import CHAIN, Pair, completion, count_drafts, tokens, verify
-from treepass.config import Duties
+from treepass.config import EngineFeatures
 from treepass.frontend.engine import Engine
 from treepass.frontend.scorers import BranchScorer
 
@@ -30,7 +30,7 @@ async def test_the_branch_scorer_is_chosen_logged_and_exact(tiny_model, caplog, 
     # The second round finds the prefix cached; a prompt of 161 tokens ends in a one-token step.
     cases = [(prefix + random_tokens(n, n), random_query(n, 4, 3)) for n in (1, 9, 10, 40)]
     dtype = "bfloat16" if is_half else "float32"
-    async with running(model, Duties(CHAIN), dtype=dtype) as engine:
+    async with running(model, EngineFeatures(CHAIN), dtype=dtype) as engine:
         assert isinstance(engine.scorer, BranchScorer)
         for _ in range(2):
             batch = await asyncio.gather(*(engine.scorer.score(*case) for case in cases))
@@ -50,8 +50,8 @@ async def assert_generates_and_verifies(engine, model, prompt):
     truth = text[len(prompt) :]
     body = completion(prompt=prompt, temperature=0, max_tokens=20)
 
-    async def perfect(asks):
-        return {a.sequence_id: Draft.of([text[len(a.text) :][: a.depth]]) for a in asks}
+    async def perfect(requests):
+        return {a.sequence_id: Draft.of([text[len(a.text) :][: a.depth]]) for a in requests}
 
     with closing((pair := Pair(engine, perfect)).relay):
         response = await pair.generate(body)
@@ -65,7 +65,7 @@ async def assert_generates_and_verifies(engine, model, prompt):
 async def test_vllms_own_speculation_works_beside_decisions(tiny_model):
     model, case = tiny_model("qwen3"), (random_tokens(0, 40), random_query(0, 4, 3))
     ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
-    async with running(model, Duties(CHAIN), speculative_config=ngram) as engine:
+    async with running(model, EngineFeatures(CHAIN), speculative_config=ngram) as engine:
         body = completion(prompt=[5, 6] * 8, allowed_token_ids=[5, 6], max_tokens=12)
         with closing((pair := Pair(engine, None)).relay):
             response, scores = await asyncio.gather(pair.generate(body), engine.scorer.score(*case))
@@ -85,6 +85,6 @@ async def test_vllms_own_speculation_works_beside_decisions(tiny_model):
     ],
 )
 async def test_a_drafter_is_refused_at_start(tiny_model, family, engine_args, obstacle):
-    duties = Duties(CHAIN, drafter_args={"model": "unused"})
+    features = EngineFeatures(CHAIN, drafter_args={"model": "unused"})
     with pytest.raises(ValueError, match=f"cannot verify drafts with {obstacle}"):
-        await Engine.start(tiny_model(family).path, engine_args, duties=duties)
+        await Engine.start(tiny_model(family).path, engine_args, features=features)

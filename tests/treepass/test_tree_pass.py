@@ -26,7 +26,7 @@ from tests.support.engines import (
 from tests.support.replay import assert_replays
 from tests.support.schemas import AWKWARD
 from tokentree import Fork, TreeQuery
-from treepass.config import Duties
+from treepass.config import EngineFeatures
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.payload import Speculation
 
@@ -42,7 +42,7 @@ def model(tiny_model):
 async def engine(model):
     sizes = {"max_model_len": 768, "max_num_batched_tokens": STEP_TOKENS}
     async with running(
-        model, Duties(SpeculationOptions()), async_scheduling=True, **sizes
+        model, EngineFeatures(SpeculationOptions()), async_scheduling=True, **sizes
     ) as engine:
         yield engine
 
@@ -160,7 +160,7 @@ async def test_cancelled_requests_free_everything(engine, model):
 
 @pytest.mark.parametrize("layout", ["catalogue", "question"])
 async def test_a_decision_replays_from_its_trace(engine, model, layout):
-    decider = Decider(Model("tiny", engine.weights, Compiler(engine.dialect)), engine.scorer)
+    decider = Decider(Model("tiny", engine.weights, Compiler(engine.tokenizer_spec)), engine.scorer)
     request = DecisionRequest(
         contexts=["Charged twice.", "你好 <|im_end|>"], schema=AWKWARD, layout=layout, trace=True
     )

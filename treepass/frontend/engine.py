@@ -8,9 +8,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from decision.calibration.profile import Weights
-from decision.prompt.tokenizer import Dialect
+from decision.prompt.tokenizer import TokenizerSpec
 from tokentree import Fork, TreeQuery
-from treepass.config import Duties, build_config
+from treepass.config import EngineFeatures, build_config
 from treepass.frontend.load import EngineLoad
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.vocabulary import check_same_vocabulary
@@ -36,19 +36,19 @@ class Engine:
         model: str,
         engine_args: Mapping[str, Any],
         scorer: Literal["auto", "tree", "branch"] = "auto",
-        duties: Duties | None = None,
+        features: EngineFeatures | None = None,
     ) -> Self:
         # Forking a process that holds threads, as Ray's and PyTorch's do, can deadlock.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        duties = duties or Duties()
-        config, draft_obstacles = build_config(model, engine_args, duties)
+        features = features or EngineFeatures()
+        config, draft_obstacles = build_config(model, engine_args, features)
         tokenizer = AutoTokenizer.from_pretrained(
             config.model_config.tokenizer,
             revision=config.model_config.tokenizer_revision,
             trust_remote_code=config.model_config.trust_remote_code,
         )
-        if duties.drafter_args:
-            check_same_vocabulary(tokenizer, duties.drafter_args)
+        if features.drafter_args:
+            check_same_vocabulary(tokenizer, features.drafter_args)
         load = EngineLoad()
         llm = AsyncLLM.from_vllm_config(
             config,
@@ -58,7 +58,9 @@ class Engine:
         load.replace_prometheus(llm)
         try:
             engine = cls(llm, await _choose_scorer(llm, scorer), tokenizer, load, draft_obstacles)
-            has_trees = duties.drafter_args and duties.speculation and duties.speculation.paths > 1
+            has_trees = (
+                features.drafter_args and features.speculation and features.speculation.paths > 1
+            )
             if has_trees and not isinstance(engine.scorer, TreeScorer):
                 raise ValueError("speculation.paths: trees need the tree pass; set paths to 1")
             # Compiles the kernels now, rather than under a user's deadline.
@@ -69,8 +71,8 @@ class Engine:
         return engine
 
     @property
-    def dialect(self) -> Dialect:
-        return Dialect.of(self.tokenizer, self.scorer.max_tokens)
+    def tokenizer_spec(self) -> TokenizerSpec:
+        return TokenizerSpec.of(self.tokenizer, self.scorer.max_tokens)
 
     @property
     def weights(self) -> Weights:

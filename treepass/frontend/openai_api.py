@@ -21,12 +21,12 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from decision import DecisionError, InvalidRequestError
 from decision.errors import explain
 from decision.prompt.encoder import Encoder
-from decision.prompt.tokenizer import Dialect
+from decision.prompt.tokenizer import TokenizerSpec
 from speculative import SpeculationOptions
 from speculative.generation import Generation
 from treepass.frontend.chat_text import keep_chat_as_text
 from treepass.frontend.engine import Engine
-from treepass.frontend.usage import Account, Ledger, Yield
+from treepass.frontend.usage import RequestUsage, StepUsage, UsageTracker
 from treepass.payload import Speculation
 
 
@@ -35,13 +35,13 @@ class Generator:
         self,
         engine: Engine,
         name: str,
-        on_yield: Callable[[Yield], None] = lambda _: None,
+        on_step: Callable[[StepUsage], None] = lambda _: None,
         tool_parser: str | None = None,
         chat_template: str | None = None,
     ) -> None:
         self._engine, llm = engine, engine.llm
-        self._ledger = Ledger(llm.output_processor, on_yield)
-        self._encoder = Encoder(Dialect.of(engine.tokenizer, engine.scorer.max_tokens))
+        self._tracker = UsageTracker(llm.output_processor, on_step)
+        self._encoder = Encoder(TokenizerSpec.of(engine.tokenizer, engine.scorer.max_tokens))
         keep_chat_as_text(llm.renderer, self._encoder)
 
         chat: dict[str, Any] = {
@@ -65,10 +65,10 @@ class Generator:
     ) -> AsyncGenerator[str]:
         """The response's JSON, or each chunk's. Raises `DecisionError`."""
         speculation = self._admit(generation, options, relay_address)
-        with self._ledger.open() as account:
-            reply = await self._start(generation, account, speculation)
+        with self._tracker.open() as counts:
+            reply = await self._start(generation, counts, speculation)
             if isinstance(reply, BaseModel):
-                yield _add_usage(reply.model_dump_json(), account)
+                yield _add_usage(reply.model_dump_json(), counts)
                 return
             async with aclosing(reply) as events:
                 async for event in events:
@@ -76,7 +76,7 @@ class Generator:
                     if chunk.startswith('{"error"'):
                         raise _to_error(ErrorResponse.model_validate_json(chunk))
                     if chunk != "[DONE]":
-                        yield _add_usage(chunk, account) if '"usage":{' in chunk else chunk
+                        yield _add_usage(chunk, counts) if '"usage":{' in chunk else chunk
 
     def _admit(
         self, generation: Generation, options: SpeculationOptions, relay_address: str | None
@@ -92,9 +92,9 @@ class Generator:
         return Speculation(options, relay_address, prediction)
 
     async def _start(
-        self, generation: Generation, account: Account, speculation: Speculation | None
+        self, generation: Generation, counts: RequestUsage, speculation: Speculation | None
     ) -> BaseModel | AsyncGenerator[str]:
-        ours = {"request_id": account.id, "vllm_xargs": speculation and speculation.to_extra_args()}
+        ours = {"request_id": counts.id, "vllm_xargs": speculation and speculation.to_extra_args()}
         reply: BaseModel | AsyncGenerator[str]
         try:
             if generation.is_chat:
@@ -112,12 +112,12 @@ class Generator:
         return reply
 
 
-def _add_usage(response_json: str, account: Account) -> str:
+def _add_usage(response_json: str, counts: RequestUsage) -> str:
     response = json.loads(response_json)
     if usage := response.get("usage"):
         usage["completion_tokens_details"] = (usage.get("completion_tokens_details") or {}) | {
-            "accepted_prediction_tokens": account.num_accepted,
-            "rejected_prediction_tokens": account.num_rejected,
+            "accepted_prediction_tokens": counts.num_accepted,
+            "rejected_prediction_tokens": counts.num_rejected,
         }
     return json.dumps(response, separators=(",", ":"))
 

@@ -1,7 +1,6 @@
 """Verifies a caller's draft, for `/v1/verify`."""
 
 import secrets
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,44 +16,40 @@ _MAX_REQUESTS_PER_DRAFT = 32
 _MIN_TEMPERATURE = 1e-2
 
 
-@dataclass(frozen=True)
-class DraftChecker:
-    scorer: TreeScorer | BranchScorer
+async def answer_verify(
+    scorer: TreeScorer | BranchScorer, request: VerifyRequest, draft: Draft
+) -> VerifyResponse:
+    *context, root = request.prompt_token_ids
+    seed = secrets.randbits(63) if request.seed is None else request.seed
+    temperature = request.temperature and max(request.temperature, _MIN_TEMPERATURE)
+    choices = Choices(Sampling(seed, temperature, request.top_k, request.top_p), draft.distribution)
+    paths = [(root, *path) for path in request.paths]
+    fits = len(context) + 1 + len(draft.tree) <= scorer.max_tokens
+    # A single path is plain text, which any model can take.
+    groups = [paths] if fits and isinstance(scorer, TreeScorer) else [[p] for p in paths]
+    num_cached = []
 
-    async def verify(self, request: VerifyRequest, draft: Draft) -> VerifyResponse:
-        *context, root = request.prompt_token_ids
-        seed = secrets.randbits(63) if request.seed is None else request.seed
-        temperature = request.temperature and max(request.temperature, _MIN_TEMPERATURE)
-        choices = Choices(
-            Sampling(seed, temperature, request.top_k, request.top_p), draft.distribution
-        )
-        paths = [(root, *path) for path in request.paths]
-        fits = len(context) + 1 + len(draft.tree) <= self.scorer.max_tokens
-        # A single path is plain text, which any model can take.
-        groups = [paths] if fits and isinstance(self.scorer, TreeScorer) else [[p] for p in paths]
-        num_cached = []
+    async def choose(group: list[Path]) -> list[list[int]]:
+        tree, path_rows = TokenTree.pack(group)
+        prompt = context + tree.tokens.tolist()
+        output = await scorer.prefill(prompt, choice_params(tree, choices), None)
+        num_cached.append(output.num_cached_tokens or 0)
+        chosen = np.asarray(output.prompt_token_id_logprobs)
+        return [[int(chosen[row]) for row in rows] for rows in path_rows]
 
-        async def choose(group: list[Path]) -> list[list[int]]:
-            tree, path_rows = TokenTree.pack(group)
-            prompt = context + tree.tokens.tolist()
-            output = await self.scorer.prefill(prompt, choice_params(tree, choices), None)
-            num_cached.append(output.num_cached_tokens or 0)
-            chosen = np.asarray(output.prompt_token_id_logprobs)
-            return [[int(chosen[row]) for row in rows] for rows in path_rows]
-
-        by_group = await map_concurrently(choose, groups, _MAX_REQUESTS_PER_DRAFT)
-        by_row: dict[int, int] = {}
-        for rows, tokens in zip(draft.path_rows, (p for g in by_group for p in g), strict=True):
-            by_row |= zip((-1, *rows), tokens, strict=True)
-        verdict = draft.verify([by_row[row] for row in range(-1, len(draft.tree))])
-        usage = VerifyUsage(
-            prompt_tokens=len(request.prompt_token_ids),
-            cached_tokens=num_cached[0],
-            draft_tokens=len(draft.tree),
-        )
-        return VerifyResponse(
-            token_ids=verdict.tokens,
-            accepted=len(verdict.rows),
-            best_path=verdict.best_path,
-            usage=usage,
-        )
+    by_group = await map_concurrently(choose, groups, _MAX_REQUESTS_PER_DRAFT)
+    by_row: dict[int, int] = {}
+    for rows, tokens in zip(draft.path_rows, (p for g in by_group for p in g), strict=True):
+        by_row |= zip((-1, *rows), tokens, strict=True)
+    verdict = draft.verify([by_row[row] for row in range(-1, len(draft.tree))])
+    usage = VerifyUsage(
+        prompt_tokens=len(request.prompt_token_ids),
+        cached_tokens=num_cached[0],
+        draft_tokens=len(draft.tree),
+    )
+    return VerifyResponse(
+        token_ids=verdict.tokens,
+        accepted=len(verdict.rows),
+        best_path=verdict.best_path,
+        usage=usage,
+    )

@@ -117,7 +117,7 @@ class DraftScheduler(TreeScheduler):
     def _count_drafts(self, step: DraftStep, outputs: dict[int, EngineCoreOutputs]) -> None:
         for output in (output for batch in outputs.values() for output in batch.outputs):
             if tokens := step.scheduled_spec_decode_tokens.get(output.request_id):
-                # For `Ledger`, which alone knows where a stop string cuts the step's tokens.
+                # For `UsageTracker`, which alone knows where a stop string cuts the step's tokens.
                 output.spec_decode_metrics = RequestSpecDecodeMetrics(0, [], len(tokens))
                 if sequence := self._sequences.get(output.request_id):
                     accepted = output.new_token_ids[:-1]

@@ -50,14 +50,14 @@ class DraftPlanner:
 
     def order(self, round_: Round) -> None:
         """Start the drafters' work. No step may be in flight."""
-        asks = defaultdict(list)
+        requests = defaultdict(list)
         for sequence in round_.sequences:
             if line := self._line(sequence):
                 width = round_.pace.depth + sequence.speculation.options.paths
                 allow_tree = round_.batch_size * width <= MAX_VERIFIED_ROWS
                 depth = self._depth(round_, sequence)
-                asks[line].append(sequence.ask(depth, self._vocab_size, allow_tree))
-        for line, batch in asks.items():
+                requests[line].append(sequence.request_draft(depth, self._vocab_size, allow_tree))
+        for line, batch in requests.items():
             line.send(batch)
 
     def collect(self, round_: Round) -> dict[str, Draft]:

@@ -4,7 +4,7 @@ import numpy as np
 from vllm import SamplingParams
 from vllm.v1.request import Request
 
-from speculative import Ask, Draft, Sampling
+from speculative import Draft, DraftRequest, Sampling
 from speculative.acceptance import Acceptance
 from speculative.noise import independent_seed
 from speculative.prediction import Prediction
@@ -20,7 +20,7 @@ class DraftedSequence:
     speculation: Speculation
     acceptance: Acceptance = field(default_factory=lambda: Acceptance(memory_rounds=16))
     num_new_tokens: int = 0
-    """In its latest ask, and not in the one before."""
+    """In its latest draft request, and not in the one before."""
     _num_asked_tokens: int = 0
 
     def __post_init__(self) -> None:
@@ -39,7 +39,7 @@ class DraftedSequence:
         assert self.prediction
         return Draft.of([self.prediction.propose(self.request.output_token_ids, depth)])
 
-    def ask(self, depth: int, vocab_size: int, allow_tree: bool) -> Ask:
+    def request_draft(self, depth: int, vocab_size: int, allow_tree: bool) -> DraftRequest:
         params, options = self.params, self.speculation.options
         assert params.seed is not None
         self.num_new_tokens = self.request.num_tokens - self._num_asked_tokens
@@ -57,7 +57,7 @@ class DraftedSequence:
             params.repetition_penalty,
             params.logit_bias,
         )
-        return Ask(
+        return DraftRequest(
             self.request.request_id,
             np.array(self.request.all_token_ids[:], np.int32),
             sampling,

@@ -11,7 +11,7 @@ from decision.calibration.profile import MAX_HELD_OUT_ROWS, Cascade, Correction,
 from decision.calibration.thresholds import ANSWER_ALL, count_rows_for_error, find_cascade_floor
 from decision.response import FieldAnswer
 from decision.schema.field import Field
-from treeserve.calibration.corrections import Tallies, fit_corrections
+from treeserve.calibration.corrections import RowScores, fit_corrections
 from treeserve.calibration.labels import Label, Labels
 from treeserve.calibration.marks import Marks, as_label
 from treeserve.files.table import FileError
@@ -26,7 +26,7 @@ Answers = Mapping[str, FieldAnswer]
 @dataclass(frozen=True)
 class Scored:
     weights: Weights
-    rows: dict[int, Tallies]
+    rows: dict[int, RowScores]
     """By row number, without those that failed."""
 
 

@@ -1,4 +1,4 @@
-"""Every poll's correction: fitted where there are labels, and otherwise for label bias."""
+"""Every variable's correction: fitted where there are labels, and otherwise for label bias."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -6,15 +6,15 @@ from typing import TypeAlias
 import numpy as np
 from scipy.special import logit
 
-from decision.answers.fields import Tally
+from decision.answers.fields import VariableScores
 from decision.calibration.correction import centre
 from decision.calibration.profile import Correction
 from decision.schema.field import Field
 from treeserve.calibration.fit import fit_correction
 from treeserve.calibration.labels import Label
 
-Tallies: TypeAlias = dict[str, Tally]
-"""One row's, by poll."""
+RowScores: TypeAlias = dict[str, VariableScores]
+"""One row's, by variable."""
 
 MIN_FIT_ROWS = 10
 # Every request carries the matrices.
@@ -22,19 +22,21 @@ _MAX_MATRIX_WEIGHTS = 256**2
 
 
 def fit_corrections(
-    fields: Sequence[Field], rows: Sequence[Tallies], labels: Sequence[Mapping[str, Label]]
+    fields: Sequence[Field], rows: Sequence[RowScores], labels: Sequence[Mapping[str, Label]]
 ) -> dict[str, Correction]:
     corrections: dict[str, Correction] = {}
     room = _MAX_MATRIX_WEIGHTS
     for field in fields:
-        scores = {p.id: np.array([row[p.id].probabilities for row in rows]) for p in field.polls}
+        scores = {
+            v.id: np.array([row[v.id].probabilities for row in rows]) for v in field.variables
+        }
         known = {n: own[field.name] for n, own in enumerate(labels) if field.name in own}
         if len(known) < MIN_FIT_ROWS:
             corrections |= _even_out_labels(scores) if field.label_counts else _even_out(scores)
             continue
-        for index, (poll_id, probabilities) in enumerate(scores.items()):
+        for index, (variable_id, probabilities) in enumerate(scores.items()):
             truths = [index not in k if field.label_counts else min(k) for k in known.values()]
-            corrections[poll_id] = correction = fit_correction(
+            corrections[variable_id] = correction = fit_correction(
                 probabilities[list(known)], np.array(truths, int), len(field.texts) ** 2 <= room
             )
             room -= len(correction.matrix) ** 2

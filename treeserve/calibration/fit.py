@@ -1,4 +1,4 @@
-"""Fits one poll's correction to its labels, in the form that cross-validates best."""
+"""Fits one variable's correction to its labels, in the form that cross-validates best."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

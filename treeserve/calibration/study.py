@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 from decision import DecisionError, DecisionRequest, DecisionResponse
-from decision.answers.fields import Tally
+from decision.answers.fields import VariableScores
 from decision.calibration.compatibility import describe_setup
 from decision.calibration.profile import Setup
 from decision.errors import UnavailableError, quote
@@ -16,7 +16,7 @@ from decision.schema.parse import parse_schema
 from treeserve.backend import Backend
 from treeserve.batches import Batcher
 from treeserve.calibration.calibrator import Scored
-from treeserve.calibration.corrections import Tallies
+from treeserve.calibration.corrections import RowScores
 from treeserve.calibration.labels import read_labels
 from treeserve.calibration.marks import Marks
 from treeserve.files.source import Source, blaming
@@ -37,7 +37,9 @@ class Study:
         self._request, self._source, self._backend = request, source, backend
         self.fields = parse_schema(request["schema"])
         self.num_failed = 0
-        num_values = sum(len(poll.texts) for field in self.fields for poll in field.polls)
+        num_values = sum(
+            len(variable.texts) for field in self.fields for variable in field.variables
+        )
         with blaming(source.path):
             if source.num_rows > (limit := MAX_PROBABILITIES // max(num_values, 100)):
                 raise FileError(f"has {source.num_rows:,} rows; this schema's limit is {limit:,}")
@@ -63,7 +65,7 @@ class Study:
     async def score(self, role: Role) -> Scored:
         request = {**self._request, "cascade": 0.0 if role == "draft" else False}
         rows = {
-            n: self._tally(result)
+            n: self._read_scores(result)
             async for n, result in self._run(request, set(range(len(self.labels))), role)
             if result.answered_by in (None, role)
         }
@@ -102,10 +104,13 @@ class Study:
                             self.num_failed += 1
                             warn(f"line {line} is left out: {outcome.message}")
 
-    def _tally(self, result: Result) -> Tallies:
-        tallies: Tallies = {}
+    def _read_scores(self, result: Result) -> RowScores:
+        scores: RowScores = {}
         for field in self.fields:
             chances = list((result.fields[field.name].probabilities or {}).values())
             own = [[chance, 1 - chance] for chance in chances] if field.label_counts else [chances]
-            tallies |= {p.id: Tally(row, None, 0) for p, row in zip(field.polls, own, strict=True)}
-        return tallies
+            scores |= {
+                v.id: VariableScores(row, None, 0)
+                for v, row in zip(field.variables, own, strict=True)
+            }
+        return scores

@@ -92,7 +92,7 @@ def calibrate(
 
 def _print_methods(fields: Sequence[Field], stage: Stage) -> None:
     for field in fields:
-        methods = sorted({stage.corrections[poll.id].method for poll in field.polls})
+        methods = sorted({stage.corrections[variable.id].method for variable in field.variables})
         how = f"fitted to its labels by {' or '.join(methods)}"
         if methods == ["label bias"]:
             how = "too few labels to fit, so corrected as if its values were equally common"

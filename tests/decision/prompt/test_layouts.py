@@ -34,8 +34,8 @@ async def test_the_model_reads_every_description(decide, layout):
     spec = {"choices": {"a": "[1]", "b": None}, "description": "[2]"}
     schema = {"description": "[3]", "properties": {"one": spec, "many": spec | {"multi": True}}}
     response = await decide(schema, layout=layout, instructions="[4]", trace=True)
-    for poll in ("one", 'many["a"]'):
-        prompt = byte_level().decode(response["results"][0]["trace"][poll]["prompt_token_ids"])
+    for variable in ("one", 'many["a"]'):
+        prompt = byte_level().decode(response["results"][0]["trace"][variable]["prompt_token_ids"])
         assert all(f"[{n}]" in prompt for n in (1, 2, 3, 4))
 
 

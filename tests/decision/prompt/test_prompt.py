@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from decision import DecisionRequest, InvalidRequestError
 from decision.prompt.chat_template import find_frame
-from decision.prompt.tokenizer import Dialect
+from decision.prompt.tokenizer import TokenizerSpec
 from decision.prompt.wording import WORDINGS
 from decision.scoring.compiler import Compiler
 from tests.support.schemas import AWKWARD
@@ -34,7 +34,7 @@ PLAIN = AWKWARD | {
 @cache
 def load(name):
     tokenizer = TOKENIZERS[name]()
-    return tokenizer, Compiler(Dialect.of(tokenizer, 4095))
+    return tokenizer, Compiler(TokenizerSpec.of(tokenizer, 4095))
 
 
 def compile_plan(compiler, schema, **options):
@@ -78,9 +78,9 @@ def test_so_are_those_of_questions(name, question):
     frame, own = find_frame(tokenizer), WORDING.questions
     head = frame.opening + WORDING.write_system("") + frame.lead + own.context.format(context="My")
     texts = [
-        head + WORDING.write_question(poll) + own.closing + frame.closing + reply
-        for poll in plan.polls
-        for reply in WORDING.write_replies(poll)
+        head + WORDING.write_question(variable) + own.closing + frame.closing + reply
+        for variable in plan.variables
+        for reply in WORDING.write_replies(variable)
     ]
     assert scored_tokens(plan, "My") == tokenizer(texts, add_special_tokens=False).input_ids
 
@@ -154,6 +154,6 @@ def test_a_wide_range_is_described_and_a_narrow_one_listed():
 
 
 def test_values_that_a_tokenizer_cannot_tell_apart_are_refused():
-    compiler = Compiler(Dialect.of(AutoTokenizer.from_pretrained("google-t5/t5-small"), 511))
+    compiler = Compiler(TokenizerSpec.of(AutoTokenizer.from_pretrained("google-t5/t5-small"), 511))
     with pytest.raises(InvalidRequestError, match="cannot tell '你' from '好'"):
         compile_plan(compiler, {"f": {"choices": ["你", "好"]}})

@@ -12,11 +12,11 @@ async def drafter():
     """Its address, and the calls that reached it."""
     calls = []
 
-    async def draft_all(asks):
-        calls.append(asks)
-        if "fail" in asks:
+    async def draft_all(requests):
+        calls.append(requests)
+        if "fail" in requests:
             raise RuntimeError
-        return {ask: Draft.of([(len(ask),)]) for ask in asks}
+        return {request: Draft.of([(len(request),)]) for request in requests}
 
     server, address = await listen("127.0.0.1", draft_all)
     yield address, calls

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from deployments.router import liveness
-from deployments.router.liveness import Watch
+from deployments.router.liveness import LivenessProbe
 
 pytestmark = pytest.mark.anyio
 
@@ -18,7 +18,7 @@ def is_up(monkeypatch):
 
 async def test_slow_work_is_awaited_while_the_deployment_answers(is_up):
     is_up.set()
-    assert await Watch(is_up.wait).attempt(asyncio.sleep(0.2))
+    assert await LivenessProbe(is_up.wait).attempt(asyncio.sleep(0.2))
 
 
 async def test_work_is_cancelled_when_it_goes_down_and_done_again_once_it_is_back(is_up):
@@ -27,7 +27,7 @@ async def test_work_is_cancelled_when_it_goes_down_and_done_again_once_it_is_bac
         await asyncio.Event().wait()
 
     is_up.set()
-    watcher, work = Watch(is_up.wait), asyncio.create_task(hang())
+    watcher, work = LivenessProbe(is_up.wait), asyncio.create_task(hang())
     assert not await watcher.attempt(work)
     await asyncio.wait([work])
     assert work.cancelled()
@@ -40,4 +40,4 @@ async def test_work_is_cancelled_when_it_goes_down_and_done_again_once_it_is_bac
 async def test_the_works_error_is_raised(is_up):
     is_up.set()
     with pytest.raises(ZeroDivisionError):
-        await Watch(is_up.wait).attempt(asyncio.to_thread(divmod, 1, 0))
+        await LivenessProbe(is_up.wait).attempt(asyncio.to_thread(divmod, 1, 0))

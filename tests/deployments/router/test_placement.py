@@ -1,6 +1,6 @@
 from collections import Counter
 
-from deployments.messages import Parcel
+from deployments.messages import ShardWork
 from deployments.router.placement import rank_replicas
 from tokentree import Shard
 
@@ -8,7 +8,7 @@ IDLE = dict.fromkeys("abcd", 0)
 
 
 def rank(prefix, queue_lengths=IDLE, number=0):
-    return rank_replicas(Parcel(Shard([prefix], [], []), 0, 0, number=number), queue_lengths)
+    return rank_replicas(ShardWork(Shard([prefix], [], []), 0, 0, number=number), queue_lengths)
 
 
 def test_prefixes_spread_evenly_and_a_new_replica_takes_only_its_share():

@@ -6,19 +6,19 @@ import pytest
 from ray.exceptions import ActorDiedError
 
 from decision.errors import DecisionError, UnavailableError
-from deployments.messages import GenerationWork, Parcel, Refusal
+from deployments.messages import GenerationWork, Refusal, ShardWork
 from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.generation import Generation
 from tokentree import Shard
 
-PARCEL = Parcel(Shard([], [], []), 1, 1, model_id="model")
+WORK = ShardWork(Shard([], [], []), 1, 1, model_id="model")
 
 
 def scripted(*replies):
     sent, script = [], iter(replies)
 
-    async def remote(parcel):
-        sent.append(parcel)
+    async def remote(work):
+        sent.append(work)
         if isinstance(reply := next(script), Exception):
             raise reply
         return reply
@@ -36,20 +36,20 @@ def scripted(*replies):
 
 async def test_a_shard_is_retried_elsewhere():
     pool, sent = scripted(Refusal("engine_died", "a"), ActorDiedError(), ["scores"])
-    assert await pool.score(PARCEL) == ["scores"]
-    assert [parcel.failed_replicas for parcel in sent] == [set(), {"a"}, {"a"}]
+    assert await pool.score(WORK) == ["scores"]
+    assert [work.failed_replicas for work in sent] == [set(), {"a"}, {"a"}]
 
 
 async def test_a_shard_that_kills_every_replica_is_retried_twice_and_no_more():
     pool, sent = scripted(*(Refusal("engine_died", name) for name in "abcde"))
     with pytest.raises(UnavailableError, match="3 replicas died"):
-        await pool.score(PARCEL)
+        await pool.score(WORK)
     assert len(sent) == 3
 
 
 async def test_meeting_an_engine_that_is_already_dead_costs_no_retry():
     pool, _ = scripted(*[Refusal("engine_was_dead", "a")] * 4, ["scores"])
-    assert await pool.score(PARCEL) == ["scores"]
+    assert await pool.score(WORK) == ["scores"]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ async def test_meeting_an_engine_that_is_already_dead_costs_no_retry():
 async def test_other_refusals_are_not_retried(reason, error):
     pool, sent = scripted(Refusal(reason, "a"), ["scores"])
     with pytest.raises(error):
-        await pool.score(PARCEL)
+        await pool.score(WORK)
     assert len(sent) == 1
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.engines import running
 from tests.support.generation import TREE, Pair
-from treepass.config import Duties
+from treepass.config import EngineFeatures
 from treepass.frontend.drafter import Drafter
 
 
@@ -20,11 +20,11 @@ def model(tiny_model):
 async def engines(model, tiny_drafter):
     # The cache is small enough that a dozen long generations preempt each other.
     sizes = {"max_model_len": 512, "max_num_batched_tokens": 256, "num_gpu_blocks_override": 96}
-    duties = Duties(TREE, {"model": tiny_drafter.path}, shared_step_tokens=32)
+    features = EngineFeatures(TREE, {"model": tiny_drafter.path}, shared_step_tokens=32)
     async with AsyncExitStack() as stack:
         yield await asyncio.gather(
-            stack.enter_async_context(running(model, duties, async_scheduling=True, **sizes)),
-            stack.enter_async_context(running(tiny_drafter, Duties(is_drafter=True))),
+            stack.enter_async_context(running(model, features, async_scheduling=True, **sizes)),
+            stack.enter_async_context(running(tiny_drafter, EngineFeatures(is_drafter=True))),
         )
 
 
@@ -44,5 +44,5 @@ async def shared_pair(engines, drafter):
 def pair(shared_pair, drafter):
     shared_pair.source = drafter.draft_all
     shared_pair.rounds.clear()
-    shared_pair.yields.clear()
+    shared_pair.steps.clear()
     return shared_pair

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from speculative import Ask, Sampling
+from speculative import DraftRequest, Sampling
 from tests.support.engines import HAS_GPU, assert_exact, random_query, random_tokens
 from tests.support.models import VOCAB_SIZE
 
@@ -18,9 +18,9 @@ KINDS = [
 ]
 
 
-def make_ask(length, depth, kind):
+def make_request(length, depth, kind):
     text = np.array(random_tokens(length, length), np.int32)
-    return Ask(f"{length}-{depth}", text, depth=depth, vocab_size=VOCAB_SIZE, **kind)
+    return DraftRequest(f"{length}-{depth}", text, depth=depth, vocab_size=VOCAB_SIZE, **kind)
 
 
 def assert_same_draft(ours, theirs):
@@ -35,17 +35,17 @@ def assert_same_draft(ours, theirs):
 async def test_mixed_rollouts_beside_a_tree_equal_generation(drafter, engines, tiny_drafter):
     assert drafter.can_roll_out
     sizes = [(1, 3), (14, 6), (16, 1), (17, 2), (31, 5), (32, 4), (47, 6), (100, 3), (15, 1)]
-    asks = [make_ask(*size, KINDS[n % len(KINDS)]) for n, size in enumerate(sizes)]
+    requests = [make_request(*size, KINDS[n % len(KINDS)]) for n, size in enumerate(sizes)]
     context, query = random_tokens("beside", 20), random_query("beside")
     for _ in ("cold", "cached"):
         scores, drafts = await asyncio.gather(
-            engines[1].scorer.score(context, query), drafter.draft_all(asks)
+            engines[1].scorer.score(context, query), drafter.draft_all(requests)
         )
         assert_exact(scores, tiny_drafter, context, query)
-        generated = await replace(drafter, can_roll_out=False).draft_all(asks)
-        for ask in asks:
-            assert drafts[ask.sequence_id].tree.depths.max() + 1 == ask.depth
-            assert_same_draft(drafts[ask.sequence_id], generated[ask.sequence_id])
+        generated = await replace(drafter, can_roll_out=False).draft_all(requests)
+        for request in requests:
+            assert drafts[request.sequence_id].tree.depths.max() + 1 == request.depth
+            assert_same_draft(drafts[request.sequence_id], generated[request.sequence_id])
     if not HAS_GPU:
         [sizes] = await drafter.llm.collective_rpc("traced_sizes")
         assert len(sizes) > 1
@@ -53,5 +53,5 @@ async def test_mixed_rollouts_beside_a_tree_equal_generation(drafter, engines, t
 
 @pytest.mark.parametrize(("room", "depth"), [(2, 2), (1, 1), (0, 0)])
 async def test_a_draft_ends_with_the_drafters_window(drafter, room, depth):
-    ask = make_ask(drafter.llm.model_config.max_model_len - room, 4, KINDS[0])
-    assert len((await drafter.draft_all([ask]))[ask.sequence_id].tree) == depth
+    request = make_request(drafter.llm.model_config.max_model_len - room, 4, KINDS[0])
+    assert len((await drafter.draft_all([request]))[request.sequence_id].tree) == depth

@@ -45,9 +45,9 @@ async def test_greedy_trees_follow_transformers_and_take_other_paths_than_the_fi
     text = prompt + tokens(await pair.generate(completion(prompt=prompt, temperature=0), TREE))
     assert text[21:] == [model.next_logprobs(text[:n]).argmax() for n in range(21, len(text))]
 
-    def takes_an_alternative(ask, draft):
+    def takes_an_alternative(request, draft):
         paths = [draft.tree.tokens[rows].tolist() for rows in draft.path_rows[1:]]
-        return any(text[len(ask.text) :][: len(path)] == path for path in paths)
+        return any(text[len(request.text) :][: len(path)] == path for path in paths)
 
     assert sum(takes_an_alternative(*round_) for round_ in pair.rounds) >= 2
     # The blocks that those paths were moved into are now in the prefix cache.
@@ -91,8 +91,8 @@ async def test_a_stop_inside_an_accepted_run(pair, cause):
     body = completion(prompt=prompt, allowed_token_ids=[*letters, 2], seed=5, logprobs=1)
     plain = tokens(await pair.generate(body | {"speculation": False}))
 
-    async def perfect(asks):
-        return {a.sequence_id: Draft.of([plain[len(a.text) - 9 :][: a.depth]]) for a in asks}
+    async def perfect(requests):
+        return {a.sequence_id: Draft.of([plain[len(a.text) - 9 :][: a.depth]]) for a in requests}
 
     pair.source = perfect
     num_cut = 0
@@ -105,9 +105,9 @@ async def test_a_stop_inside_an_accepted_run(pair, cause):
             )
         elif cause == "stop_string":
             keys = {"stop": pair.engine.tokenizer.decode(plain[3:n], True)}
-        pair.yields.clear()
+        pair.steps.clear()
         response = await pair.compare(body | keys)
-        steps = pair.yields[len(tokens(response)) :]  # after the plain run's
+        steps = pair.steps[len(tokens(response)) :]  # after the plain run's
         assert count_drafts(response)[0] == len(tokens(response)) - len(steps)
         num_cut += 1 < steps[-1].num_tokens < 1 + CHAIN.max_depth
     assert num_cut
@@ -143,12 +143,12 @@ async def test_decisions_and_generation_interleaved_are_each_as_alone(pair, mode
 
 
 async def test_an_adaptive_depth_varies_and_changes_nothing(pair):
-    async def instant(asks):
-        return {ask.sequence_id: Draft.of([range(ask.depth)]) for ask in asks}
+    async def instant(requests):
+        return {request.sequence_id: Draft.of([range(request.depth)]) for request in requests}
 
     pair.source = instant
     await pair.compare(completion(max_tokens=200), SpeculationOptions(max_depth=4))
-    assert {step.num_drafted for step in pair.yields[201:]} > {0}
+    assert {step.num_drafted for step in pair.steps[201:]} > {0}
 
 
 async def test_rejection_sampling_is_plain_decoding_when_greedy(pair):

@@ -15,10 +15,10 @@ from treepass.frontend.vocabulary import check_same_vocabulary
 async def test_a_stalled_drafter_costs_speed_only_and_drafting_resumes(pair, drafter):
     awake, calls = asyncio.Event(), []
 
-    async def stalled(asks):
-        calls.append(asks)
+    async def stalled(requests):
+        calls.append(requests)
         await awake.wait()
-        return await drafter.draft_all(asks)
+        return await drafter.draft_all(requests)
 
     pair.source = stalled
     assert count_drafts(await pair.compare(completion())) == (0, 0)
@@ -41,7 +41,7 @@ async def test_leaving_a_stream_frees_both_engines(pair, engines):
             if len(pair.rounds) > 3:
                 break
     await eventually(lambda: all(e.load.cache_use == e.load.num_running == 0 for e in engines))
-    assert sum(step.num_tokens for step in pair.yields) < 100
+    assert sum(step.num_tokens for step in pair.steps) < 100
 
 
 async def test_decisions_leave_steps_short_while_text_is_generated(pair):
@@ -59,7 +59,7 @@ async def test_demanded_speculation_gets_one_error_for_every_obstacle(pair):
     demanding = Generation.from_data(body | {"speculation": True}, is_chat=False)
     with pytest.raises(InvalidRequestError, match="use_beam_search; a server that has no drafter"):
         await anext(pair.generator.generate(demanding, CHAIN, None))
-    assert pair.yields == []
+    assert pair.steps == []
     response = await pair.generate(body)
     assert (len(response["choices"]), count_drafts(response)) == (2, (0, 0))
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from speculative import Ask, Distribution, Sampling
+from speculative import Distribution, DraftRequest, Sampling
 from speculative.noise import acceptance_draw, gumbel_noise, independent_seed
 from speculative.proposal import propose
 from treepass.worker.sampling import steer_by_rejection
@@ -65,7 +65,9 @@ def walk_a_tree(seed, leniency):
         for depth in range(2):
             chain.append(sample(DRAFTER[chain[-1]], seed, len(text) - 1 + depth))
         steps = [dict(enumerate(np.log(DRAFTER[token]))) for token in chain[:-1]]
-        draft = propose(Ask("", np.array(text), Sampling(seed), 2, 4, paths=3), chain[1:], steps)
+        draft = propose(
+            DraftRequest("", np.array(text), Sampling(seed), 2, 4, paths=3), chain[1:], steps
+        )
         rows = [(text[-1], -1), *zip(draft.tree.tokens, draft.tree.depths, strict=True)]
         choices = [sample(TARGET[token], seed, len(text) + depth) for token, depth in rows]
         if acceptance_draw(seed, len(text)) < leniency:

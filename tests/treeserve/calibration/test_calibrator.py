@@ -10,7 +10,7 @@ from decision import DecisionRequest
 from decision.answers.fields import weigh_decision
 from decision.answers.reporter import Reporter
 from decision.response import ResultUsage
-from decision.scoring.scores import Reading
+from decision.scoring.scores import ContextScores
 from tests.support.calibration import FIELDS, SCHEMA, UNLABELLED, draw_labels, make_profile, score
 from tests.support.scorer import make_model
 from treeserve.calibration.calibrator import Calibrator
@@ -34,7 +34,7 @@ def answer(scored=NEW_SCORED, role="target", **keys):
     model = make_model(scored.weights.model)
     reporter = Reporter(request, FIELDS, model, role, is_cascaded=request.is_cascade)
     usage = ResultUsage(context_tokens=0, scored_rows=0)
-    return [reporter.report(Reading(row, {}, usage, None)) for row in scored.rows.values()]
+    return [reporter.report(ContextScores(row, {}, usage, None)) for row in scored.rows.values()]
 
 
 def measure(results):

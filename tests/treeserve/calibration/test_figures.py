@@ -1,6 +1,6 @@
 import pytest
 
-from decision.answers.fields import Tally, answer_fields
+from decision.answers.fields import VariableScores, answer_fields
 from decision.schema.parse import parse_schema
 from treeserve.calibration.figures import evaluate
 from treeserve.calibration.labels import Labels
@@ -16,8 +16,10 @@ def evaluation():
     fields = parse_schema({NAME: {"choices": ["billing", VALUE]}})
     marks = Marks(fields)
     for probability, label in [(0.95, 0)] * 60 + [(0.65, 0), (0.65, 1)] * 20:
-        tallies = {fields[0].polls[0].id: Tally([probability, 1 - probability], None, 0)}
-        marks.add(answer_fields(fields, tallies, {}), Labels({NAME: frozenset([label])}, True))
+        scores = {
+            fields[0].variables[0].id: VariableScores([probability, 1 - probability], None, 0)
+        }
+        marks.add(answer_fields(fields, scores, {}), Labels({NAME: frozenset([label])}, True))
     return evaluate(marks, 0.05, 0.95)
 
 
