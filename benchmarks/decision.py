@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
@@ -17,9 +18,7 @@ from vllm.utils import random_uuid
 
 from benchmarks.workloads import Workload, load_workloads
 from decision import DecisionRequest
-from decision.decider import Decider
-from decision.scoring.compiler import Compiler
-from decision.scoring.model import Model
+from decision.pipeline import decide
 from treepass.frontend.engine import Engine
 from treepass.frontend.scorers import BranchScorer
 
@@ -29,13 +28,13 @@ Method = Callable[[DecisionRequest], Awaitable[Any]]
 class Bench:
     def __init__(self, engine: Engine) -> None:
         self.llm = engine.llm
-        self.compiler = Compiler(engine.tokenizer_spec)
-        tree = Decider(Model("", engine.weights, self.compiler), engine.scorer)
+        tree = engine.as_executor("")
+        self.compiler = tree.model.compiler
         self.methods: dict[str, Method] = {
             "context": self.prefill_context,
             "floor": self.prefill_floor,
-            "tree": tree.decide,
-            "branch": replace(tree, scorer=BranchScorer(engine.llm)).decide,
+            "tree": partial(decide, target=tree),
+            "branch": partial(decide, target=replace(tree, scorer=BranchScorer(engine.llm))),
             "json": self.generate_json,
         }
 

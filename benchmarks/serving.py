@@ -17,10 +17,8 @@ import typer
 
 from benchmarks.rig import connect, serving, serving_stock
 from benchmarks.workloads import Workload, as_questions, load_workloads
-from decision import DecisionRequest
-from decision.decider import Decider
-from decision.scoring.compiler import Compiler
-from decision.scoring.model import Model
+from decision import DecisionRequest, pipeline
+from decision.scoring.executor import Executor
 from tokentree.tasks import map_concurrently
 from treepass.frontend.engine import Engine
 
@@ -29,7 +27,7 @@ Call = Callable[[list[str]], Awaitable[Any]]
 
 @dataclass(frozen=True)
 class Bench:
-    decider: Decider | None
+    engine: Executor | None
     ours: aiohttp.ClientSession
     stock: aiohttp.ClientSession
     tickets: Workload
@@ -70,9 +68,9 @@ class Bench:
             await asyncio.gather(*(_post(session, "/v1/systemone", body) for body in bodies))
 
         async def decide(texts: list[str]) -> None:
-            await self.decider.decide(DecisionRequest(schema=schema, contexts=texts))
+            await pipeline.decide(DecisionRequest(schema=schema, contexts=texts), self.engine)
 
-        return ({"engine": decide} if self.decider else {}) | {
+        return ({"engine": decide} if self.engine else {}) | {
             "decision": lambda t: _post(
                 self.ours, "/v1/decision", {"schema": schema, "contexts": t}
             ),
@@ -125,17 +123,15 @@ async def run(
         # The three start side by side.
         wait_for_stock = stack.enter_context(serving_stock(model, engine_args, port + 1))
         wait_for_ours = stack.enter_context(serving({"target": target}, port))
-        decider = None
+        executor = None
         if with_engine:
             engine = await Engine.start(model, engine_args)
             stack.callback(engine.shutdown)
-            decider = Decider(
-                Model("", engine.weights, Compiler(engine.tokenizer_spec)), engine.scorer
-            )
+            executor = engine.as_executor("")
         await asyncio.gather(asyncio.to_thread(wait_for_stock), asyncio.to_thread(wait_for_ours))
 
         sessions = [await stack.enter_async_context(connect(p)) for p in (port, port + 1)]
-        bench = Bench(decider, *sessions, **sizes)
+        bench = Bench(executor, *sessions, **sizes)
         for name in names:
             print(json.dumps({"scenario": name} | await getattr(bench, name)()), flush=True)
 

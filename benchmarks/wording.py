@@ -13,11 +13,12 @@ import typer
 
 from benchmarks.banking77 import TOPIC_SCHEMA, Message, intent_schema, load_messages
 from decision import DecisionRequest, DecisionResponse
-from decision.decider import Decider
+from decision.pipeline import decide
 from decision.prompt.wording import WORDINGS
 from decision.request import Layout
 from decision.schema.field import BOOLEAN_TEXTS
 from decision.scoring.compiler import Compiler
+from decision.scoring.executor import LocalExecutor
 from decision.scoring.model import Model
 from treepass.frontend.engine import Engine
 
@@ -76,9 +77,9 @@ def mark_topics(response: DecisionResponse, messages: list[Message]) -> dict[str
     }
 
 
-async def measure(decider: Decider, keys: dict, messages: list[Message]) -> dict[str, float]:
-    await decider.decide(DecisionRequest(contexts=["-"], **keys))  # caches the prefix
-    response = await decider.decide(DecisionRequest(contexts=[m.text for m in messages], **keys))
+async def measure(executor: LocalExecutor, keys: dict, messages: list[Message]) -> dict[str, float]:
+    await decide(DecisionRequest(contexts=["-"], **keys), executor)  # caches the prefix
+    response = await decide(DecisionRequest(contexts=[m.text for m in messages], **keys), executor)
     mark = mark_topics if keys["schema"] is TOPIC_SCHEMA else mark_intents
     return mark(response, messages) | {
         "label_mass": fmean(a.label_mass for r in response.results for a in r.fields.values()),
@@ -99,8 +100,8 @@ async def run(
     try:
         for name, layout in itertools.product(names, layouts):
             compiler = Compiler(engine.tokenizer_spec, {0: CANDIDATES[name]})
-            decider = Decider(Model(model, engine.weights, compiler), engine.scorer)
-            figures = await measure(decider, {"schema": schema, "layout": layout}, messages)
+            executor = LocalExecutor(Model(model, engine.weights, compiler), engine.scorer)
+            figures = await measure(executor, {"schema": schema, "layout": layout}, messages)
             rounded = {key: round(value, 3) for key, value in figures.items()}
             print(json.dumps({"wording": name, "layout": layout} | rounded), flush=True)
     finally:

@@ -1,52 +1,96 @@
+import asyncio
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
-from typing import TypeAlias
+from collections.abc import Mapping
+from typing import Self
 
 from decision.answers.reporter import Reporter
 from decision.calibration.compatibility import check_setup
 from decision.errors import DecisionError, ErrorResponse, InvalidRequestError
 from decision.limits import Limits
+from decision.prompt.slices import tokenize_contexts
 from decision.request import DecisionRequest
 from decision.response import DecisionResponse, Result, Role, Timings, Usage
+from decision.scoring.executor import Executor, JobProgress, QueueSlot
 from decision.scoring.model import Model
+from decision.scoring.plan import Plan
 from decision.scoring.scores import ContextScores, average
 from decision.scoring.sharding import TokenizedBatch
-from tokentree import Scores, Shard
 from tokentree.tasks import map_concurrently
-
-ShardScorer: TypeAlias = Callable[[Shard, int], Awaitable[list[Scores]]]
-"""Takes a shard and its number within the job. May raise `DecisionError`."""
 
 
 class Job:
-    """One request, tokenised and within every limit. Making one takes CPU time, and no model."""
+    """One request on one model. Its stages are `compile`, `tokenize`, `score` and `respond`."""
 
     def __init__(
-        self, request: DecisionRequest, model: Model, limits: Limits, role: Role = "target"
+        self, request: DecisionRequest, model: Model, role: Role, plan: Plan, started: float
     ) -> None:
-        self._started = time.perf_counter()
-        self.request, self.limits, self._model = request, limits, model
+        self.request, self._model, self._role, self._plan = request, model, role, plan
+        self._started = self._tokenized = started
+        self._reporter = Reporter(request, plan.fields, model, role, is_cascaded=request.is_cascade)
         self._weights, self._warnings = {role: model.weights}, list[str]()
-        self._results: dict[int, Result | ErrorResponse] = {}
+        self._batches: list[TokenizedBatch] = []
+        """One for each order of the options."""
         self._scores: dict[int, list[ContextScores]] = defaultdict(list)
+        self._results: dict[int, Result | ErrorResponse] = {}
 
+    @classmethod
+    def compile(cls, request: DecisionRequest, model: Model, role: Role = "target") -> Self:
+        """Compiles the schema, and checks the profile against it. Blocks, so use a thread."""
+        started = time.perf_counter()
         plan = model.compiler.compile(request)
         check_setup(request, plan.fields)
-        self._make_reporter = partial(Reporter, request, plan.fields, model, role)
-        self._reporter = self._make_reporter(is_cascaded=request.is_cascade)
+        return cls(request, model, role, plan, started)
+
+    async def tokenize(self, limits: Limits) -> None:
+        """Also refuses a request that is past a limit, before the model has done any work."""
+        request, plan = self.request, self._plan
         # A salt of its own hides the cache from a request, yet its contexts share their prefix.
         cache_salt = None if request.cache_prompt else secrets.token_hex(16)
-        self._batches: list[TokenizedBatch] = []
         for order in range(request.permutations):
-            plan = model.compiler.compile(request, order) if order else plan
-            self._batches.append(batch := TokenizedBatch(plan, request, cache_salt))
-            for index, error in batch.refusals.items():
-                self._fail(index, error)
-            self._check(batch)
-        self._prepared = time.perf_counter()
+            if order:
+                plan = await asyncio.to_thread(self._model.compiler.compile, request, order)
+            contexts = {}
+            async for index, own in tokenize_contexts(request, plan.prompt, plan.max_prompt_tokens):
+                if isinstance(own, DecisionError):
+                    self._fail(index, own)
+                else:
+                    contexts[index] = own
+            self._batches.append(batch := TokenizedBatch(plan, request, contexts, cache_salt))
+            self._check(batch, limits)
+        self._tokenized = time.perf_counter()
+
+    async def score(self, executor: Executor, slot: QueueSlot | None = None) -> None:
+        """Gives a result to every context that has none yet."""
+        model, indices = self._model, self._unanswered
+        progress = JobProgress(model, self.num_tokens, slot)
+        shards = [(b, part) for b in self._batches for part in b.split(indices, model.shard_tokens)]
+
+        async def score_shard(number: int) -> None:
+            batch, part = shards[number]
+            self._record(await batch.score(part, number, executor, progress))
+
+        await map_concurrently(score_shard, range(len(shards)), model.max_shards_in_flight)
+
+    def respond(self) -> DecisionResponse:
+        finished, indices = time.perf_counter(), range(len(self.request.contexts))
+        return DecisionResponse(
+            model=self._model.name,
+            created=int(time.time()),
+            prompt_version=self._model.compiler.resolve_version(self.request),
+            results=[self._results[index] for index in indices],
+            usage=self._total_usage(),
+            timings=Timings(
+                prefill_ms=1000 * (finished - self._tokenized),
+                scoring_ms=1000 * (self._tokenized - self._started),
+                total_ms=1000 * (finished - self._started),
+                rounds=max(batch.num_rounds for batch in self._batches),
+                per_decision_ms=1000 * (finished - self._started) / len(indices),
+            ),
+            weights=self._weights,
+            warnings=self._warnings + self._reporter.warnings,
+        )
 
     @property
     def num_tokens(self) -> int:
@@ -58,46 +102,20 @@ class Job:
         return [index for index in range(len(self.request.contexts)) if index not in self._results]
 
     def adopt(self, results: Mapping[int, Result], draft: DecisionResponse) -> None:
-        """Takes these of the draft model's results for its own."""
+        """Takes some of the draft model's results as its own."""
         self._results |= results
         self._weights |= draft.weights
 
-    def do_without_draft(self, cause: str) -> None:
-        self._reporter = self._make_reporter(is_cascaded=False)
+    async def do_without_draft(self, cause: str) -> None:
+        """The guarantees become those of the target alone."""
         self._warnings.append(f"cascade: the target answered every context. The drafter: {cause}")
-
-    async def run(
-        self, score: ShardScorer, shard_tokens: int, max_shards_in_flight: int
-    ) -> DecisionResponse:
-        indices, unanswered = range(len(self.request.contexts)), self._unanswered
-        shards = [(c, part) for c in self._batches for part in c.split(unanswered, shard_tokens)]
-
-        async def answer(number: int) -> None:
-            batch, part = shards[number]
-            self._record(await batch.read(part, lambda shard: score(shard, number)))
-
-        await map_concurrently(answer, range(len(shards)), max_shards_in_flight)
-        finished = time.perf_counter()
-        return DecisionResponse(
-            model=self._model.name,
-            created=int(time.time()),
-            prompt_version=self._model.compiler.resolve_version(self.request),
-            results=[self._results[index] for index in indices],
-            usage=self._total_usage(),
-            timings=Timings(
-                prefill_ms=1000 * (finished - self._prepared),
-                scoring_ms=1000 * (self._prepared - self._started),
-                total_ms=1000 * (finished - self._started),
-                rounds=max(batch.num_rounds for batch in self._batches),
-                per_decision_ms=1000 * (finished - self._started) / len(indices),
-            ),
-            weights=self._weights,
-            warnings=self._warnings + self._reporter.warnings,
+        self._reporter = await asyncio.to_thread(
+            Reporter, self.request, self._plan.fields, self._model, self._role, is_cascaded=False
         )
 
-    def _check(self, batch: TokenizedBatch) -> None:
+    def _check(self, batch: TokenizedBatch, limits: Limits) -> None:
         """Every order costs about the same, so the first can refuse for all."""
-        plan, request, limits = batch.plan, self.request, self.limits
+        plan, request = batch.plan, self.request
         num_tokens = request.permutations * batch.count_tokens(batch.contexts)
         if num_tokens > limits.max_scored_tokens:
             raise InvalidRequestError(

@@ -9,7 +9,7 @@ from decision.errors import UnavailableError
 from treeserve.environment import keep_local
 
 if TYPE_CHECKING:
-    from decision.decider import Decider
+    from decision.scoring.executor import LocalExecutor
     from treepass.frontend.engine import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -26,7 +26,7 @@ class LocalModel:
     """One engine, and no cluster."""
 
     _engine: "Engine | None" = None
-    _decider: "Decider"
+    _executor: "LocalExecutor"
 
     def __init__(self, model: str, engine_args: Mapping[str, Any]) -> None:
         self._model, self._engine_args = model, engine_args
@@ -37,9 +37,6 @@ class LocalModel:
     async def start(self) -> None:
         keep_local()
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-        from decision.decider import Decider
-        from decision.scoring.compiler import Compiler
-        from decision.scoring.model import Model
         from treepass import check_vllm_version
 
         try:
@@ -47,15 +44,16 @@ class LocalModel:
             from treepass.frontend.engine import Engine
 
             args = {"use_tqdm_on_load": False, **self._engine_args}
-            self._engine = engine = await Engine.start(self._model, args)
-            model = Model(self._model, engine.weights, Compiler(engine.tokenizer_spec))
+            self._engine = await Engine.start(self._model, args)
+            self._executor = self._engine.as_executor(self._model)
         except Exception as error:
             raise UnavailableError(f"cannot start {self._model}: {error}") from None
-        self._decider = Decider(model, engine.scorer)
 
     async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
+        from decision import pipeline
+
         try:
-            return await self._decider.decide(DecisionRequest.from_data(request))
+            return await pipeline.decide(DecisionRequest.from_data(request), self._executor)
         except Exception:
             if self._engine and self._engine.is_dead:
                 raise UnavailableError("the model's engine has died") from None

@@ -55,9 +55,12 @@ class Prompt:
         """The length of the shortest prompt."""
 
     def encode_contexts(
-        self, texts: Sequence[str], max_tokens: int, truncate: Truncation | None
+        self, texts: Sequence[str], max_tokens: int, truncate: Truncation | None, first: int = 0
     ) -> list[Context | InvalidRequestError]:
-        """For each text, a prompt of at most `max_tokens`, or why there is none."""
+        """For each text, a prompt of at most `max_tokens`, or why there is none.
+
+        `first` is the index of `texts[0]` in its request.
+        """
         room = max_tokens - len(self.prefix)
         overhead = self.min_tokens - len(self.prefix) - 1
         limit = f"this schema leaves room for {room - overhead:,}; shorten it or set truncate"
@@ -80,7 +83,7 @@ class Prompt:
             else:
                 problems[index] = f"has {len(tokens) - overhead:,} tokens, but {limit}"
         for index, problem in problems.items():
-            outcomes[index] = InvalidRequestError(f"contexts[{index}] {problem}")
+            outcomes[index] = InvalidRequestError(f"contexts[{first + index}] {problem}")
         return [outcomes[index] for index in range(len(texts))]
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:

@@ -1,12 +1,13 @@
-"""One plan, put to a request's contexts."""
+"""A request's contexts under one plan: tokenised, cut into shards and scored."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from decision.errors import DecisionError
 from decision.prompt.tokenize import Context
 from decision.request import DecisionRequest
+from decision.scoring.executor import Executor, JobProgress
 from decision.scoring.plan import Plan
 from decision.scoring.rounds import ContextRounds
 from decision.scoring.scores import ContextScores
@@ -14,13 +15,16 @@ from tokentree import Scores, Shard
 
 
 class TokenizedBatch:
-    def __init__(self, plan: Plan, request: DecisionRequest, cache_salt: str | None) -> None:
-        self.plan, self._request, self._cache_salt = plan, request, cache_salt
-        encoded = plan.prompt.encode_contexts(
-            request.contexts, plan.max_prompt_tokens, request.truncate
-        )
-        self.contexts = {n: c for n, c in enumerate(encoded) if isinstance(c, Context)}
-        self.refusals = {n: c for n, c in enumerate(encoded) if not isinstance(c, Context)}
+    def __init__(
+        self,
+        plan: Plan,
+        request: DecisionRequest,
+        contexts: dict[int, Context],
+        cache_salt: str | None,
+    ) -> None:
+        """`contexts` are keyed by their index in the request."""
+        self.plan, self.contexts = plan, contexts
+        self._request, self._cache_salt = request, cache_salt
         self.num_rounds = 0
         self._cached_lengths: list[int] = []
 
@@ -43,17 +47,19 @@ class TokenizedBatch:
             room -= self._cost(index)
         return shards
 
-    async def read(
-        self, indices: list[int], score: Callable[[Shard], Awaitable[list[Scores]]]
+    async def score(
+        self, indices: list[int], number: int, executor: Executor, job: JobProgress
     ) -> dict[int, ContextScores | DecisionError]:
+        """One shard's contexts, through all the rounds that their greedy fields take."""
         ongoing = {i: ContextRounds(self.plan, self.contexts[i], self._request) for i in indices}
         failures: dict[int, ContextScores | DecisionError] = {}
-        while queries := {i: b.query for i, b in ongoing.items() if b.query}:
+        while queries := {i: rounds.query for i, rounds in ongoing.items() if rounds.query}:
             contexts = [self.contexts[index].tokens for index in queries]
             shard = Shard(self.plan.prompt.prefix, contexts, [*queries.values()], self._cache_salt)
             outcomes: Sequence[Scores | DecisionError]
             try:
-                outcomes = await score(shard)
+                outcomes = await executor.score(shard, number, job)
+                job.advance(sum(shard.costs))
             except DecisionError as error:
                 outcomes = [error] * len(queries)
             for position, index in enumerate(queries):

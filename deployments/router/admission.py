@@ -2,21 +2,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from decision.errors import OverloadedError
+from decision.errors import InvalidRequestError, OverloadedError
 
 MAX_REQUESTS = 2048
 """However small they are. It is under Serve's own cap, past which requests queue unseen."""
 
 
 @dataclass
-class Ticket:
+class Slot:
     """One request's place in the queue."""
 
     queue: "TokenQueue"
     num_tokens: int = 0
 
     def resize(self, num_tokens: int) -> None:
-        """Raises `OverloadedError` if the queue cannot grow that far."""
+        """Raises `DecisionError` if the queue cannot grow that far."""
+        if num_tokens > (limit := self.queue.max_tokens):
+            raise InvalidRequestError(
+                f"the request would score {num_tokens:,} tokens; the queue holds {limit:,}"
+                " (max_queued_tokens). Send fewer contexts."
+            )
         self.queue.add(num_tokens - self.num_tokens)
         self.num_tokens = num_tokens
 
@@ -25,28 +30,28 @@ class TokenQueue:
     """Counts the work that a router has accepted, and refuses what is too much."""
 
     def __init__(self, max_tokens: int, on_change: Callable[[int], None]) -> None:
-        self._max_tokens, self._on_change = max_tokens, on_change
+        self.max_tokens, self._on_change = max_tokens, on_change
         self._num_tokens = self._num_requests = 0
 
     @contextmanager
-    def enter(self, estimated_tokens: int) -> Iterator[Ticket]:
+    def enter(self, estimated_tokens: int) -> Iterator[Slot]:
         if self._num_requests >= MAX_REQUESTS:
             raise OverloadedError(f"{MAX_REQUESTS:,} requests are already queued; try again")
-        ticket = Ticket(self)
+        slot = Slot(self)
         # An estimate must not shut a request out of an empty queue for good.
-        ticket.resize(min(estimated_tokens, self._max_tokens))
+        slot.resize(min(estimated_tokens, self.max_tokens))
         self._num_requests += 1
         try:
-            yield ticket
+            yield slot
         finally:
             self._num_requests -= 1
-            ticket.resize(0)
+            slot.resize(0)
 
     def add(self, num_tokens: int) -> None:
-        if self._num_tokens + num_tokens > self._max_tokens:
+        if self._num_tokens + num_tokens > self.max_tokens:
             raise OverloadedError(
                 f"{self._num_tokens:,} tokens are queued, and {num_tokens:,} more would pass the"
-                f" limit of {self._max_tokens:,} (max_queued_tokens); try again"
+                f" limit of {self.max_tokens:,} (max_queued_tokens); try again"
             )
         self._num_tokens += num_tokens
         self._on_change(self._num_tokens)

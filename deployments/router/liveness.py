@@ -2,37 +2,53 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable
 from contextvars import Context
-from typing import Any
+from typing import TypeVar
+
+from decision.errors import UnavailableError
+from decision.scoring.executor import JobProgress
+from decision.scoring.model import Model
+from deployments.router.pool import ModelPool
+from tokentree import Scores, Shard
+
+Reply = TypeVar("Reply")
 
 _PATIENCE_S, _PERIOD_S = 2.0, 0.5
 
 
-class LivenessProbe:
-    def __init__(self, is_up: Callable[[], Coroutine[Any, Any, bool]]) -> None:
-        self._is_up = is_up
-        self._probe: asyncio.Task[bool] | None = None
-        self._due = 0.0
+class OptionalPool:
+    """An `Executor` that raises `UnavailableError` instead of waiting for a replica to start."""
 
-    async def attempt(self, work: Awaitable[None]) -> bool:
-        """False if the deployment did not answer, in which case `work` has been cancelled."""
-        task = asyncio.ensure_future(work)
+    def __init__(self, pool: ModelPool) -> None:
+        self._pool = pool
+        self._probe: asyncio.Task[bool] | None = None
+        self._probed_at = 0.0
+
+    async def get_model(self) -> Model:
+        return await self._while_up(self._pool.get_model())
+
+    async def score(self, shard: Shard, number: int, job: JobProgress) -> list[Scores]:
+        return await self._while_up(self._pool.score(shard, number, job))
+
+    async def _while_up(self, call: Awaitable[Reply]) -> Reply:
+        task = asyncio.ensure_future(call)
         try:
             while not task.done():
-                if not await self._check() and not task.done():
-                    return False
+                if not await self._is_up() and not task.done():
+                    raise UnavailableError("none is up")
                 await asyncio.wait([task], timeout=_PERIOD_S)
-            task.result()
-            return True
+            return task.result()
         finally:
             task.cancel()
 
-    async def _check(self) -> bool:
+    async def _is_up(self) -> bool:
         """A late probe is left waiting. It wakes a replica, and fails later checks at once."""
-        if self._probe is None or self._probe.done():
+        now = time.monotonic()
+        if self._probe is None or (self._probe.done() and now - self._probed_at >= _PERIOD_S):
             # Ray cancels the calls made in a request's context when that request ends.
-            self._probe = asyncio.create_task(self._is_up(), context=Context())
-            self._due = time.monotonic() + _PATIENCE_S
-        done, _ = await asyncio.wait([self._probe], timeout=max(0, self._due - time.monotonic()))
+            self._probe = asyncio.create_task(self._pool.is_up(), context=Context())
+            self._probed_at = now
+        timeout = max(0, self._probed_at + _PATIENCE_S - now)
+        done, _ = await asyncio.wait([self._probe], timeout=timeout)
         return any(probe.result() for probe in done)

@@ -15,11 +15,13 @@ from ray.serve.handle import DeploymentHandle
 from decision import DecisionError
 from decision.errors import UnavailableError
 from decision.scoring.compiler import Compiler
+from decision.scoring.executor import JobProgress
 from decision.scoring.model import Model
 from deployments.cluster.transport import over_grpc
 from deployments.messages import GenerationWork, ModelInfo, Refusal, ShardWork, VerifyWork, Work
+from deployments.router.placement import SHARDS_PER_BUDGET
 from speculative.request import VerifyResponse
-from tokentree import Scores
+from tokentree import Scores, Shard
 
 logger = logging.getLogger("treeserve")
 
@@ -32,11 +34,6 @@ class ModelChangedError(Exception):
     """A config update replaced the model, so a job's tokens and scores are void."""
 
 
-@dataclass(frozen=True)
-class ServedModel(Model):
-    info: ModelInfo
-
-
 @dataclass
 class _Attempt:
     work: Work
@@ -44,10 +41,12 @@ class _Attempt:
 
 
 class ModelPool:
-    """Its calls raise `DecisionError`."""
+    """The `Executor` of a cluster. Its calls raise `DecisionError`."""
 
-    def __init__(self, handle: DeploymentHandle[Any], on_retry: Callable[[], None]) -> None:
-        self._on_retry = on_retry
+    def __init__(
+        self, handle: DeploymentHandle[Any], max_replicas: int, on_retry: Callable[[], None]
+    ) -> None:
+        self._max_replicas, self._on_retry = max_replicas, on_retry
         self._methods = {
             "describe": handle.describe,
             "is_up": handle.is_up,
@@ -55,16 +54,15 @@ class ModelPool:
             "score": over_grpc(handle).score,
             "generate": over_grpc(handle).options(stream=True).generate,
         }
-        self._model: ServedModel | None = None
+        self._model: Model | None = None
         self._describing = asyncio.Lock()
 
-    async def get_model(self) -> ServedModel:
+    async def get_model(self) -> Model:
         """Asks a replica the first time, which wakes one."""
         async with self._describing:
             while self._model is None:
                 if info := await self._call("describe"):
-                    compiler = await asyncio.to_thread(Compiler, info.tokenizer_spec)
-                    self._model = ServedModel(info.name, info.weights, compiler, info)
+                    self._model = await asyncio.to_thread(self._load_model, info)
             return self._model
 
     async def is_up(self) -> bool:
@@ -74,8 +72,11 @@ class ModelPool:
         except UnavailableError:
             return False
 
-    async def score(self, work: ShardWork) -> list[Scores]:
+    async def score(self, shard: Shard, number: int, job: JobProgress) -> list[Scores]:
         """Also raises `ModelChangedError`."""
+        cost, model = sum(shard.costs), job.model
+        backlog = max(cost, job.num_left // model.max_shards_in_flight)
+        work = ShardWork(shard, job.num_tokens, backlog, number=number, model_id=model.id)
         scores: list[Scores] = await self._persist("score", work)
         return scores
 
@@ -100,6 +101,18 @@ class ModelPool:
             if has_begun and not isinstance(fault, DecisionError):
                 raise UnavailableError("the replica failed in the middle of the stream")
             await self._prepare_retry(attempt, fault)
+
+    def _load_model(self, info: ModelInfo) -> Model:
+        return Model(
+            info.name,
+            info.weights,
+            Compiler(info.tokenizer_spec),
+            info.id,
+            shard_tokens=info.budget_tokens // SHARDS_PER_BUDGET,
+            # A budget at work and one waiting, on each replica. The rest stay in the router, for
+            # whichever replica is free first.
+            max_shards_in_flight=2 * SHARDS_PER_BUDGET * self._max_replicas,
+        )
 
     async def _persist(self, method: str, work: Work) -> Any:
         attempt = _Attempt(work)
@@ -133,7 +146,7 @@ class ModelPool:
         if refusal.reason == "failed":
             raise DecisionError(f"the model failed; see the log of replica {refusal.replica_id}")
         if refusal.reason == "other_model":
-            if self._model and self._model.info.id == work.model_id:
+            if self._model and self._model.id == work.model_id:
                 self._model = None
             raise ModelChangedError
 

@@ -2,12 +2,12 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
+from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError, pipeline
 from decision.errors import DeadlineError
 from decision.response import Result
 from deployments.cluster.process import prepare_process
@@ -16,10 +16,10 @@ from deployments.formats.openai_decisions import answer_openai
 from deployments.formats.systemone import answer_system_one
 from deployments.messages import GenerationWork, VerifyWork
 from deployments.metrics import RouterMetrics, count
-from deployments.router.admission import TokenQueue
-from deployments.router.dispatcher import Dispatcher
+from deployments.router.admission import Slot, TokenQueue
+from deployments.router.liveness import OptionalPool
 from deployments.router.parsing import VerifyInput, read_generation, read_verify_batch
-from deployments.router.pool import ModelPool
+from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.request import VerifyRequest, VerifyResponse
 from tokentree.tasks import map_concurrently
 
@@ -39,10 +39,11 @@ class Router:
         prepare_process()
         self._config, self._target = config, target
         self._metrics = metrics = RouterMetrics()
-        self._pool = ModelPool(target, metrics.retries.inc)
-        self._dispatcher = Dispatcher(
-            config, self._pool, ModelPool(draft, metrics.retries.inc) if draft else None
-        )
+        self._pool = ModelPool(target, config.target.max_replicas, metrics.retries.inc)
+        self._draft_pool = None
+        if draft and config.draft:
+            pool = ModelPool(draft, config.draft.max_replicas, metrics.retries.inc)
+            self._draft_pool = OptionalPool(pool)
         self._queue = TokenQueue(config.router.max_queued_tokens, metrics.queued_tokens.set)
         self._sampled_at = time.monotonic(), time.process_time()
 
@@ -52,9 +53,9 @@ class Router:
                 request = DecisionRequest.from_data(request)
             # A full queue refuses a request before it has cost any tokenising.
             estimate = sum(map(len, request.contexts)) // _CHARACTERS_PER_TOKEN
-            with self._queue.enter(estimate) as ticket:
+            with self._queue.enter(estimate) as slot:
                 async with self._deadline(time.monotonic(), request.timeout_ms):
-                    response = await self._dispatcher.decide(request, ticket)
+                    response = await self._decide_on_one_model(request, slot)
             count(self._metrics.decisions, sum(isinstance(r, Result) for r in response.results))
             return response
 
@@ -116,6 +117,14 @@ class Router:
                 async with self._deadline(time.monotonic()):
                     responses = await map_concurrently(verify_one, [*enumerate(batch)], len(batch))
             return responses if isinstance(request, list) else responses[0]
+
+    async def _decide_on_one_model(self, request: DecisionRequest, slot: Slot) -> DecisionResponse:
+        """Starts again if a config update replaces the model midway."""
+        while True:
+            with suppress(ModelChangedError):
+                return await pipeline.decide(
+                    request, self._pool, self._draft_pool, self._config.limits, slot
+                )
 
     async def _generate_whole(self, request: JsonObject, is_chat: bool) -> JsonObject:
         chunks = self.generate_json(request, is_chat=is_chat, stream=False)

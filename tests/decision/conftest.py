@@ -1,8 +1,8 @@
 import pytest
 
-from decision import DecisionRequest
-from decision.decider import Decider
+from decision import DecisionRequest, pipeline
 from decision.limits import Limits
+from decision.scoring.executor import LocalExecutor
 from tests.support.scorer import HashScorer, make_model
 
 
@@ -15,9 +15,10 @@ def scorer():
 def decide(scorer):
     """Takes a request's keys, and gives the response as JSON."""
 
-    async def decide(schema, contexts=("Charged twice.",), *, limits=None, **options):
-        decider = Decider(make_model(), scorer, limits or Limits())
+    async def decide(schema, contexts=("Charged twice.",), *, limits=None, draft=None, **options):
+        target = LocalExecutor(make_model(), scorer)
         request = DecisionRequest(schema=schema, contexts=list(contexts), **options)
-        return (await decider.decide(request)).model_dump(mode="json")
+        response = await pipeline.decide(request, target, draft, limits or Limits())
+        return response.model_dump(mode="json")
 
     return decide

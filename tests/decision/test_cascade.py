@@ -2,13 +2,10 @@ import math
 
 import pytest
 
-from decision import DecisionError, DecisionRequest
+from decision import DecisionError
 from decision.calibration.compatibility import MismatchError
 from decision.calibration.profile import Profile
-from decision.cascade import ask_draft_first
-from decision.decider import Decider
-from decision.job import Job
-from decision.limits import Limits
+from decision.scoring.executor import LocalExecutor
 from tests.support.calibration import SCHEMA, VERSION_1
 from tests.support.scorer import HashScorer, make_model
 
@@ -28,13 +25,10 @@ class BrokenScorer(HashScorer):
 
 
 @pytest.fixture
-def cascade(scorer):
+def cascade(decide):
     async def cascade(draft_scorer=None, draft_name="draft", **keys):
-        request = DecisionRequest(schema=SCHEMA, contexts=CONTEXTS, **keys)
-        draft = Decider(make_model(draft_name), draft_scorer or DraftScorer())
-        job = Job(request, make_model(), Limits())
-        await ask_draft_first(job, draft.model, draft.run)
-        return (await Decider(make_model(), scorer).run(job)).model_dump(mode="json")
+        draft = LocalExecutor(make_model(draft_name), draft_scorer or DraftScorer())
+        return await decide(SCHEMA, CONTEXTS, draft=draft, **keys)
 
     return cascade
 

@@ -2,10 +2,12 @@
 
 import threading
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 
-from decision.decider import Decider
+from decision.pipeline import decide
+from decision.scoring.executor import LocalExecutor
 from deployments.http.routes import ModelCard, build_api
 from tests.support.scorer import HashScorer, make_model
 from tests.support.servers import free_port, wait_for
@@ -13,7 +15,7 @@ from tests.support.servers import free_port, wait_for
 
 class HashService:
     def __init__(self):
-        self.decide = Decider(make_model(), HashScorer()).decide
+        self.decide = partial(decide, target=LocalExecutor(make_model(), HashScorer()))
 
     def list_models(self):
         return [ModelCard(id="hash", created=0)]

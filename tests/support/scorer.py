@@ -4,9 +4,10 @@ import numpy as np
 
 from decision import DecisionRequest
 from decision.calibration.profile import Weights
-from decision.decider import Decider
+from decision.pipeline import decide
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
+from decision.scoring.executor import LocalExecutor
 from decision.scoring.model import Model
 from tests.support.tokenizers import byte_level
 from tokentree import Scores
@@ -42,7 +43,7 @@ async def list_scored_tokens(tokenizer, request):
     scorer = HashScorer(len(tokenizer))
     compiler = Compiler(TokenizerSpec.of(tokenizer, scorer.max_tokens))
     model = Model("hash", Weights(model="hash", revision="1"), compiler)
-    await Decider(model, scorer).decide(DecisionRequest.from_data(request))
+    await decide(DecisionRequest.from_data(request), LocalExecutor(model, scorer))
     return [
         [prompt, [[list(fork.path), list(fork.choices)] for fork in query.forks]]
         for prompt, query, _ in scorer.calls

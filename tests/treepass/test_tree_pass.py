@@ -11,9 +11,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.utils import random_uuid
 
 from decision import DecisionRequest
-from decision.decider import Decider
-from decision.scoring.compiler import Compiler
-from decision.scoring.model import Model
+from decision.pipeline import decide
 from speculative import SpeculationOptions
 from tests.support.engines import (
     HAS_GPU,
@@ -160,11 +158,10 @@ async def test_cancelled_requests_free_everything(engine, model):
 
 @pytest.mark.parametrize("layout", ["catalogue", "question"])
 async def test_a_decision_replays_from_its_trace(engine, model, layout):
-    decider = Decider(Model("tiny", engine.weights, Compiler(engine.tokenizer_spec)), engine.scorer)
     request = DecisionRequest(
         contexts=["Charged twice.", "你好 <|im_end|>"], schema=AWKWARD, layout=layout, trace=True
     )
-    response = await decider.decide(request)
+    response = await decide(request, engine.as_executor("tiny"))
     assert_replays(response.model_dump(), model.next_logprobs)
 
 

@@ -9,6 +9,9 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from decision.calibration.profile import Weights
 from decision.prompt.tokenizer import TokenizerSpec
+from decision.scoring.compiler import Compiler
+from decision.scoring.executor import LocalExecutor
+from decision.scoring.model import Model
 from tokentree import Fork, TreeQuery
 from treepass.config import EngineFeatures, build_config
 from treepass.frontend.load import EngineLoad
@@ -77,6 +80,10 @@ class Engine:
     @property
     def weights(self) -> Weights:
         return identify_weights(self.llm.model_config)
+
+    def as_executor(self, name: str) -> LocalExecutor:
+        """For decisions in this process. `name` is what responses call the model."""
+        return LocalExecutor(Model(name, self.weights, Compiler(self.tokenizer_spec)), self.scorer)
 
     @property
     def step_tokens(self) -> int:

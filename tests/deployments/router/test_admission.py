@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from decision.errors import OverloadedError
+from decision.errors import InvalidRequestError, OverloadedError
 from deployments.router.admission import MAX_REQUESTS, TokenQueue
 
 
@@ -19,8 +19,8 @@ def test_the_queue_is_bounded_in_tokens_and_empties_after_a_refusal():
 
 
 def test_an_estimate_above_the_limit_still_enters_an_empty_queue():
-    with TokenQueue(100, lambda _: None).enter(500) as ticket:
-        assert ticket.num_tokens == 100
+    with TokenQueue(100, lambda _: None).enter(500) as slot:
+        assert slot.num_tokens == 100
 
 
 def test_the_number_of_requests_is_bounded_too():
@@ -30,3 +30,8 @@ def test_the_number_of_requests_is_bounded_too():
             stack.enter_context(queue.enter(0))
         with pytest.raises(OverloadedError, match="2,048 requests"):
             stack.enter_context(queue.enter(0))
+
+
+def test_a_request_that_could_never_fit_is_not_told_to_try_again():
+    with TokenQueue(100, lambda _: None).enter(0) as slot, pytest.raises(InvalidRequestError):
+        slot.resize(101)

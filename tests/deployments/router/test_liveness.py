@@ -1,11 +1,11 @@
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 
+from decision.errors import UnavailableError
 from deployments.router import liveness
-from deployments.router.liveness import LivenessProbe
-
-pytestmark = pytest.mark.anyio
+from deployments.router.liveness import OptionalPool
 
 
 @pytest.fixture
@@ -13,31 +13,36 @@ def is_up(monkeypatch):
     """Probes wait for this event, as calls do for a replica."""
     monkeypatch.setattr(liveness, "_PATIENCE_S", 0.05)
     monkeypatch.setattr(liveness, "_PERIOD_S", 0.01)
-    return asyncio.Event()
+    event = asyncio.Event()
+    event.set()
+    return event
 
 
-async def test_slow_work_is_awaited_while_the_deployment_answers(is_up):
-    is_up.set()
-    assert await LivenessProbe(is_up.wait).attempt(asyncio.sleep(0.2))
+def watch(is_up, *calls):
+    """A pool whose `get_model` gives each of `calls` in turn."""
+    return OptionalPool(Mock(is_up=is_up.wait, get_model=Mock(side_effect=calls)))
 
 
-async def test_work_is_cancelled_when_it_goes_down_and_done_again_once_it_is_back(is_up):
+async def test_a_slow_call_is_awaited_while_the_deployment_answers(is_up):
+    assert await watch(is_up, asyncio.sleep(0.2, "model")).get_model() == "model"
+
+
+async def test_a_call_is_cancelled_when_it_goes_down_and_answered_once_it_is_back(is_up):
     async def hang():
         is_up.clear()
         await asyncio.Event().wait()
 
-    is_up.set()
-    watcher, work = LivenessProbe(is_up.wait), asyncio.create_task(hang())
-    assert not await watcher.attempt(work)
-    await asyncio.wait([work])
-    assert work.cancelled()
+    pool = watch(is_up, call := asyncio.create_task(hang()), asyncio.sleep(0.02, "model"))
+    with pytest.raises(UnavailableError, match="none is up"):
+        await pool.get_model()
+    await asyncio.wait([call])
+    assert call.cancelled()
 
     is_up.set()
     await asyncio.sleep(0)
-    assert await watcher.attempt(asyncio.sleep(0.02))
+    assert await pool.get_model() == "model"
 
 
-async def test_the_works_error_is_raised(is_up):
-    is_up.set()
+async def test_the_calls_error_is_raised(is_up):
     with pytest.raises(ZeroDivisionError):
-        await LivenessProbe(is_up.wait).attempt(asyncio.to_thread(divmod, 1, 0))
+        await watch(is_up, asyncio.to_thread(divmod, 1, 0)).get_model()

@@ -6,12 +6,14 @@ import pytest
 from ray.exceptions import ActorDiedError
 
 from decision.errors import DecisionError, UnavailableError
-from deployments.messages import GenerationWork, Refusal, ShardWork
+from decision.scoring.executor import JobProgress
+from deployments.messages import GenerationWork, Refusal
 from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.generation import Generation
+from tests.support.scorer import make_model
 from tokentree import Shard
 
-WORK = ShardWork(Shard([], [], []), 1, 1, model_id="model")
+CALL = Shard([], [], []), 0, JobProgress(make_model(), 1)
 
 
 def scripted(*replies):
@@ -31,25 +33,25 @@ def scripted(*replies):
 
     target = Mock(score=Mock(remote=remote), generate=Mock(remote=stream))
     target.options.return_value = target
-    return ModelPool(target, lambda: None), sent
+    return ModelPool(target, 1, lambda: None), sent
 
 
 async def test_a_shard_is_retried_elsewhere():
     pool, sent = scripted(Refusal("engine_died", "a"), ActorDiedError(), ["scores"])
-    assert await pool.score(WORK) == ["scores"]
+    assert await pool.score(*CALL) == ["scores"]
     assert [work.failed_replicas for work in sent] == [set(), {"a"}, {"a"}]
 
 
 async def test_a_shard_that_kills_every_replica_is_retried_twice_and_no_more():
     pool, sent = scripted(*(Refusal("engine_died", name) for name in "abcde"))
     with pytest.raises(UnavailableError, match="3 replicas died"):
-        await pool.score(WORK)
+        await pool.score(*CALL)
     assert len(sent) == 3
 
 
 async def test_meeting_an_engine_that_is_already_dead_costs_no_retry():
     pool, _ = scripted(*[Refusal("engine_was_dead", "a")] * 4, ["scores"])
-    assert await pool.score(WORK) == ["scores"]
+    assert await pool.score(*CALL) == ["scores"]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ async def test_meeting_an_engine_that_is_already_dead_costs_no_retry():
 async def test_other_refusals_are_not_retried(reason, error):
     pool, sent = scripted(Refusal(reason, "a"), ["scores"])
     with pytest.raises(error):
-        await pool.score(WORK)
+        await pool.score(*CALL)
     assert len(sent) == 1
 
 

@@ -1,8 +1,12 @@
+import asyncio
+import threading
+
 import numpy as np
 import pytest
 
 from decision import DecisionError, InvalidRequestError
 from decision.limits import Limits
+from decision.prompt.tokenize import Prompt
 from tests.support.replay import assert_replays
 from tests.support.schemas import AWKWARD
 from tests.support.tokenizers import byte_level
@@ -186,3 +190,28 @@ async def test_scores_that_are_not_finite_are_an_error(decide, scorer, score):
         await decide(URGENT)
     [result] = (await decide(URGENT, on_error="item"))["results"]
     assert result["error"]["code"] == 500
+
+
+async def test_a_context_keeps_its_index_in_a_later_slice(decide):
+    with pytest.raises(InvalidRequestError, match=r"^contexts\[900\] is empty"):
+        await decide(URGENT, ["text"] * 900 + [""])
+
+
+async def test_a_cancelled_request_stops_being_tokenised(decide, monkeypatch):
+    sizes, has_begun, may_go_on = [], threading.Event(), threading.Event()
+    encode = Prompt.encode_contexts
+
+    def encode_slowly(prompt, texts, *arguments):
+        sizes.append(len(texts))
+        has_begun.set()
+        may_go_on.wait()
+        return encode(prompt, texts, *arguments)
+
+    monkeypatch.setattr(Prompt, "encode_contexts", encode_slowly)
+    task = asyncio.create_task(decide(URGENT, ["word " * 200] * 1000))
+    await asyncio.to_thread(has_begun.wait)
+    task.cancel()
+    may_go_on.set()
+    await asyncio.wait([task])
+    await decide(URGENT, ["word " * 200] * 100)
+    assert sum(sizes) < 200

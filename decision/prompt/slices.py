@@ -1,0 +1,44 @@
+"""Tokenises off the event loop, a slice at a time, so that a cancelled request soon stops."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from decision.errors import InvalidRequestError
+from decision.prompt.tokenize import Context, Prompt
+from decision.request import DecisionRequest
+
+# Takes some tens of milliseconds.
+_SLICE_CHARACTERS = 2**16
+# A context's question is tokenised with it.
+_CHARACTERS_PER_QUESTION = 128
+# Few, as each takes the interpreter's lock from the event loop. Requests of less than a slice use
+# the loop's own threads, and so never wait behind these.
+_BULK_THREADS = ThreadPoolExecutor(2, "tokenize")
+
+
+async def tokenize_contexts(
+    request: DecisionRequest, prompt: Prompt, max_tokens: int
+) -> AsyncIterator[tuple[int, Context | InvalidRequestError]]:
+    """Each context's index, with its tokens or the reason why it has none."""
+    loop, texts = asyncio.get_running_loop(), request.contexts
+    threads = _BULK_THREADS if sum(map(_measure, texts)) > _SLICE_CHARACTERS else None
+    for first, stop in _cut(texts):
+        outcomes = await loop.run_in_executor(
+            threads, prompt.encode_contexts, texts[first:stop], max_tokens, request.truncate, first
+        )
+        for numbered in enumerate(outcomes, first):
+            yield numbered
+
+
+def _measure(text: str) -> int:
+    return len(text) + _CHARACTERS_PER_QUESTION
+
+
+def _cut(texts: Sequence[str]) -> Iterator[tuple[int, int]]:
+    first = size = 0
+    for stop, text in enumerate(texts, 1):
+        size += _measure(text)
+        if size >= _SLICE_CHARACTERS or stop == len(texts):
+            yield first, stop
+            first, size = stop, 0
