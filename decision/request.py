@@ -81,7 +81,7 @@ class DecisionRequest(BaseModel):
     max_error: _Rate | None = None
     """Give each field `abstain`, such that the other answers err no more often than this."""
     confidence: _Rate = 0.95
-    """That `max_error` is kept."""
+    """How sure it must be that `max_error` is kept."""
     error_scope: ErrorScope = "field"
     """With `decision`, fields abstain together, and any wrong one is an error."""
     cascade: bool | Probability = False

@@ -7,44 +7,21 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, aclosing
 from functools import partial
-from os import PathLike
-from typing import Any, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, ValidationError
 
 from decision import DecisionError, InvalidRequestError
-from decision.calibration.profile import Profile
 from decision.errors import explain
-from decision.request import ErrorScope, Layout, Mode, Truncation
 from treeserve.answer import Answer
 from treeserve.batches import Batcher, Outcome, TextOrError
 from treeserve.connection import DEFAULT_URL, Connection
+from treeserve.options import Options, write_options
 
 Instance = TypeVar("Instance", bound=BaseModel)
 Schema: TypeAlias = type[BaseModel] | Mapping[str, Any]
 _Plain: TypeAlias = Answer[dict[str, Any]]
-
-
-class Options(TypedDict, total=False):
-    """Keys of `DecisionRequest`."""
-
-    instructions: str
-    layout: Layout
-    mode: Mode
-    tree_max: int
-    cache_prompt: bool
-    truncate: Truncation
-    top_probabilities: int
-    prompt_version: int
-    timeout_ms: int
-    permutations: int
-    calibration: Profile | Mapping[str, Any] | str | PathLike[str]
-    coverage: float
-    max_error: float
-    confidence: float
-    error_scope: ErrorScope
-    cascade: bool | float
 
 
 class AsyncClient:
@@ -70,11 +47,7 @@ class AsyncClient:
         if isinstance(texts, str):
             raise TypeError("texts must be several strings; put a single one in a list")
         wire_schema = dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema()
-        request = {**options, "schema": wire_schema, "on_error": "item"}
-        if isinstance(profile := options.get("calibration"), str | PathLike):
-            profile = Profile.load(profile)
-        if isinstance(profile, Profile):
-            request["calibration"] = profile.model_dump()
+        request = write_options(options) | {"schema": wire_schema}
         batcher = Batcher(
             lambda batch: self._connection.decide(request | {"contexts": batch}), warnings.warn
         )

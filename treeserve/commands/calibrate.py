@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
@@ -8,24 +8,23 @@ from decision.calibration.profile import Profile, Stage
 from decision.schema.field import Field
 from treeserve.commands import options
 from treeserve.commands.evaluate import DEFAULT_MAX_ERROR
+from treeserve.commands.flags import with_request_flags
 from treeserve.files.source import Source, blaming
+from treeserve.options import PromptOptions
 from treeserve.terminal import fail
 
 
+@with_request_flags
 def calibrate(
-    schema: options.Schema,
+    schema: options.SchemaFile,
     data: Annotated[
         Path, options.file_argument("DATA", "Any labels are in the column of their field's name.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="The profile.")],
     column: options.Column = None,
     url: options.Url = None,
-    model: options.Model = None,
+    model: options.ModelName = None,
     engine_args: options.EngineArgs = None,
-    instructions: options.Instructions = "",
-    layout: options.Layout = "catalogue",
-    truncate: options.Truncate = None,
-    permutations: options.Permutations = 1,
     held_out: Annotated[
         float, typer.Option(min=0, max=0.9, help="The share of labelled rows kept for guarantees.")
     ] = 0.4,
@@ -35,8 +34,9 @@ def calibrate(
             min=0.01, max=0.9999, help="Also set up a cascade that matches the target this often."
         ),
     ] = None,
-    confidence: options.Confidence = 0.95,
+    confidence: Annotated[float, typer.Option(help="That the agreement is kept.")] = 0.95,
     encoding: options.Encoding = "utf-8",
+    **keys: Unpack[PromptOptions],
 ) -> None:
     """Make a profile that corrects the probabilities and, from labels, backs guarantees."""
     from treeserve.calibration import figures, report
@@ -46,14 +46,7 @@ def calibrate(
     if agreement and not url:
         raise typer.BadParameter("--agreement needs the --url of a server that has a drafter")
     options.check_output(output, schema, data)
-    request = options.read_request(
-        schema,
-        instructions=instructions,
-        layout=layout,
-        truncate=truncate,
-        permutations=permutations,
-        confidence=confidence,
-    )
+    request = options.read_request(schema, {**keys, "confidence": confidence})
     source = Source.open(data, column, encoding)
     backend = options.choose_backend(url, model, engine_args)
     study = Study(request, source, backend)

@@ -1,18 +1,21 @@
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
 from treeserve.commands import options
+from treeserve.commands.flags import with_request_flags
 from treeserve.files.source import Source
 from treeserve.labelling import Labelling
+from treeserve.options import ProfileOptions
 from treeserve.terminal import fail
 from treeserve.worker import answer_lines
 
 _WORKER_OPTIONS = {"worker", "url", "model", "engine_args"}
 
 
+@with_request_flags
 def decide(
     context: typer.Context,
     schema: Annotated[Path | None, options.file_argument("SCHEMA", "A JSON file.")] = None,
@@ -23,23 +26,14 @@ def decide(
     ] = None,
     column: options.Column = None,
     url: options.Url = None,
-    model: options.Model = None,
+    model: options.ModelName = None,
     engine_args: options.EngineArgs = None,
-    instructions: options.Instructions = "",
-    layout: options.Layout = "catalogue",
-    truncate: options.Truncate = None,
-    permutations: options.Permutations = 1,
-    calibration: options.Calibration = None,
-    coverage: options.Coverage = None,
-    max_error: options.MaxError = None,
-    confidence: options.Confidence = 0.95,
-    error_scope: options.ErrorScope = "field",
-    cascade: options.Cascade = False,
     encoding: options.Encoding = "utf-8",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Begin the output anew.")] = False,
     worker: Annotated[
         bool, typer.Option("--worker", help="Answer a JSON request a line on standard input.")
     ] = False,
+    **keys: Unpack[ProfileOptions],
 ) -> None:
     """Label each row of a file. Exits with 1 if any row failed."""
     backend = options.choose_backend(url, model, engine_args)
@@ -56,19 +50,7 @@ def decide(
         return
     if not (schema and input_):
         raise typer.BadParameter("give SCHEMA and INPUT, or --worker")
-    request = options.read_request(
-        schema,
-        calibration,
-        instructions=instructions,
-        layout=layout,
-        truncate=truncate,
-        permutations=permutations,
-        coverage=coverage,
-        max_error=max_error,
-        confidence=confidence,
-        error_scope=error_scope,
-        cascade=cascade,
-    )
+    request = options.read_request(schema, keys)
     labelling = Labelling(request, Source.open(input_, column, encoding), output)
     try:
         with options.running(backend) as (runner, stdout):

@@ -1,17 +1,20 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
 from treeserve.commands import options
+from treeserve.commands.flags import with_request_flags
 from treeserve.files.source import Source
+from treeserve.options import ProfileOptions
 from treeserve.terminal import fail, warn
 
 DEFAULT_MAX_ERROR = 0.05
 
 
+@with_request_flags
 def evaluate(
-    schema: options.Schema,
+    schema: options.SchemaFile,
     labelled: Annotated[
         Path,
         options.file_argument("LABELLED", "With each field's labels in the column of its name."),
@@ -24,44 +27,24 @@ def evaluate(
     ] = None,
     column: options.Column = None,
     url: options.Url = None,
-    model: options.Model = None,
+    model: options.ModelName = None,
     engine_args: options.EngineArgs = None,
-    instructions: options.Instructions = "",
-    layout: options.Layout = "catalogue",
-    truncate: options.Truncate = None,
-    permutations: options.Permutations = 1,
-    calibration: options.Calibration = None,
-    coverage: options.Coverage = None,
-    max_error: Annotated[
-        float | None,
-        typer.Option(
-            min=1e-6, max=0.999, help="By default 0.05. With a profile, its abstentions are tested."
-        ),
-    ] = None,
-    confidence: options.Confidence = 0.95,
-    error_scope: options.ErrorScope = "field",
-    cascade: options.Cascade = False,
     encoding: options.Encoding = "utf-8",
+    **keys: Unpack[ProfileOptions],
 ) -> None:
-    """Measure accuracy, calibration and the share of rows that can be automated."""
+    """Measure accuracy, calibration and the share of rows that can be automated.
+
+    Without a profile, --max-error only sets the error for that share. By default it is 0.05.
+    """
     from treeserve.calibration import figures, report
     from treeserve.calibration.study import Study
 
+    calibration, max_error = keys["calibration"], keys["max_error"]
+    if max_error is not None and not 1e-6 <= max_error <= 0.999:
+        raise typer.BadParameter("must be from 0.000001 to 0.999", param_hint="--max-error")
     options.check_output(json_path, schema, labelled, calibration, html_path)
     options.check_output(html_path, schema, labelled, calibration)
-    request = options.read_request(
-        schema,
-        calibration,
-        instructions=instructions,
-        layout=layout,
-        truncate=truncate,
-        permutations=permutations,
-        coverage=coverage,
-        max_error=max_error if calibration else None,
-        confidence=confidence,
-        error_scope=error_scope,
-        cascade=cascade,
-    )
+    request = options.read_request(schema, keys if calibration else {**keys, "max_error": None})
     source = Source.open(labelled, column, encoding)
     backend = options.choose_backend(url, model, engine_args)
     if calibration and request["calibration"]["data_digest"] == source.digest():
@@ -70,7 +53,7 @@ def evaluate(
     with options.running(backend) as (runner, _):
         marks = runner.run(study.mark())
 
-    evaluation = figures.evaluate(marks, max_error or DEFAULT_MAX_ERROR, confidence)
+    evaluation = figures.evaluate(marks, max_error or DEFAULT_MAX_ERROR, keys["confidence"])
     if json_path:
         json_path.write_text(evaluation.model_dump_json(indent=2), "utf-8")
     if html_path:

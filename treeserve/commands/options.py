@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
@@ -13,63 +13,46 @@ from typing import Annotated, Any, BinaryIO
 import typer
 
 from decision import DecisionRequest
-from decision import request as keys
 from decision.calibration.compatibility import check_setup
-from decision.calibration.profile import Profile
+from decision.request import parse_json
 from decision.schema.parse import parse_schema
 from treeserve.backend import DEFAULT_MODEL, Backend, LocalModel
 from treeserve.connection import Connection
 from treeserve.files.source import blaming
 from treeserve.files.table import FileError
+from treeserve.options import write_options
 
 
 def file_argument(name: str, about: str) -> Any:
     return typer.Argument(exists=True, dir_okay=False, metavar=name, help=about)
 
 
-Schema = Annotated[Path, file_argument("SCHEMA", "A JSON file.")]
+SchemaFile = Annotated[Path, file_argument("SCHEMA", "A JSON file.")]
 Url = Annotated[str | None, typer.Option(help="A server. Without one, the model runs here.")]
-Model = Annotated[str | None, typer.Option(help="To run here. By default, SmolLM2-1.7B-Instruct.")]
+ModelName = Annotated[
+    str | None, typer.Option(help="To run here. By default, SmolLM2-1.7B-Instruct.")
+]
 EngineArgs = Annotated[str | None, typer.Option(help="vLLM's, as JSON, for a model run here.")]
 Column = Annotated[str | None, typer.Option(help="Of the texts. By default, text.")]
 Encoding = Annotated[str, typer.Option(help="Of the input.")]
-Instructions = Annotated[str, typer.Option(help="Shown to the model with the fields.")]
-Layout = Annotated[keys.Layout, typer.Option(help="question asks each field on its own.")]
-Truncate = Annotated[keys.Truncation | None, typer.Option(help="What to keep of a long text.")]
-Permutations = Annotated[int, typer.Option(help="Orders of the options to average over.")]
-Calibration = Annotated[
-    Path | None, typer.Option(exists=True, dir_okay=False, help="A profile from calibrate.")
-]
-Coverage = Annotated[float | None, typer.Option(help="Give sets that hold the truth this often.")]
-MaxError = Annotated[float | None, typer.Option(help="Of the answers that do not abstain.")]
-Confidence = Annotated[float, typer.Option(help="That the error or agreement is kept.")]
-ErrorScope = Annotated[keys.ErrorScope, typer.Option(help="What --max-error applies to.")]
-Cascade = Annotated[
-    bool, typer.Option("--cascade", help="Let the server's drafter answer what it is sure of.")
-]
 
 
-def read_request(
-    schema_path: Path, calibration: Path | None = None, **options: Any
-) -> dict[str, Any]:
+def read_request(schema_path: Path, keys: Mapping[str, Any]) -> dict[str, Any]:
     """All but its contexts, checked as far as it can be without a model. Defaults are left out."""
     with blaming(schema_path):
-        body = {"contexts": [""], "schema": keys.parse_json(schema_path.read_bytes(), "the schema")}
+        body = {"contexts": [""], "schema": parse_json(schema_path.read_bytes(), "the schema")}
         fields = parse_schema(DecisionRequest.from_data(body).schema_)
-    profile = calibration and Profile.load(calibration)
-    request = DecisionRequest.from_data(
-        body | options | {"calibration": profile, "on_error": "item"}
-    )
+    request = DecisionRequest.from_data(body | write_options(keys))
     check_setup(request, fields)
     data = request.model_dump(exclude={"contexts", "calibration"}, exclude_defaults=True)
-    return data | ({"calibration": profile.model_dump()} if profile else {})
+    return data | ({"calibration": request.calibration.model_dump()} if request.calibration else {})
 
 
-def check_output(path: Path | None, *inputs: Path | None) -> None:
+def check_output(path: Path | None, *inputs: Any) -> None:
     """Before the model's work, which a bad path would waste."""
     if path is None:
         return
-    if any(other and path.resolve() == other.resolve() for other in inputs):
+    if any(other and path.resolve() == Path(other).resolve() for other in inputs):
         raise FileError(f"{path}: is an input or another output; choose another name")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise FileError(f"{path}: cannot be written there")

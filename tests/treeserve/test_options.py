@@ -1,0 +1,11 @@
+from typing import get_type_hints
+
+from decision import DecisionRequest
+from treeserve.options import Options
+
+# The client sets the first three itself, and its answers have no place for a trace.
+NOT_CHOSEN = {"contexts", "schema_", "on_error", "trace", "model"}
+
+
+def test_callers_can_choose_every_key_of_a_request():
+    assert get_type_hints(Options).keys() == DecisionRequest.model_fields.keys() - NOT_CHOSEN

@@ -1,0 +1,50 @@
+"""The keys of `DecisionRequest` that callers choose, for the client and the commands alike.
+
+Their defaults and descriptions are the request's own.
+"""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any, TypedDict
+
+from decision.calibration.profile import Profile
+from decision.request import ErrorScope, Layout, Mode, Truncation
+
+
+class PromptOptions(TypedDict, total=False):
+    """Flags of every command that reads rows."""
+
+    instructions: str
+    layout: Layout
+    truncate: Truncation
+    permutations: int
+
+
+class ProfileOptions(PromptOptions, total=False):
+    """Flags of the commands that can apply a profile."""
+
+    calibration: Profile | Mapping[str, Any] | str | PathLike[str]
+    coverage: float
+    max_error: float
+    confidence: float
+    error_scope: ErrorScope
+    cascade: bool | float
+
+
+class Options(ProfileOptions, total=False):
+    """Keyword arguments of the client."""
+
+    mode: Mode
+    tree_max: int
+    cache_prompt: bool
+    top_probabilities: int
+    prompt_version: int
+    timeout_ms: int
+
+
+def write_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """As keys of a request's JSON, with a profile's file read."""
+    if isinstance(profile := options.get("calibration"), str | PathLike):
+        profile = Profile.load(profile)
+    loaded = {"calibration": profile.model_dump()} if isinstance(profile, Profile) else {}
+    return {**options, **loaded, "on_error": "item"}
