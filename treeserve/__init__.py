@@ -1,5 +1,9 @@
 """What users import: the client, and the models and errors of a call."""
 
+from _treeserve_shadowing import check_not_shadowed
+
+check_not_shadowed("decision", "speculative", "tokentree")
+
 from decision.calibration.profile import Profile
 from decision.errors import (
     DeadlineError,

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
+from _treeserve_shadowing import check_not_shadowed
 from decision import DecisionRequest, DecisionResponse
 from decision.errors import UnavailableError
 from treeserve.environment import keep_local
@@ -37,9 +38,11 @@ class LocalModel:
     async def start(self) -> None:
         keep_local()
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-        from treepass import check_vllm_version
 
         try:
+            check_not_shadowed("treepass")
+            from treepass import check_vllm_version
+
             check_vllm_version()
             from treepass.frontend.engine import Engine
 

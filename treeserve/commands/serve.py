@@ -1,10 +1,13 @@
 from importlib import resources
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
+from _treeserve_shadowing import check_not_shadowed
 from treeserve.environment import keep_local
+
+_PACKAGES = ("deployments", "treepass", "decision", "speculative", "tokentree")
 
 
 def serve(
@@ -22,6 +25,11 @@ def serve(
     ] = None,
 ) -> None:
     """Serve decisions and text from this machine until interrupted."""
+    try:
+        # Ray puts the current folder first on its workers' path.
+        check_not_shadowed(*_PACKAGES, search_first=[str(Path.cwd())])
+    except ImportError as error:
+        _give_up(error)
     keep_local()
     # Ray reads the environment as it is imported.
     from deployments.config import ConfigError
@@ -36,5 +44,9 @@ def serve(
             on_ready=lambda url: typer.echo(f"treeserve is ready at {url} (API docs: {url}/docs)"),
         )
     except (ConfigError, StartError) as error:
-        typer.echo(f"treeserve cannot serve: {error}", err=True)
-        raise typer.Exit(1) from None
+        _give_up(error)
+
+
+def _give_up(error: Exception) -> NoReturn:
+    typer.echo(f"treeserve cannot serve: {error}", err=True)
+    raise typer.Exit(1) from None
