@@ -2,6 +2,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tokentree.tree import Ints
+
 _LONGEST_MATCH = 16
 # A shorter match may be chance, so it is tried without giving up the place reached.
 _SURE_MATCH = 4
@@ -10,8 +12,8 @@ _SURE_MATCH = 4
 class Prediction:
     """A caller's guess at the whole output, which finds its place again after each edit."""
 
-    def __init__(self, tokens: Sequence[int]) -> None:
-        self._tokens = np.array(tokens, np.int32)
+    def __init__(self, tokens: Sequence[int] | Ints) -> None:
+        self._tokens = np.asarray(tokens, np.int32)
         self._place = 0
 
     def propose(self, output: Sequence[int], depth: int) -> list[int]:

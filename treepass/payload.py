@@ -1,9 +1,11 @@
 """What travels inside vLLM's request, from a replica to the scheduler and the ranks."""
 
+import hashlib
 import pickle
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 from vllm import SamplingParams
@@ -53,16 +55,19 @@ class TreePayload(NamedTuple):
         return {_CHOOSING: pickle.dumps(self)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Speculation:
     """Where a generation's drafts come from: the prediction if it has one, or else the relay."""
 
     options: SpeculationOptions
     relay_address: str | None = None
-    prediction: list[int] | None = None
+    prediction: Ints | None = None
 
     def to_extra_args(self) -> dict[str, Any]:
         return {_SPECULATION: pickle.dumps(self)}
+
+
+_speculations = WeakValueDictionary[bytes, Speculation]()
 
 
 def tree_params(query: TreeQuery) -> SamplingParams:
@@ -93,8 +98,13 @@ def find_payload(params: SamplingParams | None) -> TreePayload | None:
     return pickle.loads(data) if (data := _find(params, _CHOOSING)) else None
 
 
-def find_speculation(params: SamplingParams | None) -> Speculation | None:
-    return pickle.loads(data) if (data := _find(params, _SPECULATION)) else None
+def take_speculation(params: SamplingParams) -> Speculation | None:
+    """Removes it from `params`, which go on to the ranks. A request's sequences share one copy."""
+    if not (params.extra_args and (data := _find(params, _SPECULATION))):
+        return None
+    del params.extra_args[_SPECULATION]
+    digest = hashlib.sha256(data).digest()
+    return _speculations.get(digest) or _speculations.setdefault(digest, pickle.loads(data))
 
 
 def _prefill_params(extra_args: dict[str, Any]) -> SamplingParams:

@@ -7,7 +7,8 @@ from decision.calibration.compatibility import MismatchError
 from decision.calibration.profile import Profile
 from decision.scoring.executor import LocalExecutor
 from tests.support.calibration import SCHEMA, VERSION_1
-from tests.support.scorer import HashScorer, make_model
+from tests.support.hashes import HashScorer
+from tests.support.scorer import make_model
 
 pytestmark = pytest.mark.anyio
 

@@ -1,6 +1,7 @@
 """Methods that the tests add to vLLM's worker, and call through `collective_rpc`."""
 
 import sys
+import time
 
 
 class Probes:
@@ -27,6 +28,24 @@ class Probes:
             return prepared
 
         runner.prepare_attn = prepare_attn
+
+    def compute_for(self, seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            pass
+
+    def record_starts(self):
+        """From now on, note each request that starts, or starts again after a preemption."""
+        runner, self.starts = self.model_runner, []
+
+        def add_requests(step):
+            self.starts += [(new.req_id, new.prompt_len) for new in step.scheduled_new_reqs]
+            type(runner).add_requests(runner, step)
+
+        runner.add_requests = add_requests
+
+    def recorded_starts(self):
+        return self.starts
 
     def recorded_chunks(self):
         return self.chunks

@@ -26,6 +26,7 @@ from tests.support.schemas import AWKWARD
 from tokentree import Fork, TreeQuery
 from treepass.config import EngineFeatures
 from treepass.frontend.scorers import BranchScorer, TreeScorer
+from treepass.frontend.watchdog import StallLimits
 from treepass.payload import Speculation
 
 STEP_TOKENS = 256
@@ -156,6 +157,37 @@ async def test_cancelled_requests_free_everything(engine, model):
     await eventually(lambda: engine.load.cache_use == 0)
 
 
+@pytest.mark.parametrize(
+    ("context_len", "query"),
+    [(740, random_query(15, 4)), (100, random_query(16, 600, 12))],
+    ids=["long context", "large tree"],
+)
+async def test_a_short_prompt_passes_long_ones_and_all_are_exact(engine, model, context_len, query):
+    cases = [(random_tokens(f"long {context_len} {n}", context_len), query) for n in range(3)]
+    short = random_tokens(f"short {context_len}", 30), random_query(17, 4)
+    await call_worker(engine, "record_starts")
+    # The engine is kept busy until all have arrived.
+    busy = asyncio.create_task(call_worker(engine, "compute_for", 1))
+    calls = [asyncio.create_task(engine.scorer.score(*case)) for case in cases]
+    await asyncio.sleep(0.3)
+    assert_exact(await engine.scorer.score(*short), model, *short)
+    batch, _ = await asyncio.gather(asyncio.gather(*calls), busy)
+    starts = await call_worker(engine, "recorded_starts")
+    assert [length for _, length in starts].index(30 + len(short[1].tree)) < len(cases)
+    sample = TreeQuery(query.forks[:4])
+    first = replace(batch[0], logprobs=batch[0].logprobs[: len(sample.choices)])
+    assert_exact(first, model, cases[0][0], sample)
+
+
+async def test_a_long_step_is_not_taken_for_a_stall(engine):
+    strict = replace(engine.watchdog, limits=StallLimits(idle=5, period_s=0.1))
+    watching = asyncio.create_task(strict.run())
+    await call_worker(engine, "compute_for", 2)
+    assert not watching.done()
+    watching.cancel()
+    assert not engine.is_dead
+
+
 @pytest.mark.parametrize("layout", ["catalogue", "question"])
 async def test_a_decision_replays_from_its_trace(engine, model, layout):
     request = DecisionRequest(
@@ -165,7 +197,7 @@ async def test_a_decision_replays_from_its_trace(engine, model, layout):
     assert_replays(response.model_dump(), model.next_logprobs)
 
 
-DRAFTED = Speculation(SpeculationOptions(adaptive=False), prediction=list(range(512)))
+DRAFTED = Speculation(SpeculationOptions(adaptive=False), prediction=np.arange(512))
 SAMPLING = [
     {"temperature": 0, "logprobs": 3},
     {"temperature": 0.7, "min_p": 0.1, "logprobs": 0},

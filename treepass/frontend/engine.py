@@ -1,10 +1,14 @@
+import asyncio
 import logging
 import os
+import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
+import psutil
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from decision.calibration.profile import Weights
@@ -17,6 +21,7 @@ from treepass.config import EngineFeatures, build_config
 from treepass.frontend.load import EngineLoad
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.vocabulary import check_same_vocabulary
+from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.frontend.weights import identify_weights
 
 logger = logging.getLogger("treeserve")
@@ -32,6 +37,8 @@ class Engine:
     load: EngineLoad
     draft_obstacles: list[str]
     """Empty if it can verify drafts as it generates."""
+    watchdog: Watchdog
+    _watching: asyncio.Task[None]
 
     @classmethod
     async def start(
@@ -60,18 +67,20 @@ class Engine:
         )
         load.replace_prometheus(llm)
         try:
-            engine = cls(llm, await _choose_scorer(llm, scorer), tokenizer, load, draft_obstacles)
+            chosen = await _choose_scorer(llm, scorer)
             has_trees = (
                 features.drafter_args and features.speculation and features.speculation.paths > 1
             )
-            if has_trees and not isinstance(engine.scorer, TreeScorer):
+            if has_trees and not isinstance(chosen, TreeScorer):
                 raise ValueError("speculation.paths: trees need the tree pass; set paths to 1")
             # Compiles the kernels now, rather than under a user's deadline.
-            await engine.scorer.score([0], TreeQuery([Fork((0, 0), (0,)), Fork((0, 1), (0,))]))
+            await chosen.score([0], TreeQuery([Fork((0, 0), (0,)), Fork((0, 1), (0,))]))
+            watchdog = await _make_watchdog(llm)
         except BaseException:
             llm.shutdown()
             raise
-        return engine
+        watching = asyncio.create_task(watchdog.run())
+        return cls(llm, chosen, tokenizer, load, draft_obstacles, watchdog, watching)
 
     @property
     def tokenizer_spec(self) -> TokenizerSpec:
@@ -91,6 +100,10 @@ class Engine:
         return self.llm.vllm_config.scheduler_config.max_num_batched_tokens
 
     @property
+    def dtype(self) -> str:
+        return str(self.llm.model_config.dtype)
+
+    @property
     def vocab_size(self) -> int:
         return self.llm.model_config.get_vocab_size()
 
@@ -99,6 +112,7 @@ class Engine:
         return self.llm.errored
 
     def shutdown(self) -> None:
+        self._watching.cancel()
         self.llm.shutdown()
 
 
@@ -116,3 +130,16 @@ async def _choose_scorer(llm: AsyncLLM, wanted: str) -> TreeScorer | BranchScore
         "Scoring with a request per branch: the tree pass is not exact with %s.", obstacles
     )
     return BranchScorer(llm)
+
+
+async def _make_watchdog(llm: AsyncLLM) -> Watchdog:
+    cores = llm.engine_core.resources.engine_manager.processes  # type: ignore[attr-defined]
+    # Ranks that are Ray actors are not the core's children, and may be on other hosts.
+    ranks = await llm.collective_rpc("locate")
+    near = [pid for host, pid in ranks if host == socket.gethostname()]
+    limits = CPU_LIMITS if current_platform.is_cpu() else GPU_LIMITS
+    return Watchdog(
+        llm.is_paused,
+        [psutil.Process(pid) for pid in {*near, *(core.pid for core in cores)}],
+        limits if len(near) == len(ranks) else replace(limits, idle=None),
+    )

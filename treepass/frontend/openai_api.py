@@ -1,11 +1,13 @@
 """OpenAI's completions and chat, through vLLM's own serving layer."""
 
+import asyncio
 import json
 import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
@@ -24,6 +26,7 @@ from decision.prompt.encoder import Encoder
 from decision.prompt.tokenizer import TokenizerSpec
 from speculative import SpeculationOptions
 from speculative.generation import Generation
+from tokentree.tree import Ints
 from treepass.frontend.chat_text import keep_chat_as_text
 from treepass.frontend.engine import Engine
 from treepass.frontend.usage import RequestUsage, StepUsage, UsageTracker
@@ -64,7 +67,7 @@ class Generator:
         self, generation: Generation, options: SpeculationOptions, relay_address: str | None
     ) -> AsyncGenerator[str]:
         """The response's JSON, or each chunk's. Raises `DecisionError`."""
-        speculation = self._admit(generation, options, relay_address)
+        speculation = await self._admit(generation, options, relay_address)
         with self._tracker.open() as counts:
             reply = await self._start(generation, counts, speculation)
             if isinstance(reply, BaseModel):
@@ -78,7 +81,7 @@ class Generator:
                     if chunk != "[DONE]":
                         yield _add_usage(chunk, counts) if '"usage":{' in chunk else chunk
 
-    def _admit(
+    async def _admit(
         self, generation: Generation, options: SpeculationOptions, relay_address: str | None
     ) -> Speculation | None:
         obstacles = [*generation.undraftable_options, *self._engine.draft_obstacles]
@@ -88,28 +91,52 @@ class Generator:
             raise InvalidRequestError(f"speculation cannot go with {'; '.join(obstacles)}")
         if obstacles or generation.speculation is False:
             return None
-        prediction = self._encoder.encode(generation.prediction) if generation.prediction else None
+        if not generation.prediction:
+            return Speculation(options, relay_address)
+        prediction = await asyncio.to_thread(self._encode_prediction, generation.prediction)
         return Speculation(options, relay_address, prediction)
+
+    def _encode_prediction(self, text: str) -> Ints:
+        window = self._engine.llm.model_config.max_model_len
+        limit = f"the model's window is {window:,} tokens"
+        if (size := len(text.encode())) > window * self._encoder.max_token_bytes:
+            raise InvalidRequestError(f"prediction: has {size:,} bytes, but {limit}")
+        if len(tokens := self._encoder.encode(text)) > window:
+            raise InvalidRequestError(f"prediction: has {len(tokens):,} tokens, but {limit}")
+        return np.array(tokens, np.int32)
 
     async def _start(
         self, generation: Generation, counts: RequestUsage, speculation: Speculation | None
     ) -> BaseModel | AsyncGenerator[str]:
         ours = {"request_id": counts.id, "vllm_xargs": speculation and speculation.to_extra_args()}
+        request = _parse(generation).model_copy(update=ours)
         reply: BaseModel | AsyncGenerator[str]
         try:
-            if generation.is_chat:
-                chat = ChatCompletionRequest.model_validate(generation.body)
-                reply = await self._chat.create_chat_completion(chat.model_copy(update=ours))
+            if isinstance(request, ChatCompletionRequest):
+                reply = await self._chat.create_chat_completion(request)
             else:
-                text = CompletionRequest.model_validate(generation.body)
-                reply = await self._completion.create_completion(text.model_copy(update=ours))
+                reply = await self._completion.create_completion(request)
         except ValidationError as error:
-            raise InvalidRequestError(explain(error)) from None
+            # vLLM checks a message's tool calls only as it reads them.
+            raise InvalidRequestError(f"messages: {explain(error)}") from None
         except Exception as error:
             reply = create_error_response(error)
         if isinstance(reply, ErrorResponse):
             raise _to_error(reply)
         return reply
+
+
+def _parse(generation: Generation) -> ChatCompletionRequest | CompletionRequest:
+    """Whatever fails here is the caller's mistake, even where vLLM's checks trip over it."""
+    kind = ChatCompletionRequest if generation.is_chat else CompletionRequest
+    try:
+        return kind.model_validate(generation.body)
+    except ValidationError as error:
+        raise InvalidRequestError(explain(error, data=generation.body)) from None
+    except (AttributeError, LookupError, TypeError):
+        raise InvalidRequestError("a key holds a value of the wrong type") from None
+    except Exception as error:
+        raise _to_error(create_error_response(error)) from None
 
 
 def _add_usage(response_json: str, counts: RequestUsage) -> str:

@@ -10,7 +10,7 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from speculative.stopwatch import Stopwatch
-from treepass.payload import find_speculation
+from treepass.payload import take_speculation
 from treepass.scheduler.planner import DraftPlanner, Round
 from treepass.scheduler.sequence import DraftedSequence
 from treepass.scheduler.tree import TreeScheduler
@@ -38,7 +38,7 @@ class DraftScheduler(TreeScheduler):
 
     def add_request(self, request: Request) -> None:
         params = request.sampling_params
-        if params and (speculation := find_speculation(params)):
+        if params and (speculation := take_speculation(params)):
             if params.seed is None:
                 # Without one, vLLM may sample by a method whose noise a drafter cannot share.
                 params.seed = secrets.randbits(63)

@@ -1,3 +1,5 @@
+import os
+import socket
 from typing import cast
 
 from vllm.v1.worker.gpu_worker import Worker
@@ -12,3 +14,6 @@ class TreeWorker(Worker):
 
     def list_obstacles(self) -> list[str]:
         return cast(DraftRunner, self.model_runner).obstacles
+
+    def locate(self) -> tuple[str, int]:
+        return socket.gethostname(), os.getpid()

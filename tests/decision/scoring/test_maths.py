@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from decision.answers.aggregate import choose, quantile
 from decision.schema.field import Field
 from decision.scoring.trie import Forest, GreedyWalk, IndistinctValuesError, Node, ValueTrie
+from tests.support.hashes import HashScorer
 from tests.support.replay import replay
-from tests.support.scorer import HashScorer
 
 ROOT, END = 9, 8
 paths = st.lists(st.integers(0, 3), max_size=4).map(lambda tokens: (ROOT, *tokens, END))

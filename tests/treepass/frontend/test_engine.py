@@ -2,6 +2,8 @@ from importlib import metadata
 
 import pytest
 
+from tests.support.engines import running
+from tests.support.hash_app import CORE_FAILURE
 from treepass import check_vllm_version
 from treepass.frontend.engine import Engine
 
@@ -28,3 +30,9 @@ def test_a_local_build_of_the_pinned_version_is_accepted(monkeypatch):
 async def test_bad_engine_arguments_are_named(engine_args, message):
     with pytest.raises(ValueError, match=message):
         await Engine.start("unused", engine_args)
+
+
+async def test_a_core_that_cannot_start_fails_as_the_server_expects(tiny_model):
+    with pytest.raises(RuntimeError, match=CORE_FAILURE):
+        async with running(tiny_model("qwen3"), kv_cache_memory_bytes=4096, max_model_len=2048):
+            pass

@@ -1,12 +1,14 @@
+import pickle
 from contextlib import closing
 
+import numpy as np
 import pytest
 from vllm import SamplingParams
 from vllm.v1.request import Request
 
 from speculative import SpeculationOptions
 from speculative.pacer import Pace, Pacer
-from treepass.payload import Speculation
+from treepass.payload import Speculation, take_speculation
 from treepass.relay import Relay, RelayLine
 from treepass.scheduler.planner import DraftPlanner, Round
 from treepass.scheduler.sequence import DraftedSequence
@@ -43,3 +45,16 @@ async def test_the_wait_for_a_draft_allows_for_reading_new_text_once(monkeypatch
             planner.order(round_)
             planner.collect(round_)
     assert waits == pytest.approx([0.12, 0.02])
+
+
+def test_the_sequences_of_one_request_hold_its_prediction_once():
+    extra_args = Speculation(
+        SpeculationOptions(), prediction=np.arange(500, dtype=np.int32)
+    ).to_extra_args()
+    sent = [SamplingParams(extra_args=pickle.loads(pickle.dumps(extra_args))) for _ in range(2)]
+    first, second = (
+        DraftedSequence(Request("id", [5], params, None), params, take_speculation(params))
+        for params in sent
+    )
+    assert np.shares_memory(first.prediction._tokens, second.prediction._tokens)
+    assert [params.extra_args for params in sent] == [{}, {}]

@@ -123,9 +123,13 @@ async def test_up_to_the_length_limit(pair, options):
 
 @shapes
 async def test_under_preemption(pair, options):
-    bodies = [completion(prompt=random_tokens(n, 120), max_tokens=60, seed=n) for n in range(12)]
+    # All the prompts fit the cache at once, and their outputs do not.
+    bodies = [completion(prompt=random_tokens(n, 230), max_tokens=60, seed=n) for n in range(6)]
+    await pair.engine.llm.collective_rpc("record_starts")
     responses = await pair.compare_together(bodies, options)
-    assert sum(r["usage"]["total_tokens"] for r in responses) > 96 * 16
+    [starts] = await pair.engine.llm.collective_rpc("recorded_starts")
+    assert len(starts) > len(dict(starts)), "no request was preempted"
+    assert all(count_drafts(response)[0] for response in responses)
 
 
 @shapes

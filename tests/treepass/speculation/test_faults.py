@@ -111,3 +111,10 @@ def test_a_drafter_with_another_tokenizer_is_refused(pair, tmp_path):
     sentencepiece().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="has another tokenizer than the target"):
         check_same_vocabulary(pair.engine.tokenizer, {"model": str(tmp_path)})
+
+
+@pytest.mark.parametrize(("length", "unit"), [(513, "513 tokens"), (2**20, "1,048,576 bytes")])
+async def test_a_prediction_past_the_window_is_refused(pair, length, unit):
+    prediction = {"type": "content", "content": "~" * length}
+    with pytest.raises(InvalidRequestError, match=f"prediction: has {unit}, .* window is 512"):
+        await pair.generate(completion(prediction=prediction, n=32))
