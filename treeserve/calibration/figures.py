@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 from scipy.stats import binomtest
 
-from decision.calibration.thresholds import find_answer_floor
+from decision.calibration.thresholds import count_rows_for_error, find_answer_floor
 from decision.response import Value
 from decision.schema.field import Field
 from treeserve.calibration.labels import Label
@@ -48,8 +48,14 @@ class Figures(BaseModel):
 
 
 class Evaluation(BaseModel):
+    model: str | None = None
     max_error: float
     confidence: float
+    rows_needed: int
+    """The fewest that can prove `max_error`, if all of them are right."""
+    failed_rows: int = 0
+    unlabelled_rows: int = 0
+    unlabelled_fields: list[str]
     fields: dict[str, Figures]
     decision: Figures | None
     """Of the rows that have every label."""
@@ -62,7 +68,14 @@ def evaluate(marks: Marks, max_error: float, confidence: float) -> Evaluation:
         if (own := marks.by_field[field.name])
     }
     decision = _measure(marks.decisions, max_error, confidence) if marks.decisions else None
-    return Evaluation(max_error=max_error, confidence=confidence, fields=fields, decision=decision)
+    return Evaluation(
+        max_error=max_error,
+        confidence=confidence,
+        rows_needed=count_rows_for_error(max_error, confidence),
+        unlabelled_fields=[field.name for field in marks.fields if field.name not in fields],
+        fields=fields,
+        decision=decision,
+    )
 
 
 def _measure(marks: list[Mark], max_error: float, confidence: float) -> Figures:

@@ -24,6 +24,8 @@ def print_evaluation(evaluation: Evaluation) -> None:
     for row in rows:
         table.add_row(*(Text(row.get(header, "")) for header in headers))
     console.print(table)
+    for note in _list_notes(evaluation):
+        console.print(note, soft_wrap=True)
     for name, figures in sections:
         if figures.confusions:
             console.print(f"\nCommonest confusions in {name}:")
@@ -38,9 +40,27 @@ def write_page(evaluation: Evaluation, title: str) -> str:
         for name, figures in _list_sections(evaluation)
     ]
     page: str = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
-        title=title, sections=sections, evaluation=evaluation
+        title=title, sections=sections, notes=_list_notes(evaluation), evaluation=evaluation
     )
     return page
+
+
+def _list_notes(evaluation: Evaluation) -> list[str]:
+    """What the figures rest on, and what they leave out."""
+    notes = [f"Model: {_printable(evaluation.model)}"] if evaluation.model else []
+    if evaluation.failed_rows:
+        notes.append(f"Rows left out because they failed: {evaluation.failed_rows:,}")
+    if evaluation.unlabelled_rows:
+        notes.append(f"Rows left out because they have no label: {evaluation.unlabelled_rows:,}")
+    if names := ", ".join(map(_printable, evaluation.unlabelled_fields)):
+        notes.append(f"Fields left out because they have no labels: {names}")
+    if any(figures.rows < evaluation.rows_needed for _, figures in _list_sections(evaluation)):
+        notes.append(
+            f"It takes {evaluation.rows_needed:,} labelled rows to prove an error of"
+            f" {100 * evaluation.max_error:g}%, even if all are right. With fewer, nothing counts"
+            " as automatable."
+        )
+    return notes
 
 
 def _list_sections(evaluation: Evaluation) -> list[tuple[str, Figures]]:

@@ -51,6 +51,11 @@ class Study:
         request = DecisionRequest.from_data({**self._request, "contexts": [""]})
         return describe_setup(request, self.fields, self._response.prompt_version)
 
+    @property
+    def model(self) -> str | None:
+        """The name of the one that scored, if any row could be sent."""
+        return self._response.model if hasattr(self, "_response") else None
+
     async def mark(self) -> Marks:
         rows = {n for n, labels in enumerate(self.labels) if labels.by_field}
         if not rows:

@@ -54,6 +54,8 @@ def evaluate(
         marks = runner.run(study.mark())
 
     evaluation = figures.evaluate(marks, max_error or DEFAULT_MAX_ERROR, keys["confidence"])
+    evaluation.model, evaluation.failed_rows = study.model, study.num_failed
+    evaluation.unlabelled_rows = sum(not labels.by_field for labels in study.labels)
     if json_path:
         json_path.write_text(evaluation.model_dump_json(indent=2), "utf-8")
     if html_path:

@@ -1,7 +1,11 @@
+import json
+
 import pytest
 
 from decision.answers.fields import VariableScores, answer_fields
 from decision.schema.parse import parse_schema
+from tests.support.command import treeserve
+from tests.support.hash_server import serving_hashes
 from treeserve.calibration.figures import evaluate
 from treeserve.calibration.labels import Labels
 from treeserve.calibration.marks import Marks
@@ -42,3 +46,20 @@ def test_names_stay_text_in_the_terminal_and_the_page(evaluation, capsys):
     assert VALUE in printed
     assert "&lt;script&gt;" in page
     assert not any(tag in page for tag in ("<b>", "<i>", "<script>"))
+
+
+def test_the_report_says_what_it_leaves_out_and_how_many_rows_a_proof_takes(tmp_path):
+    schema = {"kind": {"const": "a"}, "mood": {"type": "boolean"}}
+    rows = [f"Text {n},a" for n in range(30)] + [",a", "~" * 3000 + ",a", "No label,"]
+    (tmp_path / "schema.json").write_text(json.dumps(schema))
+    (tmp_path / "in.csv").write_text("\n".join(["text,kind", *rows]))
+    with serving_hashes() as url:
+        arguments = f"evaluate schema.json in.csv --html out.html --url {url}"
+        process = treeserve(*arguments.split(), cwd=tmp_path)
+    assert process.returncode == 1
+    for report in (process.stdout, (tmp_path / "out.html").read_text()):
+        assert "Model: hash" in report
+        assert "Rows left out because they failed: 2" in report
+        assert "Rows left out because they have no label: 1" in report
+        assert "Fields left out because they have no labels: mood" in report
+        assert "It takes 59 labelled rows to prove an error of 5%" in report
