@@ -55,6 +55,7 @@ spec:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_PROXY_USE_GRPC, value: "1"}
                 - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "2147483647"}
+                - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: VLLM_NO_USAGE_STATS, value: "1"}
               ports:
                 - {containerPort: 6379, name: gcs-server}

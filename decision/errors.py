@@ -1,6 +1,11 @@
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+SHOULD_RETRY_HEADER = "X-Should-Retry"
+"""OpenAI's SDKs obey it, and so does our client."""
 
 
 class ErrorDetail(BaseModel):
@@ -21,6 +26,8 @@ class DecisionError(Exception):
     headers: ClassVar[dict[str, str]] = {}
 
     def __init__(self, message: str) -> None:
+        # It may quote half an emoji, which could be neither sent nor printed.
+        message = message.encode(errors="backslashreplace").decode()
         super().__init__(message)
         self.message = message
         """Unlike `str(error)`, free of the traceback that Ray adds on the way through a handle."""
@@ -47,6 +54,11 @@ class NotFoundError(InvalidRequestError):
     code = 404
 
 
+class BodyTimeoutError(InvalidRequestError):
+    code = 408
+    headers: ClassVar = {"Connection": "close"}
+
+
 class UnauthorizedError(DecisionError):
     code = 401
     type = "authentication_error"
@@ -62,6 +74,12 @@ class OverloadedError(DecisionError):
 class UnavailableError(DecisionError):
     code = 503
     type = "unavailable_error"
+
+
+class FatalInputError(UnavailableError):
+    """The input kills engines, so sending it again would only kill more."""
+
+    headers: ClassVar = {SHOULD_RETRY_HEADER: "false"}
 
 
 class DeadlineError(DecisionError):
@@ -81,14 +99,30 @@ def quote(value: object, max_len: int = 60) -> str:
     return text if len(text) <= max_len else text[: max_len - 3] + "..."
 
 
-def explain(error: ValidationError, max_problems: int = 5) -> str:
-    """Pydantic's complaints on one line, each after its key's path, without the input."""
+def explain(error: ValidationError, max_problems: int = 5, data: object = None) -> str:
+    """Pydantic's complaints on one line, each after its key's path, without the input.
+
+    Given the `data` that failed, paths lose the names that pydantic gives to a union's members.
+    """
     problems = []
-    for problem in error.errors(include_url=False, include_input=False)[:max_problems]:
-        path = "".join(
-            f"[{key}]" if isinstance(key, int) else f".{key[:60]}" for key in problem["loc"]
-        )
+    for problem in error.errors(include_url=False, include_input=False):
+        keys = problem["loc"] if data is None else _find_path(data, problem)
+        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:60]}" for key in keys)
         is_unknown = problem["type"] == "extra_forbidden"
         message = "unknown key" if is_unknown else problem["msg"].removeprefix("Value error, ")
-        problems.append(f"{path.removeprefix('.')}: {message}" if path else message)
+        if (line := f"{path.removeprefix('.')}: {message}" if path else message) not in problems:
+            problems.append(line)
+        if len(problems) == max_problems:
+            break
     return "; ".join(problems)
+
+
+def _find_path(node: Any, problem: ErrorDetails) -> list[str | int]:
+    path: list[str | int] = []
+    for key in problem["loc"]:
+        if (isinstance(node, Mapping) and key in node) or (
+            isinstance(node, list) and isinstance(key, int) and key < len(node)
+        ):
+            path.append(key)
+            node = node[key]  # type: ignore[index]
+    return [*path, problem["loc"][-1]] if problem["type"] == "missing" else path

@@ -1,12 +1,11 @@
-import json
-from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from decision.calibration.profile import Probability, Profile
-from decision.errors import InvalidRequestError, explain, quote
+from decision.errors import InvalidRequestError, explain
+from decision.json_input import Integer, is_deeper, parse_json
 from decision.limits import MAX_CONTEXTS, MAX_NESTING, MAX_PERMUTATIONS, MAX_TIMEOUT_MS, MAX_VALUES
 
 Mode: TypeAlias = Literal["auto", "tree", "greedy"]
@@ -14,19 +13,18 @@ Layout: TypeAlias = Literal["catalogue", "question"]
 Truncation: TypeAlias = Literal["head", "tail", "ends"]
 ErrorScope: TypeAlias = Literal["field", "decision"]
 _Rate: TypeAlias = Annotated[float, Field(ge=1e-6, le=1 - 1e-6)]
+_MIN_CONFIDENCE = 0.1
 
 
 def _mend_surrogates(text: str) -> str:
     """Half an emoji, left where a client cut a string, becomes U+FFFD."""
+    if text.isascii():
+        return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _check_nesting(schema: dict[str, Any]) -> dict[str, Any]:
-    level: list[Any] = [schema]
-    for _ in range(MAX_NESTING - 1):  # the body itself is one level
-        groups = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in groups for child in group if isinstance(child, dict | list)]
-    if level:
+    if is_deeper(schema, MAX_NESTING - 1):  # the body itself is one level
         raise ValueError(f"nested more than {MAX_NESTING} levels deep")
     return schema
 
@@ -54,7 +52,7 @@ class DecisionRequest(BaseModel):
     """`question` asks each field on its own after the context, so that none affects another."""
     mode: Mode = "auto"
     """`tree` scores every value; `greedy` follows the best token; `auto` goes by `tree_max`."""
-    tree_max: int = Field(MAX_VALUES, ge=0)
+    tree_max: Integer = Field(MAX_VALUES, ge=0)
     """In `auto`, fields with more values than this are greedy."""
     cache_prompt: bool = True
     """False reads nothing that another request left in the prefix cache."""
@@ -66,13 +64,13 @@ class DecisionRequest(BaseModel):
     """With `item`, a context that cannot be answered gets an error in its place."""
     truncate: Truncation | None = None
     """Which part of an over-long context to keep. Without it, such a context is an error."""
-    top_probabilities: int | None = Field(None, ge=0)
+    top_probabilities: Integer | None = Field(None, ge=0)
     """Return only this many of each field's likeliest values."""
-    prompt_version: int | None = None
+    prompt_version: Integer | None = None
     """The prompt's wording. If left out, the profile's or the newest."""
-    timeout_ms: int | None = Field(None, gt=0, le=MAX_TIMEOUT_MS)
+    timeout_ms: Integer | None = Field(None, gt=0, le=MAX_TIMEOUT_MS)
     """The deadline, in place of the server's."""
-    permutations: int = Field(1, ge=1, le=MAX_PERMUTATIONS)
+    permutations: Integer = Field(1, ge=1, le=MAX_PERMUTATIONS)
     """Average over this many orders of the options."""
     calibration: Profile | None = None
     """From `treeserve calibrate`."""
@@ -112,6 +110,11 @@ class DecisionRequest(BaseModel):
             )
         if self.cascade is True and not has_threshold:
             raise ValueError("cascade needs a threshold, or a profile calibrated with --agreement")
+        if self.max_error and self.confidence < _MIN_CONFIDENCE:
+            raise ValueError(
+                f"confidence: must be at least {_MIN_CONFIDENCE}. It is the chance that max_error"
+                " is kept, such as 0.95, and not the chance that it is broken"
+            )
         if self.trace and self.permutations > 1:
             raise ValueError("trace is for one order of the options; leave out permutations")
         return self
@@ -127,22 +130,4 @@ class DecisionRequest(BaseModel):
         try:
             return cls.model_validate(dict(data), by_name=False)
         except ValidationError as error:
-            raise InvalidRequestError(explain(error)) from None
-
-
-def parse_json(body: bytes | bytearray, subject: str = "the body") -> Any:
-    # Pydantic's own parser would fail a whole batch for half an emoji.
-    try:
-        return json.loads(body, object_pairs_hook=_refuse_repeated_keys)
-    except RecursionError:
-        raise InvalidRequestError(f"nested more than {MAX_NESTING} levels deep") from None
-    except ValueError as error:
-        raise InvalidRequestError(f"{subject} is not valid JSON: {error}") from None
-
-
-def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise InvalidRequestError(f"the key {quote(key)} appears twice in one object")
-    return members
+            raise InvalidRequestError(explain(error, data=data)) from None

@@ -60,6 +60,8 @@ def _model(name: str, replica_class: type, reservation: Reservation, config: App
         name=name,
         request_router_config={"request_router_class": PrefixRouter},
         health_check_period_s=2,
+        # Three misses mark a frozen replica dead. A working one never blocks its event loop.
+        health_check_timeout_s=10,
         # The router logs each request; this would be a line for each shard and each draft.
         logging_config={"enable_access_log": False},
         **_shared_options(config)

@@ -1,5 +1,6 @@
 """What passes between deployments. Unpickling it imports neither PyTorch nor vLLM."""
 
+import hashlib
 from array import array
 from dataclasses import dataclass
 from typing import Literal
@@ -32,12 +33,23 @@ class Work:
 
     number: int = 0
     """Among the calls of one request."""
+    weight: int = 1
+    """How many ordinary calls it is worth. Above 1 for a context that is larger than a shard."""
     model_id: str | None = None
     failed_replicas: frozenset[str] = frozenset()
 
     @property
     def prefix(self) -> bytes:
         """Calls with the same one prefer the same replica."""
+        raise NotImplementedError
+
+    @property
+    def digest(self) -> bytes:
+        """Equal for calls that give an engine the same input."""
+        return hashlib.sha256(repr(self._input).encode()).digest()
+
+    @property
+    def _input(self) -> object:
         raise NotImplementedError
 
 
@@ -54,6 +66,11 @@ class ShardWork(Work):
     def prefix(self) -> bytes:
         return array("i", self.shard.prefix).tobytes()
 
+    @property
+    def _input(self) -> object:
+        queries = dict.fromkeys(self.shard.queries)
+        return self.shard.prefix, self.shard.contexts, [query.forks for query in queries]
+
 
 @dataclass(frozen=True)
 class GenerationWork(Work):
@@ -64,6 +81,10 @@ class GenerationWork(Work):
         body = self.generation.body
         return ascii(body.get("messages") or body.get("prompt"))[:_AFFINITY_LENGTH].encode()
 
+    @property
+    def _input(self) -> object:
+        return sorted(self.generation.body.items()), self.generation.prediction
+
 
 @dataclass(frozen=True)
 class VerifyWork(Work):
@@ -72,6 +93,10 @@ class VerifyWork(Work):
     @property
     def prefix(self) -> bytes:
         return ascii(self.request.prompt_token_ids[: _AFFINITY_LENGTH // 16]).encode()
+
+    @property
+    def _input(self) -> object:
+        return self.request
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """An OpenAI request, as far as treeserve reads it. The rest is vLLM's to check."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_SEQUENCES = 1024
 """Of one request: its prompts, times `n`."""
@@ -20,22 +20,52 @@ class _Open(BaseModel):
     model_config = ConfigDict(extra="allow", strict=True)
 
 
-class _TextPart(_Open):
-    type: Literal["text"]
-    text: str
+class _Part(BaseModel):
+    """Another type or key could send it to vLLM's multimodal parser, which fetches URLs."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    type: Literal["text", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
+    # Hints for other vendors' caches, which SDKs add and vLLM does not read.
+    cache_control: Any = None
+    prompt_cache_breakpoint: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_type(cls, part: object) -> object:
+        if not (isinstance(part, dict) and part.get("type") in ("text", "refusal")):
+            raise ValueError("only text content is served")
+        if part.get(part["type"]) is None:
+            raise ValueError(f"a part of type {part['type']} needs the key {part['type']}")
+        return part
+
+
+def _list_parts(content: object) -> object:
+    if not isinstance(content, str | list):
+        raise ValueError("must be a string or a list of parts")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+_Content: TypeAlias = Annotated[list[_Part], BeforeValidator(_list_parts)]
 
 
 class _Prediction(_Open):
     type: Literal["content"]
-    content: str | list[_TextPart]
+    content: _Content
 
 
-def _check_text_only(message: dict[str, Any]) -> dict[str, Any]:
-    # Any other part could make a replica fetch a URL.
-    for part in message["content"] if isinstance(message.get("content"), list) else ():
-        if not (isinstance(part, dict) and part.get("type") in ("text", "refusal")):
-            raise ValueError("only text content is served")
-    return message
+class _Message(_Open):
+    role: str
+    content: _Content | None = None
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        # An assistant's message may hold only tool calls.
+        if self.content == [] and self.role != "assistant":
+            raise ValueError("content is an empty list; give it a part, or make it a string")
+        return self
 
 
 class _Envelope(_Open):
@@ -43,9 +73,10 @@ class _Envelope(_Open):
     stream: bool | None = None
     n: int | None = Field(None, ge=1, le=128)
     use_beam_search: bool | None = None
+    structured_outputs: dict[str, Any] | None = None
     speculation: bool | None = None
     prediction: _Prediction | None = None
-    messages: list[Annotated[dict[str, Any], AfterValidator(_check_text_only)]] = []
+    messages: list[_Message] = Field([], fail_fast=True)
     prompt: Any = None
 
     @model_validator(mode="after")
@@ -75,10 +106,9 @@ class Generation:
         envelope = _Envelope.model_validate(data)
         assert isinstance(data, dict)
         body = {key: data[key] for key in data.keys() - {"speculation", "prediction"}}
-        content = envelope.prediction.content if envelope.prediction else None
-        if isinstance(content, list):
-            content = "".join(part.text for part in content)
-        return cls(is_chat, body, envelope.speculation, content)
+        parts = envelope.prediction.content if envelope.prediction else []
+        prediction = "".join(part.text or "" for part in parts)
+        return cls(is_chat, body, envelope.speculation, prediction or None)
 
     @property
     def undraftable_options(self) -> list[str]:

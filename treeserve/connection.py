@@ -10,10 +10,11 @@ import tenacity
 from pydantic import ValidationError
 
 from decision import DecisionError, DecisionResponse
-from decision.errors import ErrorResponse, UnavailableError, quote
+from decision.errors import SHOULD_RETRY_HEADER, ErrorResponse, UnavailableError, quote
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-_BUSY_CODES = (429, 503)
+_PASSING_CODES = (408, 429, 503)
+_PROXY_CODES = (500, 502)
 _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 _BACK_OFF = tenacity.wait_random_exponential(multiplier=0.5, max=20)
 _MAX_RETRY_AFTER_S = 60
@@ -34,6 +35,7 @@ class Connection:
         except httpx.InvalidURL as error:
             raise ValueError(f"the URL {quote(url)} is not valid: {error}") from None
         self._max_retries = max_retries
+        self._has_answered = False
 
     async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
         body = json.dumps(request).encode()
@@ -59,8 +61,7 @@ class Connection:
 
     async def _call(self, method: str, path: str, body: bytes | None = None) -> httpx.Response:
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_result(lambda response: response.status_code in _BUSY_CODES)
-            | tenacity.retry_if_exception_type(_DROPPED),
+            retry=tenacity.retry_if_result(_may_pass) | tenacity.retry_if_exception(self._was_cut),
             wait=_choose_wait,
             stop=tenacity.stop_after_attempt(1 + self._max_retries),
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),
@@ -72,12 +73,30 @@ class Connection:
         except httpx.TransportError as error:
             raise UnavailableError(f"cannot reach {self._http.base_url}: {error}") from None
         if response.is_success:
+            self._has_answered = True
             return response
-        try:
-            message = ErrorResponse.model_validate_json(response.content).error.message
-        except ValidationError:
-            message = f"{response.url} answered {response.status_code}: {quote(response.text)}"
-        raise DecisionError.of(response.status_code, message)
+        foreign = f"{response.url} answered {response.status_code}: {quote(response.text)}"
+        raise DecisionError.of(response.status_code, _find_message(response) or foreign)
+
+    def _was_cut(self, error: BaseException) -> bool:
+        """A server that was there may be restarting. One that never was is a wrong URL."""
+        is_refused = isinstance(error, httpx.ConnectError)
+        return self._has_answered if is_refused else isinstance(error, _DROPPED)
+
+
+def _may_pass(response: httpx.Response) -> bool:
+    if response.headers.get(SHOULD_RETRY_HEADER) == "false":
+        return False
+    # An error that is not in our format comes from a proxy, whose router has died.
+    is_proxys = response.status_code in _PROXY_CODES and _find_message(response) is None
+    return is_proxys or response.status_code in _PASSING_CODES
+
+
+def _find_message(response: httpx.Response) -> str | None:
+    try:
+        return ErrorResponse.model_validate_json(response.content).error.message
+    except ValidationError:
+        return None
 
 
 def _choose_wait(state: tenacity.RetryCallState) -> float:

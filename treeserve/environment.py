@@ -14,6 +14,8 @@ _LOCAL = {
     # On a busy machine, Ray's lowered priority and 5 s limit would stop Serve from starting.
     "RAY_worker_niceness": "0",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
+    # A frozen replica cannot drain, and its calls move only once it is dead.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
 }
 
 

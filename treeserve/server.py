@@ -3,6 +3,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import ray
@@ -15,7 +16,10 @@ from deployments.config import AppConfig
 from treepass import check_vllm_version
 from treeserve.cluster import start_local_ray
 from treeserve.server_config import BUILDERS
+from treeserve.terminal import warn
 
+# For the last responses to pass through the proxy.
+_FLUSH_S = 2
 _EXCEPTION_LINE = re.compile(r"(?:^|\] )(?:[\w.]+\.)?(\w*(?:Error|Exception): .+)", re.MULTILINE)
 
 
@@ -26,7 +30,10 @@ class StartError(RuntimeError):
 def run_server(
     config: ServeDeploySchema, metrics_port: int | None, on_ready: Callable[[str], None]
 ) -> None:
-    """Serve `config` on a new local Ray cluster until SIGINT or SIGTERM."""
+    """Serve `config` on a new local Ray cluster until SIGINT or SIGTERM.
+
+    Open requests then finish, unless a second signal comes.
+    """
     http = config.http_options
     try:
         check_vllm_version()
@@ -51,14 +58,37 @@ def run_server(
         on_ready(
             f"http://{host}:{http.port}{(config.applications[0].route_prefix or '').rstrip('/')}"
         )
-        while True:
-            signal.pause()
+        with suppress(KeyboardInterrupt):
+            while True:
+                signal.pause()
+        _drain(config)
     except KeyboardInterrupt:
         pass
     finally:
         if ray.is_initialized():
             serve.shutdown()
         ray.shutdown()
+
+
+def _drain(config: ServeDeploySchema) -> None:
+    """Serve's own shutdown kills the proxy first, and with it every open response."""
+    ours = [app for app in config.applications if app.import_path in BUILDERS]
+    routers = [serve.get_app_handle(app.name) for app in ours]
+    timeout_ms = max((AppConfig.from_args(app.args).timeout_ms for app in ours), default=0)
+    deadline = time.monotonic() + timeout_ms / 1000
+
+    def count_open() -> int:
+        # Asked anew each time, as a router may have started meanwhile.
+        replies = [
+            reply for r in routers for reply in r.broadcast("drain").results(return_exceptions=True)
+        ]
+        return sum(reply for reply in replies if isinstance(reply, int))
+
+    if num_open := count_open():
+        warn(f"stopping once the open requests ({num_open:,}) finish; interrupt again to stop now")
+        while count_open() and time.monotonic() < deadline:
+            time.sleep(0.25)
+        time.sleep(_FLUSH_S)
 
 
 def _check_port(host: str, port: int) -> None:

@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 from decision import DecisionError, DecisionRequest
 from decision.errors import BodyTooLargeError
+from decision.json_input import parse_json
 from decision.limits import MAX_BODY_BYTES
-from decision.request import parse_json
 from treeserve.backend import Backend
 
 

@@ -49,7 +49,7 @@ def find_answer_floor(
     counts = np.searchsorted(doubts, -floors)
     passes = bdtr(num_errors[counts], counts, max_error) <= risk
     # Ties can leave a floor with too few rows above it to pass, so a search begins below those.
-    searches = [counts >= sizes[start] for start in starts]
+    searches = [counts >= sizes[start] for start in starts if start < len(sizes)]
     passed = [floors[own][np.logical_and.accumulate(passes[own])] for own in searches]
     return float(np.concatenate(passed).min(initial=ANSWER_NONE))
 

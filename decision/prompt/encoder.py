@@ -34,14 +34,15 @@ class Encoder:
         backend.add_special_tokens([token.content for token in controls.values()])
         backend.add_tokens([_copy_as(t, self._aliases[t.content]) for t in controls.values()])
         backend.encode_special_tokens = True  # that is, as plain text
-        self._rewrites: dict[int, list[int]] = {}
+        self._real_ids: dict[int, int] = {}
+        self._spellings: dict[int, list[int]] = {}
         ids = backend.get_vocab()
         for id_, token in controls.items():
-            self._rewrites[ids[self._aliases[token.content]]] = [id_]
+            self._real_ids[ids[self._aliases[token.content]]] = id_
             # A SentencePiece vocabulary can also reach `</s>` as an ordinary piece.
             if id_ != spec.unknown_token_id:
                 pieces = (piece for char in token.content for piece in backend.model.tokenize(char))
-                self._rewrites[id_] = [piece.id for piece in pieces]
+                self._spellings[id_] = [piece.id for piece in pieces]
 
     def trust(self, text: str) -> str:
         """Mark the control tokens in `text` as real."""
@@ -58,9 +59,9 @@ class Encoder:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        rewrites, encode = self._rewrites, self._backend.encode_batch_fast
+        encode = self._backend.encode_batch_fast
         return [
-            [token for id_ in encoding.ids for token in rewrites.get(id_, (id_,))]
+            self._restore_controls(encoding.ids)
             for first in range(0, len(texts), _BATCH_SIZE)
             for encoding in encode(texts[first : first + _BATCH_SIZE], add_special_tokens=False)
         ]
@@ -69,6 +70,13 @@ class Encoder:
         """The index in `text` at which each of its tokens begins."""
         [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
         return [start for start, _ in encoding.offsets]
+
+    def _restore_controls(self, ids: list[int]) -> list[int]:
+        """Spells out the control tokens that were text, and gives the aliases their real ids."""
+        # The usual case has no Python loop, which would keep the event loop from running.
+        if not self._spellings.keys().isdisjoint(ids):
+            ids = [piece for id_ in ids for piece in self._spellings.get(id_, (id_,))]
+        return list(map(self._real_ids.get, ids, ids))
 
 
 def _is_control(token: AddedToken, template: str) -> bool:

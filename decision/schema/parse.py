@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, ValidationError
 from pydantic.alias_generators import to_camel
 
 from decision.errors import InvalidRequestError, explain, quote
+from decision.json_input import as_integer
 from decision.limits import MAX_BODY_BYTES, MAX_FIELDS, MAX_NESTING, MAX_VALUES
 from decision.schema.field import BOOLEAN_TEXTS, Field
 from decision.schema.refs import Resolver, Spec, is_null
@@ -16,6 +17,7 @@ from decision.schema.values import Choice, ValueSpec, check_count, check_distinc
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "description"}
 _NULL: Spec = {"type": "null"}
+_Count = Annotated[NonNegativeInt, BeforeValidator(as_integer)]
 
 
 class _ListSpec(BaseModel):
@@ -24,8 +26,8 @@ class _ListSpec(BaseModel):
     type: str
     items: dict[str, Any] = {}
     description: str | None = None
-    min_items: NonNegativeInt = 0
-    max_items: NonNegativeInt = MAX_VALUES
+    min_items: _Count = 0
+    max_items: _Count = MAX_VALUES
     unique_items: bool = True
 
 

@@ -13,7 +13,7 @@ class Model:
     compiler: Compiler
     id: str = ""
     """Equal for replicas that give the same scores for the same tokens."""
-    shard_tokens: int = 0
+    shard_tokens: int = 1
     """The size of a shard. A larger context has a shard to itself."""
     max_shards_in_flight: int = 256
     """For one job. The default keeps one engine's queue full of single contexts."""

@@ -156,7 +156,7 @@ async def answer_openai(data: object, decide: Decide) -> dict[str, Any]:
     try:
         request = OpenAIDecisionRequest.model_validate(data)
     except ValidationError as error:
-        raise InvalidRequestError(explain(error)) from None
+        raise InvalidRequestError(explain(error, data=data)) from None
     instructions = [item.content for item in request.input if item.role in _INSTRUCTING_ROLES]
     turns = [item for item in request.input if item.role not in _INSTRUCTING_ROLES]
     is_plain = [turn.role for turn in turns] == ["user"]

@@ -1,5 +1,6 @@
 """HTTP bodies, in and out."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 
@@ -7,19 +8,19 @@ from backports.zstd import ZstdDecompressor, ZstdError
 from fastapi import Request, Response
 from pydantic import BaseModel
 from starlette._utils import get_route_path
+from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from decision.errors import BodyTooLargeError, DecisionError, InvalidRequestError
+from decision.errors import BodyTimeoutError, BodyTooLargeError, DecisionError, InvalidRequestError
 from decision.limits import MAX_BODY_BYTES
 from deployments.formats import systemone
+
+_MAX_SILENCE_S, _MAX_UPLOAD_S = 15, 600
 
 
 async def read_body(request: Request) -> bytes | bytearray:
     _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        _check_size(len(body))
+    body = await _receive(request)
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise InvalidRequestError("the body must be JSON: this server reads text only")
     # TypeSafe's SDK compresses its requests wherever it finds the library.
@@ -47,6 +48,24 @@ def send_error(error: DecisionError, scope: Scope) -> Response:
     if get_route_path(scope) == systemone.PATH:
         return send(systemone.describe_error(error), error.code, error.headers)
     return send(error.to_response(), error.code, error.headers)
+
+
+async def _receive(request: Request) -> bytearray:
+    body, loop = bytearray(), asyncio.get_running_loop()
+    try:
+        async with asyncio.timeout(_MAX_UPLOAD_S), asyncio.timeout(_MAX_SILENCE_S) as silence:
+            async for chunk in request.stream():
+                body += chunk
+                _check_size(len(body))
+                silence.reschedule(loop.time() + _MAX_SILENCE_S)
+    except TimeoutError:
+        raise BodyTimeoutError(
+            f"the body stopped after {len(body):,} bytes; it may pause for {_MAX_SILENCE_S} s,"
+            f" and take {_MAX_UPLOAD_S} s in all"
+        ) from None
+    except ClientDisconnect:
+        raise InvalidRequestError("the connection closed in the middle of the body") from None
+    return body
 
 
 def _check_size(num_bytes: int) -> None:

@@ -10,13 +10,14 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from decision.errors import UnauthorizedError
+from decision.errors import SHOULD_RETRY_HEADER, UnauthorizedError
 from deployments.config import ConfigError
 from deployments.http.bodies import send_error
+from deployments.http.openapi import DOCS_PATHS
 from deployments.page import PAGE_FILES
 
 API_KEY_VARIABLE = "TREESERVE_API_KEY"
-_OPEN_PATHS = {"/health", "/docs", "/openapi.json", *PAGE_FILES}
+_OPEN_PATHS = {"/health", *DOCS_PATHS, *PAGE_FILES}
 
 
 def add_guards(api: FastAPI, cors_origins: list[str]) -> None:
@@ -29,9 +30,9 @@ def add_guards(api: FastAPI, cors_origins: list[str]) -> None:
         api.add_middleware(
             CORSMiddleware,
             allow_origins=cors_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "HEAD", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-Id"],
+            expose_headers=["Retry-After", "X-Request-Id", SHOULD_RETRY_HEADER],
         )
 
 
@@ -46,7 +47,9 @@ class _KeyGuard:
         if scope["type"] == "lifespan" or get_route_path(scope) in _OPEN_PATHS or self._fits(scope):
             await self.app(scope, receive, send)
         else:
-            error = UnauthorizedError("send the server's API key as `Authorization: Bearer KEY`")
+            has_key = "authorization" in Headers(scope=scope)
+            cause = "the API key is wrong" if has_key else "this server needs its API key"
+            error = UnauthorizedError(f"{cause}; send it as `Authorization: Bearer KEY`")
             await send_error(error, scope)(scope, receive, send)
 
     def _fits(self, scope: Scope) -> bool:

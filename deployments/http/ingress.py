@@ -1,17 +1,20 @@
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI
 from ray import serve
 
 from decision.errors import UnavailableError
 from deployments.http.guards import add_guards
-from deployments.http.routes import ModelCard, build_api
+from deployments.http.routes import Health, ModelCard, build_api
 from deployments.router.router import Router
 
 _STARTED = int(time.time())
 # With no replica running, these mean that the target sleeps or is waking.
 _WILLING = ("HEALTHY", "UPSCALING", "DOWNSCALING")
+# Its own, so that a health check never queues behind requests.
+_STATUS_THREAD = ThreadPoolExecutor(1, "status")
 
 
 class Ingress(Router):
@@ -22,13 +25,17 @@ class Ingress(Router):
         add_guards(api, self._config.cors_origins)
         return api
 
-    async def check_ready(self) -> None:
+    async def check_ready(self) -> Health:
         """Raises `UnavailableError` unless the model can answer. Sends it no request."""
-        status = await asyncio.to_thread(serve.status)
+        self._queue.check_open()
+        status = await asyncio.get_running_loop().run_in_executor(_STATUS_THREAD, serve.status)
         application = status.applications[self._target.app_name]
         target = application.deployments[self._target.deployment_name]
-        if "RUNNING" not in target.replica_states and target.status not in _WILLING:
-            raise UnavailableError("no replica of the model is running")
+        if "RUNNING" in target.replica_states:
+            return Health()
+        if target.status in _WILLING:
+            return Health(model="asleep")
+        raise UnavailableError("no replica of the model is running")
 
     def list_models(self) -> list[ModelCard]:
         return [ModelCard(id=self._config.target.served_name, created=_STARTED)]

@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import UTC, datetime
@@ -8,18 +9,21 @@ from typing import Any, Literal, Protocol
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, Field, computed_field
 from starlette.exceptions import HTTPException
 
 from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
-from decision.errors import ErrorDetail, ErrorResponse
-from decision.request import parse_json
+from decision.errors import ErrorDetail, ErrorResponse, NotFoundError, quote
+from decision.json_input import parse_json
 from deployments.formats import systemone
 from deployments.http.bodies import read_body, send, send_error
+from deployments.http.openapi import add_docs, describe_errors, describe_post
+from deployments.http.profiles import DecisionReader
 from deployments.page import add_page
+from deployments.page.grammar import write_grammar
 from speculative.request import VerifyRequest, VerifyResponse
 
-_OBJECT_BODY = {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}
+_POST_ERRORS = describe_errors(400, 401, 408, 413, 429, 500, 503, 504)
 
 
 class ModelCard(BaseModel):
@@ -49,6 +53,8 @@ class ModelList(BaseModel):
 
 class Health(BaseModel):
     status: Literal["ok"] = "ok"
+    model: Literal["asleep"] | None = Field(None, exclude_if=lambda value: value is None)
+    """Present until a model that was scaled to zero has a running replica."""
 
 
 class Service(Protocol):
@@ -59,25 +65,26 @@ class Service(Protocol):
     def generate_json(
         self, request: object, *, is_chat: bool, stream: bool
     ) -> AsyncGenerator[str]: ...
-    async def check_ready(self) -> None: ...
+    async def check_ready(self) -> Health: ...
     def list_models(self) -> list[ModelCard]: ...
 
 
 def build_api(service: Service) -> FastAPI:
-    api = FastAPI(title="treeserve", version=metadata.version("treeserve"), redoc_url=None)
+    version = metadata.version("treeserve")
+    api = FastAPI(title="treeserve", version=version, docs_url=None, redoc_url=None)
+    reader = DecisionReader()
 
     @api.post("/decision", include_in_schema=False)
     @api.post(
-        "/v1/decision",
+        **describe_post("/v1/decision", DecisionRequest),
         response_model=DecisionResponse,
-        responses=_errors(400, 401, 413, 429, 500, 503, 504),
-        openapi_extra={"requestBody": _describe_body(DecisionRequest)},
+        responses=_POST_ERRORS,
     )
     async def decide(request: Request) -> Response:
         """Answer every field of a schema for each context, with probabilities."""
-        return send(await service.decide(DecisionRequest.from_body(await read_body(request))))
+        return send(await service.decide(reader.read(await read_body(request))))
 
-    @api.post(systemone.PATH, openapi_extra={"requestBody": _OBJECT_BODY})
+    @api.post(**describe_post(systemone.PATH))
     async def system_one(request: Request) -> Response:
         """TypeSafe's questions."""
         body = await read_body(request)
@@ -87,38 +94,47 @@ def build_api(service: Service) -> FastAPI:
             raise systemone.MalformedBodyError(error.message) from None
         return send(await service.system_one(data))
 
-    @api.post("/v1/decisions", openapi_extra={"requestBody": _OBJECT_BODY})
+    @api.post(**describe_post("/v1/decisions"))
     async def openai_decisions(request: Request) -> Response:
         """OpenAI's questions."""
         return send(await service.openai_decisions(parse_json(await read_body(request))))
 
-    @api.post("/v1/completions", openapi_extra={"requestBody": _OBJECT_BODY})
+    @api.post(**describe_post("/v1/completions"))
     async def complete(request: Request) -> Response:
         """OpenAI's completions, with the further key `speculation`."""
         return await _generate(service, request, is_chat=False)
 
-    @api.post("/v1/chat/completions", openapi_extra={"requestBody": _OBJECT_BODY})
+    @api.post(**describe_post("/v1/chat/completions"))
     async def chat(request: Request) -> Response:
         """OpenAI's chat, with the further key `speculation`."""
         return await _generate(service, request, is_chat=True)
 
-    @api.post(
-        "/v1/verify",
-        responses=_errors(400, 401, 413, 429, 500, 503, 504),
-        openapi_extra={"requestBody": _describe_body(VerifyRequest)},
-    )
+    @api.post(**describe_post("/v1/verify", VerifyRequest), responses=_POST_ERRORS)
     async def verify(request: Request) -> VerifyResponse | list[VerifyResponse]:
         """Check a draft against the model in one pass. A list of requests gives a list."""
         return await service.verify(parse_json(await read_body(request)))
 
+    @api.post("/page/grammar", include_in_schema=False)
+    async def grammar(request: Request) -> Response:
+        return send(await asyncio.to_thread(write_grammar, reader.read(await read_body(request))))
+
+    @api.head("/v1/models", include_in_schema=False)
     @api.get("/v1/models")
     async def list_models() -> ModelList:
         return ModelList(data=service.list_models())
 
-    @api.get("/health", responses=_errors(503))
+    @api.head("/v1/models/{name:path}", include_in_schema=False)
+    @api.get("/v1/models/{name:path}", responses=describe_errors(404))
+    async def get_model(name: str) -> ModelCard:
+        for card in service.list_models():
+            if card.id == name:
+                return card
+        raise NotFoundError(f"the model {quote(name)} does not exist; see /v1/models")
+
+    @api.head("/health", include_in_schema=False)
+    @api.get("/health", responses=describe_errors(503))
     async def health() -> Health:
-        await service.check_ready()
-        return Health()
+        return await service.check_ready()
 
     @api.exception_handler(DecisionError)
     async def send_decision_error(request: Request, error: DecisionError) -> Response:
@@ -131,7 +147,13 @@ def build_api(service: Service) -> FastAPI:
         )
         return send(ErrorResponse(error=detail), error.status_code, error.headers)
 
+    @api.exception_handler(Exception)
+    async def send_unforeseen_error(request: Request, _: Exception) -> Response:
+        # A plain 500 tells clients that the router died, and they would try again.
+        return send_error(DecisionError("the server failed; see its log"), request.scope)
+
     add_page(api)
+    add_docs(api)
     return api
 
 
@@ -155,14 +177,3 @@ async def _as_events(first: str, others: AsyncGenerator[str]) -> AsyncGenerator[
         except DecisionError as error:
             yield f"data: {error.to_response().model_dump_json()}\n\n"
         yield "data: [DONE]\n\n"
-
-
-def _describe_body(model: type[BaseModel]) -> dict[str, Any]:
-    return {
-        "required": True,
-        "content": {"application/json": {"schema": model.model_json_schema()}},
-    }
-
-
-def _errors(*codes: int) -> dict[int | str, dict[str, Any]]:
-    return {code: {"model": ErrorResponse} for code in codes}

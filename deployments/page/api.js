@@ -1,14 +1,57 @@
 export const baseUrl = new URL(".", location).href.replace(/\/$/, "");
 
-/** Resolves to a successful response. Any other is thrown, with its `status`. */
+const HEALTH_PERIOD_MS = 1000;
+
+/** Resolves to a successful response. Any other is thrown in the user's words, with its `status`. */
 export async function call(path, { key, body, signal }) {
+  if (/[^ -~]/.test(key)) throw failure("This API key is wrong.", 401);
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   const method = body ? "POST" : "GET";
-  const response = await fetch(baseUrl + path, { method, headers, body, signal });
+  const response = await reaching(fetch(baseUrl + path, { method, headers, body, signal }));
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
-  const message = reply?.error?.message ?? `The server answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw failure(explain(response.status, reply?.error?.message, key), response.status);
+}
+
+export async function callForJson(path, options) {
+  return reaching((await call(path, options)).json());
+}
+
+function explain(status, message, key) {
+  if (status === 401) return key ? "This API key is wrong." : "Enter this server's API key.";
+  if (status === 429) return `The server is busy: ${message}.`;
+  // Only a proxy with no router behind it answers in another format.
+  return message ?? `The server is starting or stopping (it answered ${status}). Try again soon.`;
+}
+
+function failure(message, status) {
+  return Object.assign(new Error(message), { status });
+}
+
+/** A browser reports every network failure as a TypeError, in words of its own. */
+async function reaching(promise) {
+  try {
+    return await promise;
+  } catch (error) {
+    if (error instanceof TypeError) throw failure(`Cannot reach ${baseUrl}. Is the server running?`);
+    throw error;
+  }
+}
+
+/** Resolves as `work` does, and calls `onStarting` if it turns out to be waiting for the model. */
+export async function watchingForStart(work, onStarting) {
+  let isWaiting = true;
+  const check = async () => {
+    const health = await fetch(`${baseUrl}/health`).then((r) => r.json()).catch(() => null);
+    if (isWaiting && (health?.model === "asleep" || health?.error)) onStarting();
+  };
+  const ticker = setInterval(check, HEALTH_PERIOD_MS);
+  try {
+    return await work;
+  } finally {
+    isWaiting = false;
+    clearInterval(ticker);
+  }
 }
 
 /** The schema goes as it was typed: parsing would reorder keys that are numbers. */
@@ -19,7 +62,7 @@ export function writeRequest(schemaText, texts) {
 export async function* readEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  for (let read; !(read = await reaching(reader.read())).done; ) {
     const events = (pending + read.value).split("\n\n");
     pending = events.pop();
     for (const data of events.map((event) => event.slice("data: ".length))) {

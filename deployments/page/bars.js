@@ -19,13 +19,18 @@ function drawField([name, field]) {
   const isScale = field.interval_p10_p90 && entries.length <= MAX_BARS;
   entries.sort(isScale ? (a, b) => a[0] - b[0] : (a, b) => b[1] - a[1]);
   const rows = entries.map(([key, chance]) => drawBar(key, chance, isChosen(key, field.value)));
-  const node = element("div", "", element("h3", "", name));
+  const node = element("div", "", element("h3", "", `${name}: `, element("span", "answer", show(field.value))));
   node.append(element("ul", "", ...rows.splice(0, MAX_BARS)));
   if (rows.length) {
     const summary = element("summary", "", `${rows.length} more`);
     node.append(element("details", "", summary, element("ul", "", ...rows)));
   }
   return node;
+}
+
+function show(value) {
+  if (!Array.isArray(value)) return `${value}`;
+  return value.length ? value.map(show).join(", ") : "(none)";
 }
 
 function isChosen(key, value) {

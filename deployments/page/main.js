@@ -1,73 +1,99 @@
-import { call, writeRequest } from "./api.js";
+import { call, callForJson, watchingForStart, writeRequest } from "./api.js";
 import { drawResult, element } from "./bars.js";
-import { examples } from "./examples.js";
-import { MAX_RACED_TEXTS, formatTime, generateJson, timed } from "./race.js";
+import { readForm, setUpForm } from "./form.js";
+import { MAX_RACED_TEXTS, formatTime, generateJson, timed, warmUp } from "./race.js";
 import { asCurl, asPython } from "./snippets.js";
 
 const $ = (id) => document.getElementById(id);
+const INVITATION = $("status").textContent;
 let running = null;
 
-function showExample() {
-  const { schema, texts } = examples[$("example").value];
-  const spaced = (spec) => JSON.stringify(spec, null, 1).replace(/([[{]?)\n *([\]}]?)/g, join);
-  const join = (_, opening, closing) => opening + closing || " ";
-  const lines = Object.entries(schema).map(([name, spec]) => `  "${name}": ${spaced(spec)}`);
-  $("schema").value = `{\n${lines.join(",\n")}\n}`;
-  $("texts").value = texts.join("\n");
+/** All that was made from an earlier state of the form. */
+function clearOutput() {
+  running?.abort();
+  for (const id of ["results", "decided", "generated", "pass-timer", "json-timer"]) {
+    $(id).replaceChildren();
+  }
+  for (const id of ["lanes", "snippet", "error"]) $(id).hidden = true;
+  $("status").textContent = INVITATION;
 }
 
-function readForm() {
-  const schemaText = $("schema").value;
-  try {
-    JSON.parse(schemaText);
-  } catch (error) {
-    throw new Error(`The schema is not JSON: ${error.message}`);
-  }
-  const texts = $("texts").value.split("\n").filter((line) => line.trim());
-  if (!texts.length) throw new Error("Enter at least one text.");
-  return [schemaText, texts];
+function say(status) {
+  $("status").textContent = status;
+}
+
+/** On a narrow screen, the answers are below the form. */
+function revealAnswers() {
+  const { top } = $("answers").getBoundingClientRect();
+  if (top < 0 || top > innerHeight / 2) $("answers").scrollIntoView();
+}
+
+function watching(work) {
+  return watchingForStart(work, () => say("The model is starting, which can take a few minutes…"));
 }
 
 async function showModel() {
-  const response = await call("/v1/models", { key: $("key").value });
-  $("model").textContent = (await response.json()).data[0].id;
+  const { data } = await callForJson("/v1/models", { key: $("key").value });
+  $("model").textContent = data[0].id;
 }
 
-async function decide(isRace, signal) {
-  const [schemaText, texts] = readForm();
-  if (isRace && texts.length > MAX_RACED_TEXTS) {
-    throw new Error(`A race takes at most ${MAX_RACED_TEXTS} texts.`);
-  }
-  const options = { key: $("key").value, signal };
-  for (const id of ["results", "generated", "json-timer"]) $(id).replaceChildren();
-  $("lanes").hidden = !isRace;
-  $("status").textContent = "Deciding…";
-  const body = writeRequest(schemaText, texts);
-  const [{ model, results }, passMs] = await timed($("pass-timer"), async () =>
-    (await call("/v1/decision", { ...options, body })).json(),
-  );
+function requestDecision(schemaText, texts, options) {
+  return callForJson("/v1/decision", { ...options, body: writeRequest(schemaText, texts) });
+}
+
+function showDecision({ model, results }, texts) {
   $("model").textContent = model;
   $("results").append(...results.map((result, n) => drawResult(texts[n], result)));
-  $("status").textContent = `Answered in ${formatTime(passMs)}.`;
-  if (!isRace || results.some((result) => result.error)) return;
-
-  // One after the other, so that neither slows the other down.
-  $("status").textContent = "Generating JSON…";
-  const write = (text, n) => {
-    const line = $("generated").appendChild(element("div", ""));
-    return generateJson(schemaText, results[n].fields, text, options, (piece) => line.append(piece));
-  };
-  const [, jsonMs] = await timed($("json-timer"), () => Promise.all(texts.map(write)));
-  $("status").textContent = `Generating JSON took ${(jsonMs / passMs).toFixed(1)} times as long.`;
+  revealAnswers();
 }
 
-async function submit(isRace) {
-  running?.abort();
+async function decide(schemaText, texts, options) {
+  say("Deciding…");
+  const [response, ms] = await timed(watching(requestDecision(schemaText, texts, options)));
+  showDecision(response, texts);
+  say(`Answered in ${formatTime(ms)}.`);
+}
+
+async function race(schemaText, texts, options) {
+  if (texts.length > MAX_RACED_TEXTS) {
+    throw new Error(`A race takes at most ${MAX_RACED_TEXTS} texts.`);
+  }
+  say("Warming up both lanes…");
+  const body = writeRequest(schemaText, ["-"]);
+  const grammarText = await (await call("/page/grammar", { ...options, body })).text();
+  const task = { schemaText, grammarText, options };
+  await watching(requestDecision(schemaText, ["-"], options));
+  await warmUp(task);
+
+  // One lane after the other, so that neither slows the other down.
+  $("lanes").hidden = false;
+  say("Deciding…");
+  const [response, passMs] = await timed(requestDecision(schemaText, texts, options), $("pass-timer"));
+  showDecision(response, texts);
+  const decisions = response.results.filter((result) => !result.error).map((r) => r.decision);
+  $("decided").append(...decisions.map((decision) => element("div", "", JSON.stringify(decision))));
+  const raced = texts.filter((_, n) => !response.results[n].error);
+  if (!raced.length) throw new Error("No text could be answered, so there is nothing to race.");
+
+  say("Generating JSON…");
+  const write = (text) => {
+    const line = $("generated").appendChild(element("div", ""));
+    return generateJson(task, text, (piece) => line.append(piece));
+  };
+  const [, jsonMs] = await timed(Promise.all(raced.map(write)), $("json-timer"));
+  const numLeftOut = texts.length - raced.length;
+  const leftOut = numLeftOut ? ` Both lanes left out ${numLeftOut} of the texts: see why below.` : "";
+  say(`Generating JSON took ${(jsonMs / passMs).toFixed(1)} times as long.${leftOut}`);
+}
+
+async function submit(action) {
+  clearOutput();
   const mine = (running = new AbortController());
   $("stop").hidden = false;
-  await reporting(() => decide(isRace, mine.signal));
+  revealAnswers();
+  await reporting(() => action(...readForm(), { key: $("key").value, signal: mine.signal }));
   mine.abort();
-  $("stop").hidden = running === mine;
+  if (running === mine) $("stop").hidden = true;
 }
 
 async function copy(write) {
@@ -76,7 +102,7 @@ async function copy(write) {
   // Only localhost and HTTPS have a clipboard. Elsewhere the selection is there to copy.
   getSelection().selectAllChildren($("snippet"));
   await navigator.clipboard?.writeText($("snippet").textContent);
-  $("status").textContent = navigator.clipboard ? "Copied." : "Press Ctrl+C to copy.";
+  say(navigator.clipboard ? "Copied." : "Press Ctrl+C to copy.");
 }
 
 async function reporting(action) {
@@ -85,35 +111,37 @@ async function reporting(action) {
     await action();
   } catch (error) {
     if (error.name === "AbortError") return;
-    const needsKey = error.status === 401;
-    $("error").textContent = needsKey ? "Enter this server's API key." : error.message;
-    $("error").hidden = false;
-    $("status").textContent = "";
-    if (needsKey) {
+    say("");
+    if (error.status === 401) {
       $("key-row").hidden = false;
+      $("key-error").textContent = error.message;
       $("key").focus();
+      $("key-row").scrollIntoView({ block: "nearest" });
+    } else {
+      $("error").textContent = error.message;
+      $("error").hidden = false;
+      revealAnswers();
     }
   }
 }
 
-$("example").append(...Object.keys(examples).map((name) => new Option(name)));
-$("example").onchange = showExample;
+setUpForm(clearOutput);
+$("key").oninput = () => $("key-error").replaceChildren();
 $("form").onsubmit = (event) => {
   event.preventDefault();
-  submit(event.submitter === $("race"));
+  submit(event.submitter === $("race") ? race : decide);
 };
 $("form").onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
-    submit(false);
+    submit(decide);
   }
 };
 $("stop").onclick = () => {
   running.abort();
-  $("status").textContent = "Stopped.";
+  say("Stopped.");
   $("decide").focus();
 };
 $("copy-curl").onclick = () => reporting(() => copy(asCurl));
 $("copy-python").onclick = () => reporting(() => copy(asPython));
-showExample();
 reporting(showModel);

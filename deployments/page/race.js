@@ -2,57 +2,54 @@ import { call, readEvents } from "./api.js";
 
 /** A browser opens no more connections to one server. */
 export const MAX_RACED_TEXTS = 6;
+const MAX_TOKENS = 512;
 
 export function formatTime(ms) {
   return ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`;
 }
 
-/** Shows a running clock in `node` while `work` runs. Resolves to its value and its time. */
-export async function timed(node, work) {
+/** Resolves to the value of `work` and its time. `clock` shows the time, unless the work fails. */
+export async function timed(work, clock = null) {
   const started = performance.now();
-  const show = () => (node.textContent = formatTime(performance.now() - started));
+  const show = () => clock?.replaceChildren(formatTime(performance.now() - started));
   const ticker = setInterval(show, 50);
   try {
-    return [await work(), performance.now() - started];
+    const value = await work;
+    show();
+    return [value, performance.now() - started];
+  } catch (error) {
+    clock?.replaceChildren("unfinished");
+    throw error;
   } finally {
     clearInterval(ticker);
-    show();
   }
+}
+
+/** Caches the prompt and compiles the grammar, as a first decision does for its own lane. */
+export async function warmUp(task) {
+  await (await requestJson(task, "-", 1)).text();
 }
 
 /** Has the same model write the same fields as JSON, under a grammar. */
-export async function generateJson(schemaText, fields, text, options, onText) {
-  const body = JSON.stringify({
-    messages: [
-      { role: "system", content: `Describe the user's text in JSON, by this schema: ${schemaText}` },
-      { role: "user", content: text },
-    ],
-    response_format: { type: "json_schema", json_schema: { name: "answer", schema: grammar(fields) } },
-    temperature: 0,
-    max_completion_tokens: 512,
-    stream: true,
-  });
-  for await (const event of readEvents(await call("/v1/chat/completions", { ...options, body }))) {
+export async function generateJson(task, text, onText) {
+  let reason = null;
+  for await (const event of readEvents(await requestJson(task, text, MAX_TOKENS))) {
     if (event.error) throw new Error(event.error.message);
     onText(event.choices[0]?.delta.content ?? "");
+    reason ??= event.choices[0]?.finish_reason;
   }
+  if (reason === "length") throw new Error(`The JSON was cut off after ${MAX_TOKENS} tokens.`);
+  if (reason !== "stop") throw new Error("The JSON's stream broke off before its end.");
 }
 
-/** An answer lists every allowed value, whichever way the schema was written. */
-function grammar(fields) {
-  const properties = Object.entries(fields).map(([name, { value, probabilities }]) => {
-    const keys = Object.keys(probabilities);
-    const one = { enum: typeof value === "string" ? keys : keys.map(parseKey) };
-    return [name, Array.isArray(value) ? { type: "array", items: one, maxItems: keys.length } : one];
-  });
-  return {
-    type: "object",
-    properties: Object.fromEntries(properties),
-    required: Object.keys(fields),
-    additionalProperties: false,
-  };
-}
-
-function parseKey(key) {
-  return /^(true|false|null|-?(0|[1-9]\d*)(\.\d+)?)$/.test(key) ? JSON.parse(key) : key;
+/** The grammar goes as it came, like the schema of a decision. */
+function requestJson({ schemaText, grammarText, options }, text, maxTokens) {
+  const messages = JSON.stringify([
+    { role: "system", content: `Describe the user's text in JSON, by this schema: ${schemaText}` },
+    { role: "user", content: text },
+  ]);
+  const format = `{"type": "json_schema", "json_schema": {"name": "answer", "schema": ${grammarText}}}`;
+  const body = `{"messages": ${messages}, "response_format": ${format}, "temperature": 0,
+    "max_completion_tokens": ${maxTokens}, "stream": true}`;
+  return call("/v1/chat/completions", { ...options, body });
 }

@@ -14,15 +14,17 @@ export function asCurl(schemaText, texts, needsKey) {
 export function asPython(schemaText, texts) {
   return `from treeserve import Client
 
-schema = ${pythonLiteral(JSON.parse(schemaText))}
-texts = ${pythonLiteral(texts)}
-for answer in Client(${pythonLiteral(baseUrl)}).decide(schema, texts):
+schema = ${asPythonLiteral(schemaText.trim())}
+texts = ${asPythonLiteral(JSON.stringify(texts, null, 4))}
+for answer in Client(${JSON.stringify(baseUrl)}).decide(schema, texts):
     print(answer.value, answer.probabilities)
 `;
 }
 
-function pythonLiteral(value) {
+/** Token by token, so that keys keep their order and numbers their spelling. */
+function asPythonLiteral(json) {
   const words = { true: "True", false: "False", null: "None" };
   const stringOrWord = /"(?:[^"\\]|\\.)*"|true|false|null/g;
-  return JSON.stringify(value, null, 4).replace(stringOrWord, (token) => words[token] ?? token);
+  // Writing a string again drops the escapes that Python lacks, such as \/.
+  return json.replace(stringOrWord, (token) => words[token] ?? JSON.stringify(JSON.parse(token)));
 }

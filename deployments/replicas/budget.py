@@ -28,6 +28,7 @@ class Budget:
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         self.num_held = 0
+        self._has_oversize = False
         self._small: list[_Waiter] = []  # a heap, as is the next
         self._bulk: list[_Waiter] = []
         self._clock = 0
@@ -36,17 +37,22 @@ class Budget:
 
     @asynccontextmanager
     async def hold(self, cost: int, job_tokens: int) -> AsyncIterator[None]:
-        """A cost above the whole budget is let in alone."""
+        """A cost above the whole budget takes the place of all bulk jobs, and of no small one.
+
+        The engine then runs it over several steps, which small jobs can join.
+        """
         admitted = asyncio.get_running_loop().create_future()
         due = self._clock + min(job_tokens, self.max_tokens)
-        lane = self._small if job_tokens <= self.max_tokens else self._bulk
+        lane = self._small if max(cost, job_tokens) <= self.max_tokens else self._bulk
         heapq.heappush(lane, _Waiter(due, next(self._arrivals), cost, admitted))
         self._admit()
         try:
             await admitted
             yield
         finally:
-            if not admitted.cancelled():
+            if not admitted.cancelled() and cost > self.max_tokens:
+                self._has_oversize = False
+            elif not admitted.cancelled():
                 self.num_held -= cost
             self._admit()
 
@@ -57,7 +63,10 @@ class Budget:
                 limit = self.max_tokens * (_BULK_FILL if lane is self._bulk else 1)
                 if self.num_held and self.num_held + cost > limit:
                     return
-                self.num_held += cost
+                if cost > self.max_tokens:
+                    self._has_oversize = True
+                else:
+                    self.num_held += cost
                 self._clock += cost
                 admitted.set_result(None)
                 if lane is self._bulk or not self._bulk:
@@ -65,6 +74,8 @@ class Budget:
             heapq.heappop(lane)
 
     def _next_lane(self) -> list[_Waiter]:
+        if self._has_oversize:
+            return self._small
         if self._bulk and self._clock - self._bulk_waits_since >= _SMALL_SHARE * self._bulk[0].cost:
             return self._bulk
         return self._small or self._bulk

@@ -40,7 +40,7 @@ class ModelReplica:
         self._engine = engine
         self._budget = Budget(budget_tokens or max(1, engine.step_tokens // 2))
         weights, tokenizer_spec = engine.weights, engine.tokenizer_spec
-        identity = [name, weights, tokenizer_spec, engine.llm.model_config.dtype]
+        identity = [name, weights, tokenizer_spec, engine.dtype]
         model_id = hashlib.sha256(repr(identity).encode()).hexdigest()
         self._info = ModelInfo(model_id, name, weights, tokenizer_spec, self._budget.max_tokens)
 

@@ -2,7 +2,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from decision.errors import InvalidRequestError, OverloadedError
+from decision.errors import InvalidRequestError, OverloadedError, UnavailableError
 
 MAX_REQUESTS = 2048
 """However small they are. It is under Serve's own cap, past which requests queue unseen."""
@@ -31,21 +31,27 @@ class TokenQueue:
 
     def __init__(self, max_tokens: int, on_change: Callable[[int], None]) -> None:
         self.max_tokens, self._on_change = max_tokens, on_change
-        self._num_tokens = self._num_requests = 0
+        self._num_tokens = self.num_requests = 0
+        self.is_closed = False
 
     @contextmanager
     def enter(self, estimated_tokens: int) -> Iterator[Slot]:
-        if self._num_requests >= MAX_REQUESTS:
+        self.check_open()
+        if self.num_requests >= MAX_REQUESTS:
             raise OverloadedError(f"{MAX_REQUESTS:,} requests are already queued; try again")
         slot = Slot(self)
         # An estimate must not shut a request out of an empty queue for good.
         slot.resize(min(estimated_tokens, self.max_tokens))
-        self._num_requests += 1
+        self.num_requests += 1
         try:
             yield slot
         finally:
-            self._num_requests -= 1
+            self.num_requests -= 1
             slot.resize(0)
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise UnavailableError("the server is shutting down")
 
     def add(self, num_tokens: int) -> None:
         if self._num_tokens + num_tokens > self.max_tokens:

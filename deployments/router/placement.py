@@ -2,9 +2,18 @@
 
 import hashlib
 import random
+from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
-from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
+from ray.serve.request_router import (
+    FIFOMixin,
+    PendingRequest,
+    ReplicaID,
+    ReplicaResult,
+    RequestRouter,
+    RunningReplica,
+)
 
 from deployments.messages import DraftCall, Work
 
@@ -12,18 +21,41 @@ SHARDS_PER_BUDGET = 2
 """A replica that has this many more calls than another counts as busy."""
 
 
-def rank_replicas(work: Work, queue_lengths: Mapping[str, int]) -> list[str]:
+def rank_replicas(
+    work: Work, queue_lengths: Mapping[str, int], heavy_weights: Mapping[str, int]
+) -> list[str]:
     """Best first. Every router gives a prefix the same order, which new replicas hardly change."""
     prefix = hashlib.sha256(work.prefix).digest()
     order = sorted(queue_lengths, key=lambda name: hashlib.sha256(prefix + name.encode()).digest())
     # A job's shards leave together, before any queue shows them, so they are dealt out by number.
     first = work.number // SHARDS_PER_BUDGET % len(order)
-    busy = min(queue_lengths.values()) + SHARDS_PER_BUDGET
-    return sorted(order[first:] + order[:first], key=lambda name: max(queue_lengths[name], busy))
+    order = order[first:] + order[:first]
+    # The weights are exact and the lengths can be seconds old, so the weights are sorted last.
+    for loads in (queue_lengths, heavy_weights):
+        order = _demote_busy(order, {name: loads.get(name, 0) for name in order})
+    return order
+
+
+def _demote_busy(order: list[str], loads: Mapping[str, int]) -> list[str]:
+    busy = min(loads.values()) + SHARDS_PER_BUDGET
+    return sorted(order, key=lambda name: max(loads[name], busy))
 
 
 class PrefixRouter(FIFOMixin, RequestRouter):
     """Prefers the replica whose cache holds the start of a call's text."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._heavy_calls: dict[object, tuple[ReplicaID, int]] = {}
+        """The replica and weight of each call that is worth several, where Serve counts one."""
+
+    def on_request_routed(
+        self, pending_request: PendingRequest, replica_id: ReplicaID, result: ReplicaResult | None
+    ) -> None:
+        call = next(iter(pending_request.args), None)
+        if result and isinstance(call, Work) and call.weight > 1:
+            self._heavy_calls[key := object()] = replica_id, call.weight
+            result.add_done_callback(lambda _: self._heavy_calls.pop(key, None))
 
     async def choose_replicas(
         self,
@@ -51,4 +83,7 @@ class PrefixRouter(FIFOMixin, RequestRouter):
         lengths = {
             n: self.replica_queue_len_cache.get(r.replica_id) or 0 for n, r in replicas.items()
         }
-        return [[replicas[name]] for name in rank_replicas(work, lengths)]
+        weights = Counter[str]()
+        for replica_id, weight in list(self._heavy_calls.values()):  # they end in another thread
+            weights[replica_id.unique_id] += weight
+        return [[replicas[name]] for name in rank_replicas(work, lengths, weights)]

@@ -2,18 +2,20 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cachetools import TTLCache
 from grpc import RpcError
 from ray.exceptions import RayActorError, TaskCancelledError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from decision import DecisionError
-from decision.errors import UnavailableError
+from decision.errors import FatalInputError, UnavailableError
 from decision.scoring.compiler import Compiler
 from decision.scoring.executor import JobProgress
 from decision.scoring.model import Model
@@ -27,6 +29,9 @@ logger = logging.getLogger("treeserve")
 
 # An input that crashes engines must not get to crash them all.
 _MAX_RETRIES = 2
+# Nor when a caller sends it again, as some SDKs do after any 503.
+_QUARANTINE_S = 600
+_FATAL = f"{_MAX_RETRIES + 1} replicas died under this input; do not send it again"
 _PAUSE_S = 0.25
 
 
@@ -52,10 +57,13 @@ class ModelPool:
             "is_up": handle.is_up,
             "verify": handle.verify,
             "score": over_grpc(handle).score,
+            # Over gRPC, Serve tells `PrefixRouter` where a call went only once it has ended.
+            "score_heavy": handle.score,
             "generate": over_grpc(handle).options(stream=True).generate,
         }
         self._model: Model | None = None
         self._describing = asyncio.Lock()
+        self._fatal_inputs = TTLCache[bytes, bool](1024, _QUARANTINE_S)
 
     async def get_model(self) -> Model:
         """Asks a replica the first time, which wakes one."""
@@ -76,8 +84,11 @@ class ModelPool:
         """Also raises `ModelChangedError`."""
         cost, model = sum(shard.costs), job.model
         backlog = max(cost, job.num_left // model.max_shards_in_flight)
-        work = ShardWork(shard, job.num_tokens, backlog, number=number, model_id=model.id)
-        scores: list[Scores] = await self._persist("score", work)
+        weight = math.ceil(cost / model.shard_tokens)
+        work = ShardWork(
+            shard, job.num_tokens, backlog, number=number, model_id=model.id, weight=weight
+        )
+        scores: list[Scores] = await self._persist("score_heavy" if weight > 1 else "score", work)
         return scores
 
     async def verify(self, work: VerifyWork) -> VerifyResponse:
@@ -86,7 +97,7 @@ class ModelPool:
 
     async def generate(self, work: GenerationWork) -> AsyncGenerator[str]:
         """Retried only until its first chunk, as a second replica would not go on from there."""
-        attempt, has_begun = _Attempt(work), False
+        attempt, has_begun = self._begin(work), False
         while True:
             call, fault = self._methods["generate"].remote(attempt.work), None
             with _surviving(call):
@@ -108,14 +119,19 @@ class ModelPool:
             info.weights,
             Compiler(info.tokenizer_spec),
             info.id,
-            shard_tokens=info.budget_tokens // SHARDS_PER_BUDGET,
+            shard_tokens=max(1, info.budget_tokens // SHARDS_PER_BUDGET),
             # A budget at work and one waiting, on each replica. The rest stay in the router, for
             # whichever replica is free first.
             max_shards_in_flight=2 * SHARDS_PER_BUDGET * self._max_replicas,
         )
 
+    def _begin(self, work: Work) -> _Attempt:
+        if self._fatal_inputs and work.digest in self._fatal_inputs:
+            raise FatalInputError(_FATAL)
+        return _Attempt(work)
+
     async def _persist(self, method: str, work: Work) -> Any:
-        attempt = _Attempt(work)
+        attempt = self._begin(work)
         while isinstance(
             reply := await self._call(method, attempt.work), Refusal | DecisionError | None
         ):
@@ -138,7 +154,8 @@ class ModelPool:
                 return
         attempt.num_deaths += 1
         if attempt.num_deaths > _MAX_RETRIES:
-            raise UnavailableError(f"{attempt.num_deaths} replicas died under this input")
+            self._fatal_inputs[work.digest] = True
+            raise FatalInputError(_FATAL)
         logger.warning("A replica died under call %d; sending it again.", work.number)
         self._on_retry()
 

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
@@ -18,7 +19,12 @@ from deployments.messages import GenerationWork, VerifyWork
 from deployments.metrics import RouterMetrics, count
 from deployments.router.admission import Slot, TokenQueue
 from deployments.router.liveness import OptionalPool
-from deployments.router.parsing import VerifyInput, read_generation, read_verify_batch
+from deployments.router.parsing import (
+    VerifyInput,
+    check_nesting,
+    read_generation,
+    read_verify_batch,
+)
 from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.request import VerifyRequest, VerifyResponse
 from tokentree.tasks import map_concurrently
@@ -37,6 +43,9 @@ class Router:
         self, config: AppConfig, target: DeploymentHandle[Any], draft: DeploymentHandle[Any] | None
     ) -> None:
         prepare_process()
+        # The event loop waits this long for a tokenising thread after each call into Ray, of which
+        # a request makes dozens. Python's default is 5 ms.
+        sys.setswitchinterval(0.0002)
         self._config, self._target = config, target
         self._metrics = metrics = RouterMetrics()
         self._pool = ModelPool(target, config.target.max_replicas, metrics.retries.inc)
@@ -61,9 +70,11 @@ class Router:
 
     async def system_one(self, request: JsonObject) -> JsonObject:
         """TypeSafe's format, as dicts."""
+        check_nesting(request)
         return await answer_system_one(request, self.decide)
 
     async def openai_decisions(self, request: JsonObject) -> JsonObject:
+        check_nesting(request)
         return await answer_openai(request, self.decide)
 
     async def complete(self, request: JsonObject) -> JsonObject:
@@ -155,6 +166,11 @@ class Router:
                 yield
         except TimeoutError:
             raise DeadlineError(f"no answer within {timeout_ms:,} ms (timeout_ms)") from None
+
+    async def drain(self) -> int:
+        """Refuses new requests from now on. Gives the number that are still open."""
+        self._queue.is_closed = True
+        return self._queue.num_requests
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         wall, cpu = self._sampled_at

@@ -14,7 +14,7 @@ import typer
 
 from decision import DecisionRequest
 from decision.calibration.compatibility import check_setup
-from decision.request import parse_json
+from decision.json_input import parse_json
 from decision.schema.parse import parse_schema
 from treeserve.backend import DEFAULT_MODEL, Backend, LocalModel
 from treeserve.connection import Connection

@@ -1,0 +1,45 @@
+"""JSON as callers send it."""
+
+import json
+from collections import Counter
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import BeforeValidator
+
+from decision.errors import InvalidRequestError, quote
+from decision.limits import MAX_NESTING
+
+
+def as_integer(value: object) -> object:
+    """JSON has one kind of number, and some languages write 2 as 2.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Integer: TypeAlias = Annotated[int, BeforeValidator(as_integer)]
+
+
+def parse_json(body: bytes | bytearray, subject: str = "the body") -> Any:
+    # Pydantic's own parser would fail a whole batch for half an emoji.
+    try:
+        return json.loads(body, object_pairs_hook=_refuse_repeated_keys)
+    except RecursionError:
+        raise InvalidRequestError(f"nested more than {MAX_NESTING} levels deep") from None
+    except ValueError as error:
+        raise InvalidRequestError(f"{subject} is not valid JSON: {error}") from None
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise InvalidRequestError(f"the key {quote(key)} appears twice in one object")
+    return members
+
+
+def is_deeper(data: object, num_levels: int) -> bool:
+    """Whether objects and lists are nested more than this deep."""
+    level = [data] if isinstance(data, dict | list) else []
+    for _ in range(num_levels):
+        groups = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in groups for child in group if isinstance(child, dict | list)]
+    return bool(level)

@@ -1,0 +1,25 @@
+"""For the page's race: the JSON Schema under which generation gives a decision's own values."""
+
+from typing import Any
+
+from decision import DecisionRequest
+from decision.schema.field import Field
+from decision.schema.parse import parse_schema
+
+
+def write_grammar(request: DecisionRequest) -> dict[str, Any]:
+    """Nested fields are flat, as in a result's `fields`."""
+    properties = {field.name: _describe(field) for field in parse_schema(request.schema_)}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+def _describe(field: Field) -> dict[str, Any]:
+    one = {"enum": field.values}
+    if counts := field.label_counts:
+        return {"type": "array", "items": one, "minItems": counts[0], "maxItems": counts[-1]}
+    return one
