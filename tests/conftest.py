@@ -23,6 +23,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# Two Ray clusters at once would fight over ports and cores.
+_WITH_RAY = ("/deployed/", "/hashed/", "/served/", "test_autoscaling.py", "test_serve.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process takes all tests that need Ray. Those that share an engine stay together."""
+    for item in items:
+        group = item.path.parent if item.path.with_name("__init__.py").exists() else item.path
+        has_ray = any(part in item.nodeid for part in _WITH_RAY)
+        item.add_marker(pytest.mark.xdist_group("ray" if has_ray else group.stem))
+
+
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
@@ -39,3 +52,14 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_drafter(tiny_model, tmp_path_factory):
     return tiny_model("qwen3").imitate(tmp_path_factory.mktemp("drafter"))
+
+
+@pytest.fixture(scope="session")
+def hash_model(tmp_path_factory):
+    from decision.prompt.tokenizer import TokenizerSpec
+    from tests.support.hash_app import HashModel
+    from tests.support.hashes import HashScorer
+    from tests.support.tokenizers import byte_level
+
+    spec = TokenizerSpec.of(byte_level(), HashScorer.max_tokens)
+    return HashModel.create(tmp_path_factory.mktemp("hash"), spec)

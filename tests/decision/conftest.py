@@ -3,7 +3,8 @@ import pytest
 from decision import DecisionRequest, pipeline
 from decision.limits import Limits
 from decision.scoring.executor import LocalExecutor
-from tests.support.scorer import HashScorer, make_model
+from tests.support.hashes import HashScorer
+from tests.support.scorer import make_model
 
 
 @pytest.fixture

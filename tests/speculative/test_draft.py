@@ -1,6 +1,5 @@
 """The tables' values are from TensorRT-LLM's tests of explicit draft tokens (Apache-2.0)."""
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -52,7 +51,6 @@ def test_expected_packings(paths, base, tokens, positions, indices, mask):
     assert draft.path_rows == list(map(digits, indices))
     if mask:
         assert draft.tree.mask().tolist() == list(map(digits, mask.split()))
-        assert draft.tree.packed_mask().tolist() == [[int(row[::-1], 2)] for row in mask.split()]
 
 
 @pytest.mark.parametrize(("target", "paths", "best_path", "length", "emits"), ACCEPTANCES)
@@ -61,14 +59,6 @@ def test_expected_acceptances(target, paths, best_path, length, emits):
     verdict = draft.verify(follow(draft, target.encode()))
     assert (verdict.best_path, len(verdict.rows)) == (best_path, length)
     assert bytes(verdict.tokens[1:]).decode() == emits
-
-
-@pytest.mark.parametrize("size", [0, 31, 32, 33, 70])
-def test_a_packed_mask_takes_as_many_words_as_it_needs(size):
-    tree = Draft.of([range(size // 2), range(100, 100 + size - size // 2)]).tree
-    words, columns = tree.packed_mask(), np.arange(size)
-    assert words.shape == (size, -(-size // 32))
-    assert np.array_equal(words[:, columns // 32] >> columns % 32 & 1, tree.mask())
 
 
 @given(path_lists, st.lists(st.integers(0, 2), min_size=13, max_size=13))

@@ -1,28 +1,34 @@
 """The application on a real Ray cluster, and load to put on it."""
 
 import json
+import os
 import random
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import openai
 import pytest
+import ray
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from tests.support.servers import SMALL_ENGINE, wait_for
+from tests.support.servers import SMALL_ENGINE, free_port, wait_for
+from treeserve.cluster import start_local_ray
 
 API_KEY = "a test's key"
 SCHEMA = {
     "kind": {"type": "enum", "choices": ["time", "timer", "billing"]},
     "stars": {"type": "integer", "minimum": 1, "maximum": 12},
 }
+HASH_APP = "tests.support.hash_app:build_app"
 IDLE = {"queued_tokens": 0, "running_sequences": 0, "cache_use": 0}
 
 
@@ -39,6 +45,10 @@ def target_args(model, **engine_args):
     """With a budget that cuts a few contexts into several shards."""
     keys = {"name": "tiny", "budget_tokens": 1024, "tool_parser": "hermes"}
     return model_args(model, **engine_args) | keys
+
+
+def hash_args(model, **keys):
+    return {"model": model.path, "num_cpus": 0, "num_gpus": 0} | keys
 
 
 def make_contexts(count, seed=0, max_words=40):
@@ -59,25 +69,28 @@ def probabilities(response):
 class App:
     name: str
     port: int
+    builder: str = "deployments.app:build_app"
+    prefix: str = ""
 
     def __post_init__(self):
+        self.url = f"http://127.0.0.1:{self.port}{self.prefix}"
         self.http = httpx.Client(
-            base_url=f"http://127.0.0.1:{self.port}",
+            base_url=self.url,
             headers={"Authorization": f"Bearer {API_KEY}"},
             timeout=600,
         )
-        self.openai = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{self.port}/v1", api_key=API_KEY, max_retries=0
-        )
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=API_KEY, max_retries=0)
 
-    def deploy(self, args):
+    def deploy(self, args, deployments=None):
         """As `serve deploy` does. Returns once the update is complete."""
         self.args, previous = args, {replica["replica_id"] for replica in self.replicas("Router")}
         application = {
             "name": self.name,
-            "import_path": "deployments.app:build_app",
+            "import_path": self.builder,
+            "route_prefix": self.prefix or "/",
             "args": args,
             "runtime_env": {"env_vars": {"TREESERVE_API_KEY": API_KEY}},
+            "deployments": deployments or [],
         }
         _get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
         wait_for(lambda: {replica["replica_id"] for replica in self.replicas("Router")} - previous)
@@ -96,9 +109,20 @@ class App:
         replicas = application.get("deployments", {}).get(deployment, {}).get("replicas", [])
         return [replica for replica in replicas if state in (None, replica["state"])]
 
+    def ask_all(self, deployment, method):
+        return serve.get_deployment_handle(deployment, self.name).broadcast(method).results()
+
     def loads(self, deployment="Target"):
-        handle = serve.get_deployment_handle(deployment, self.name)
-        return handle.broadcast("record_autoscaling_stats").results()
+        return self.ask_all(deployment, "record_autoscaling_stats")
+
+    def chat(self, text="Hello", length=24):
+        """The chunks of a streamed chat."""
+        return self.openai.chat.completions.create(
+            model="tiny",
+            messages=[{"role": "user", "content": text}],
+            max_completion_tokens=length,
+            stream=True,
+        )
 
     def post(self, contexts, **keys):
         return self.http.post("/v1/decision", json={"schema": SCHEMA, "contexts": contexts} | keys)
@@ -119,13 +143,15 @@ class App:
             yield chunk.model_dump()
 
     @contextmanager
-    def left_open(self, path, body):
-        """Sends a request, and hangs up without reading the answer."""
+    def left_open(self, path, body, num_bytes=None):
+        """Sends a request, or so much of its body, and hangs up at the end of the block."""
         data = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {API_KEY}\r\n"
+        head = f"POST {self.prefix}{path} HTTP/1.1\r\nHost: test\r\n"
+        head += f"Authorization: Bearer {API_KEY}\r\n"
         with socket.create_connection(("127.0.0.1", self.port)) as connection:
-            connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
-            yield
+            connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode())
+            connection.sendall(data[:num_bytes])
+            yield connection
 
     @contextmanager
     def under_load(self, num_clients=4, num_contexts=48):
@@ -157,3 +183,39 @@ def repeating(action, num_clients):
         finally:
             stop.set()
         assert len(list(clients)) == num_clients
+
+
+@dataclass
+class Cluster:
+    port: int
+    metrics_port: int
+    logs: Path
+
+    def read_metric(self, name, **labels):
+        """One value for each replica that reports it."""
+        url = f"http://127.0.0.1:{self.metrics_port}/metrics"
+        token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+        text = httpx.get(url, headers=token, timeout=60).raise_for_status().text
+        samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+        wanted = f"ray_treeserve_{name}"
+        return [s.value for s in samples if s.name == wanted and labels.items() <= s.labels.items()]
+
+    def read_logs(self):
+        files = [path for path in self.logs.rglob("*") if path.is_file()]
+        return "".join(path.read_text(errors="replace") for path in files)
+
+
+@contextmanager
+def running_cluster():
+    port, metrics_port = free_port(), free_port()
+    logs = start_local_ray(
+        num_cpus=8,
+        log_to_driver=False,
+        _metrics_export_port=metrics_port,
+        _system_config={"metrics_report_interval_ms": 1000},
+    )
+    try:
+        serve.start(http_options={"host": "127.0.0.1", "port": port})
+        yield Cluster(port, metrics_port, logs)
+    finally:
+        ray.shutdown()

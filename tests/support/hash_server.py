@@ -9,7 +9,8 @@ import uvicorn
 from decision.pipeline import decide
 from decision.scoring.executor import LocalExecutor
 from deployments.http.routes import ModelCard, build_api
-from tests.support.scorer import HashScorer, make_model
+from tests.support.hashes import HashScorer
+from tests.support.scorer import make_model
 from tests.support.servers import free_port, wait_for
 
 

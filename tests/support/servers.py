@@ -21,16 +21,16 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def write_config(folder, draft_model=None, **target):
-    """The local config, on a free port and with other keys for its target."""
+def write_config(folder, import_path=None, router=None, **target):
+    """The local config, on a free port, with no drafter, and with other keys for its target."""
     config = yaml.safe_load((ROOT / "configs/local.yaml").read_text())
     port = config["http_options"]["port"] = free_port()
     args = config["applications"][0]["args"]
     args["target"] |= {"engine_args": SMALL_ENGINE} | target
-    if draft_model:
-        args["draft"]["model"] = draft_model
-    else:
-        del args["draft"]
+    args["router"] = router or {}
+    del args["draft"]
+    if import_path:
+        config["applications"][0]["import_path"] = import_path
     path = folder / "config.yaml"
     path.write_text(yaml.safe_dump(config))
     return path, f"http://127.0.0.1:{port}"

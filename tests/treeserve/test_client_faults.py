@@ -3,13 +3,21 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
+import httpx
 import pytest
 
 from tests.support.servers import free_port
-from treeserve import Client, OverloadedError, UnavailableError
+from treeserve import Client, DecisionError, OverloadedError, UnavailableError, connection
+from treeserve.connection import Connection
 
 SCHEMA = {"echo": {"type": "boolean"}}
+
+
+@pytest.fixture(autouse=True)
+def no_waits(monkeypatch):
+    monkeypatch.setattr(connection, "_BACK_OFF", lambda _: 0)
 
 
 def echo(contexts):
@@ -27,17 +35,24 @@ def echo(contexts):
 
 @pytest.fixture
 def serve():
-    """Takes a function from a request's contexts to its status, or to None to hang up."""
+    """Takes a function from a request's contexts to its status, or to None to hang up.
+
+    A proxy's 500 and a fatal input's 503 have names in place of their numbers.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             contexts = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["contexts"]
             if status := server.choose_status(contexts):
-                error = {"error": {"code": status, "type": "scripted", "message": "no"}}
-                self.send_response(status)
+                code = {"proxy": 500, "fatal": 503}.get(status, status)
+                error = {"error": {"code": code, "type": "scripted", "message": "no"}}
+                body = json.dumps(echo(contexts) if code == 200 else error).encode()
+                self.send_response(code)
                 self.send_header("Retry-After", "0")
+                if status == "fatal":
+                    self.send_header("X-Should-Retry", "false")
                 self.end_headers()
-                self.wfile.write(json.dumps(echo(contexts) if status == 200 else error).encode())
+                self.wfile.write(b"Internal Server Error" if status == "proxy" else body)
 
     def serve(choose_status):
         server.choose_status = choose_status
@@ -50,9 +65,24 @@ def serve():
 
 
 def test_busy_answers_and_dropped_connections_are_retried(serve):
-    statuses = [200, 503, None, 429]
+    statuses = [200, "proxy", 503, None, 429]
     [answer] = Client(serve(lambda _: statuses.pop())).decide(SCHEMA, ["a"])
     assert (answer.value, statuses) == ({"echo": "a"}, [])
+
+
+@pytest.mark.parametrize(("status", "error"), [(500, DecisionError), ("fatal", UnavailableError)])
+def test_what_would_only_fail_again_is_not_retried(serve, status, error):
+    calls = []
+    with pytest.raises(error, match="no"):
+        Client(serve(lambda c: calls.append(c) or status)).decide(SCHEMA, ["a"])
+    assert len(calls) == 1
+
+
+async def test_a_server_that_was_there_is_waited_for():
+    replies = [httpx.Response(200, json=echo(["a"])), httpx.ConnectError("refused")]
+    line = Connection("http://127.0.0.1:1")
+    line._http._transport = httpx.MockTransport(Mock(side_effect=[*replies, replies[0]]))
+    assert [(await line.decide({})).model for _ in range(2)] == ["echo"] * 2
 
 
 def test_retries_end(serve):

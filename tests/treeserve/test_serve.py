@@ -7,6 +7,7 @@ import sys
 import httpx
 import pytest
 
+from tests.support.cluster import HASH_APP
 from tests.support.schemas import ROOT
 from tests.support.servers import (
     SCRIPTS,
@@ -29,8 +30,8 @@ def fail_to_serve(*arguments):
     return line
 
 
-def test_rays_own_serve_run_takes_the_same_config(tiny_model, tmp_path):
-    config, url = write_config(tmp_path, model=tiny_model("qwen3").path)
+def test_rays_own_serve_run_takes_the_same_config(hash_model, tmp_path):
+    config, url = write_config(tmp_path, HASH_APP, model=hash_model.path)
     env = home_without_cloud_probes(tmp_path)
     with started(["serve", "run", config], tmp_path, "Submitted deploy config", env):
         wait_for(lambda: httpx.get(f"{url}/health", timeout=60).is_success)
@@ -50,15 +51,12 @@ def test_the_example_application_builds_before_ray_has_started(tmp_path):
     [
         ({"modle": "x"}, "target.modle: unknown key"),
         ({"num_gpus": 1, "num_replicas": 64}, "the target needs 64 GPU"),
-        (
-            {"engine_args": {"kv_cache_memory_bytes": 4096, "max_model_len": 2048}},
-            "No available memory for the cache",
-        ),
+        ({"model": "STILLBORN", "import_path": HASH_APP}, "ValueError: no room for the cache"),
     ],
     ids=["config", "resources", "engine"],
 )
-def test_a_failure_to_start_exits_with_its_cause(tiny_model, tmp_path, target, cause):
-    config, _ = write_config(tmp_path, model=tiny_model("qwen3").path, **target)
+def test_a_failure_to_start_exits_with_its_cause(tmp_path, target, cause):
+    config, _ = write_config(tmp_path, **{"model": "unused"} | target)
     assert cause in fail_to_serve(config)
 
 

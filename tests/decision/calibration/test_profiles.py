@@ -1,6 +1,7 @@
 """What a request's `calibration`, guarantees and `permutations` do to its answers."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from decision import DecisionRequest, InvalidRequestError
 from decision.calibration.profile import Profile
 from decision.schema.order import Order
 from tests.support.calibration import SCHEMA, VERSION_1
+from tests.support.schemas import ROOT
 from tests.support.tokenizers import byte_level
 
 pytestmark = pytest.mark.anyio
@@ -77,6 +79,10 @@ async def test_a_request_that_its_profile_does_not_fit_is_refused(decide, scorer
     ("keys", "cause"),
     [
         ({"coverage": 0.9}, "need a calibration profile"),
+        (
+            {"calibration": edit("version", value=1), "max_error": 0.1, "confidence": 0.001},
+            "confidence: must be at least 0.1",
+        ),
         ({"permutations": 17}, "permutations"),
         ({"permutations": 2, "trace": True}, "trace is for one order"),
         ({"cascade": True}, "cascade needs a threshold"),
@@ -134,3 +140,14 @@ async def test_two_permutations_are_the_mean_of_an_order_and_its_reverse(decide,
 async def test_numbers_are_listed_in_their_own_order(decide, scorer):
     await decide({"stars": {"type": "integer", "minimum": 1, "maximum": 3}}, permutations=2)
     assert all("1, 2, 3" in byte_level().decode(list(context)) for context, *_ in scorer.calls)
+
+
+async def test_the_manuals_recipe_asks_for_the_error_of_whole_rows(decide):
+    recipe = (ROOT / "docs/calibration.md").read_text().split("\n## ")[1]
+    uses = re.findall(r".*max.error[ =]0.*", recipe)
+    assert len(uses) == 3
+    assert all(re.search(r'error.scope[ =]"?decision', use) for use in uses)
+
+    keys = {"calibration": Profile.load(VERSION_1), "max_error": 0.2, "error_scope": "decision"}
+    for result in (await decide(SCHEMA, CONTEXTS, **keys))["results"]:
+        assert len({field["abstain"] for field in result["fields"].values()}) == 1

@@ -4,6 +4,8 @@ from statistics import fmean
 
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from decision.calibration.thresholds import (
     ANSWER_ALL,
@@ -38,12 +40,6 @@ def simulate_abstention(find_floor, num_rows, decimals=9):
     return broken, fmean(counts) / np.sum(risks <= MAX_ERROR)
 
 
-def in_hindsight(sureness, are_right, max_error, _confidence):
-    order = np.argsort(-sureness)
-    risks = np.cumsum(~are_right[order]) / np.arange(1, len(order) + 1)
-    return sureness[order][risks <= max_error].min(initial=1)
-
-
 @pytest.mark.parametrize(
     ("num_rows", "decimals", "least_of_best"), [(300, 9, 0.3), (2000, 9, 0.75), (2000, 2, 0.75)]
 )
@@ -55,15 +51,16 @@ def test_answers_keep_the_error_and_near_the_best_share_as_rows_grow(
     assert of_best >= least_of_best
 
 
-@pytest.mark.parametrize(
-    "wrong", [in_hindsight, lambda *keys: find_answer_floor(*keys) - 0.05], ids=["fitted", "low"]
-)
-def test_the_simulation_catches_a_threshold_that_answers_too_much(wrong):
-    assert simulate_abstention(wrong, 2000)[0] > MAX_BROKEN
+def test_a_slightly_lower_floor_would_break_the_promise():
+    assert simulate_abstention(lambda *keys: find_answer_floor(*keys) - 0.05, 2000)[0] > MAX_BROKEN
 
 
-def test_the_simulation_catches_abstaining_always():
-    assert simulate_abstention(lambda *_: ANSWER_NONE, 300) == (0, 0)
+@given(st.integers(0, 400), st.floats(1e-6, 1 - 1e-6), st.floats(1e-6, 1 - 1e-6))
+@example(80, 0.1, 0.001)
+def test_any_error_and_confidence_give_a_floor_that_a_row_has(num_rows, max_error, confidence):
+    sureness = draw_sureness(rng := np.random.default_rng(0), num_rows)
+    floor = find_answer_floor(sureness, rng.random(num_rows) < sureness, max_error, confidence)
+    assert floor in (ANSWER_ALL, ANSWER_NONE, *sureness)
 
 
 def test_a_model_that_is_sure_and_wrong_is_not_believed():
@@ -103,13 +100,9 @@ def test_sets_cover_the_truth_and_are_nearly_as_small_as_can_be(num_rows, most_o
     assert of_best <= most_of_best
 
 
-def test_the_simulation_catches_a_plain_quantile():
-    coverage, _ = simulate_sets(lambda truths, coverage: np.quantile(truths, 1 - coverage), 19)
-    assert coverage < COVERAGE - 0.01
-
-
-def test_the_simulation_catches_sets_of_every_value():
-    assert simulate_sets(lambda *_: 0, 19)[1] > 3
+def test_sets_cover_where_a_plain_quantile_falls_short():
+    plain, _ = simulate_sets(lambda truths, coverage: np.quantile(truths, 1 - coverage), 19)
+    assert plain < COVERAGE - 0.01 < simulate_sets(find_set_floor, 19)[0]
 
 
 def test_sets_hold_every_value_until_there_are_rows_enough():

@@ -2,8 +2,6 @@
 
 import json
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -11,8 +9,8 @@ import pytest
 import ray
 from ray import serve
 
-from tests.support.cluster import App, make_contexts, model_args, repeating, target_args
-from tests.support.generation import CHAIN
+from tests.support.cluster import HASH_APP, App, hash_args, make_contexts, repeating
+from tests.support.hashes import HashScorer
 from tests.support.replay import assert_replays
 from tests.support.servers import free_port, home_without_cloud_probes, started, wait_for
 
@@ -64,7 +62,7 @@ def empty_app(tmp_path_factory):
             try:
                 ray.init(f"127.0.0.1:{port}")
                 serve.start(http_options={"host": "127.0.0.1", "port": http_port})
-                yield App("treeserve", http_port)
+                yield App("treeserve", http_port, HASH_APP)
                 serve.shutdown()
             finally:
                 ray.shutdown()
@@ -79,15 +77,16 @@ def count_nodes():
 
 
 @pytest.fixture(scope="module")
-def app(empty_app, tiny_model, tiny_drafter):
-    quick = {"max_replicas": 2, "upscale_delay_s": 1, "look_back_period_s": 3}
-    sleepy = quick | {"min_replicas": 0, "downscale_delay_s": 5, "target_running_sequences": 5}
+def app(empty_app, hash_model):
+    quick = {"max_replicas": 2, "upscale_delay_s": 1, "look_back_period_s": 2}
+    sleepy = quick | {"min_replicas": 0, "downscale_delay_s": 3, "target_running_sequences": 5}
     decisions = {"target_queued_tokens": 5000}
     empty_app.deploy(
         {
-            "target": target_args(tiny_model("qwen3")) | {"autoscaling": sleepy | decisions},
-            "draft": model_args(tiny_drafter) | {"num_cpus": 0, "autoscaling": sleepy},
-            "speculation": CHAIN.model_dump(),
+            "target": hash_args(
+                hash_model, name="tiny", num_cpus=1, autoscaling=sleepy | decisions
+            ),
+            "draft": hash_args(hash_model, autoscaling=sleepy),
             "router": {"autoscaling": quick | {"target_cpu_use": 0.02}},
         }
     )
@@ -99,18 +98,17 @@ def count_replicas(app, state="RUNNING"):
 
 
 def assert_asleep(app):
-    for _ in range(50):
-        assert app.http.get("/health").is_success
+    for _ in range(20):
+        assert app.http.get("/health").json() == {"status": "ok", "model": "asleep"}
         assert app.http.get("/v1/models").is_success
     assert count_replicas(app, None) == [0, 0]
 
 
-def test_replicas_go_from_zero_to_two_on_a_new_node_and_back(app, tiny_model):
-    model = tiny_model("qwen3")
+def test_replicas_go_from_zero_to_two_on_a_new_node_and_back(app):
     assert_asleep(app)
     assert app.post(["impatient"], timeout_ms=100).status_code == 504
     single = app.decide(make_contexts(6), trace=True)
-    assert_replays(single, model.next_logprobs, tolerance=5e-5)
+    assert_replays(single, HashScorer().next_logprobs)
     assert (len(app.replicas()), count_nodes()) == (1, 1)
 
     # One request at a time: what scales the model is their size.
@@ -123,29 +121,18 @@ def test_replicas_go_from_zero_to_two_on_a_new_node_and_back(app, tiny_model):
     assert_asleep(app)
 
 
-def test_chat_alone_scales_target_and_drafter_up_and_down_and_streams_finish(app):
+def test_chat_alone_scales_target_and_drafter_up_and_down_and_streams_finish(app, hash_model):
     texts = set()
 
     def chat(_):
-        chunks = app.openai.chat.completions.create(
-            model="tiny",
-            messages=[{"role": "user", "content": "Hello"}],
-            max_completion_tokens=24,
-            temperature=0,
-            stream=True,
-            extra_body={"ignore_eos": True},
-        )
-        choices = [chunk.choices[0] for chunk in chunks]
+        choices = [chunk.choices[0] for chunk in app.chat()]
         assert choices[-1].finish_reason == "length"
-        texts.add("".join(choice.delta.content or "" for choice in choices))
+        texts.add("".join(choice.delta.content for choice in choices))
 
-    def chat_in_bursts(_):
-        """The pauses leave a small machine the time to start engines."""
-        with ThreadPoolExecutor(14) as pool:
-            list(pool.map(chat, range(14)))
-        time.sleep(1.5)
+    def chat_at_length(_):
+        texts.add("".join(chunk.choices[0].delta.content for chunk in app.chat("HOLD")))
 
-    with repeating(chat_in_bursts, 1):
+    with repeating(chat_at_length, 14), hash_model.holding():
         wait_for(lambda: count_replicas(app) == [2, 2])
     with repeating(chat, 4):
         wait_for(lambda: count_replicas(app, None) == [1, 1])

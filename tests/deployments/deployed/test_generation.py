@@ -11,20 +11,12 @@ import ray
 from ray import serve
 
 from tests.support.cluster import IDLE
-from tests.support.generation import SAMPLINGS, assert_same_output, completion, count_drafts, tokens
+from tests.support.generation import completion, tokens
 from tests.support.models import VOCAB_SIZE
 from tests.support.servers import is_alive, wait_for
 from treeserve import InvalidRequestError, VerifyRequest, VerifyResponse
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "seed": 1}
-
-
-@pytest.mark.parametrize("sampling", ["greedy", "penalties", "json_schema"])
-def test_a_drafter_in_its_own_replica_changes_nothing(app, sampling):
-    body = completion(**SAMPLINGS[sampling], logprobs=1)
-    drafted = app.complete(body | {"speculation": True})
-    assert_same_output(drafted, app.complete(body | {"speculation": False}))
-    assert min(count_drafts(drafted)) > 0
 
 
 def test_a_streamed_chat_equals_a_whole_one(app):
@@ -143,7 +135,7 @@ def test_a_disconnect_frees_both_engines(app, cluster, stream):
     num_left = count_left()
     with app.left_open("/v1/completions", completion(max_tokens=2000, n=8, stream=stream)):
         wait_for(count_drafting)
-    wait_for(lambda: app.loads() == [IDLE, IDLE] and not count_drafting())
+    wait_for(lambda: app.loads() == [IDLE] and not count_drafting())
     wait_for(lambda: count_left() > num_left, seconds=60)
 
 
@@ -156,20 +148,3 @@ def test_metrics_reach_prometheus(app, cluster):
         *(f"{h}_sum" for h in histograms),
     ):
         assert wait_for(lambda name=name: sum(cluster.read_metric(name)), seconds=60) > 0
-
-
-def test_the_target_does_without_a_drafter_killed_mid_stream_until_it_is_back(app):
-    body = completion(max_tokens=400)
-    drafter, output = psutil.Process(app.replicas("Draft")[0]["pid"]), []
-    for chunk in app.stream(body):
-        output += tokens(chunk)
-        if len(tokens(chunk)) > 1 and is_alive(drafter):
-            drafter.kill()
-    assert not is_alive(drafter)
-    cascaded = app.decide(["a"], cascade=0.0)
-    assert cascaded["results"][0]["answered_by"] == "target"
-    assert "the target answered every context" in cascaded["warnings"][0]
-
-    assert output == tokens(app.complete(body | {"speculation": False}))
-    wait_for(lambda: count_drafts(app.complete(body | {"max_tokens": 16}))[0])
-    wait_for(lambda: app.decide(["a"], cascade=0.0)["results"][0]["answered_by"] == "draft")

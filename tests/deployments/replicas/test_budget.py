@@ -77,7 +77,7 @@ def test_the_bound_holds_and_cancelling_leaks_nothing(jobs, random):
             task for n, costs in enumerate(jobs) for task in await engine.submit(str(n), costs)
         ]
         while engine.running:
-            assert engine.budget.num_held <= 20 or len(engine.running) == 1
+            assert engine.budget.num_held <= 20
             engine.running[0].set()
             if random.random() < 0.5:
                 await asyncio.sleep(0)  # so that a task can be cancelled just as it is admitted
@@ -87,3 +87,15 @@ def test_the_bound_holds_and_cancelling_leaks_nothing(jobs, random):
         assert engine.budget.num_held == 0
 
     asyncio.run(run())
+
+
+async def test_small_jobs_pass_a_context_that_is_larger_than_the_budget_and_bulk_jobs_wait():
+    engine = Engine(40)
+    await engine.submit("large", [500, 500])
+    for _ in range(200):
+        await engine.submit("small", [40])
+        engine.running[1].set()
+        await settle()
+    assert engine.admitted == ["large"] + ["small"] * 200
+    await engine.step()
+    assert engine.admitted[-1] == "large"

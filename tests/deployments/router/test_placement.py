@@ -7,8 +7,10 @@ from tokentree import Shard
 IDLE = dict.fromkeys("abcd", 0)
 
 
-def rank(prefix, queue_lengths=IDLE, number=0):
-    return rank_replicas(ShardWork(Shard([prefix], [], []), 0, 0, number=number), queue_lengths)
+def rank(prefix, queue_lengths=IDLE, number=0, **heavy_weights):
+    return rank_replicas(
+        ShardWork(Shard([prefix], [], []), 0, 0, number=number), queue_lengths, heavy_weights
+    )
 
 
 def test_prefixes_spread_evenly_and_a_new_replica_takes_only_its_share():
@@ -27,3 +29,8 @@ def test_a_shard_spills_only_when_its_replica_is_busy():
 
 def test_a_large_jobs_shards_reach_every_replica():
     assert Counter(rank(7, number=number)[0] for number in range(16)) == dict.fromkeys(IDLE, 4)
+
+
+def test_a_replica_with_a_heavy_call_is_avoided_whatever_the_queues_last_were():
+    home, *others = rank(7)
+    assert rank(7, dict.fromkeys(others, 9) | {home: 1}, **{home: 3})[-1] == home

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 from ray.exceptions import ActorDiedError
 
-from decision.errors import DecisionError, UnavailableError
+from decision.errors import DecisionError, FatalInputError, UnavailableError
 from decision.scoring.executor import JobProgress
 from deployments.messages import GenerationWork, Refusal
 from deployments.router.pool import ModelChangedError, ModelPool
@@ -44,9 +44,17 @@ async def test_a_shard_is_retried_elsewhere():
 
 async def test_a_shard_that_kills_every_replica_is_retried_twice_and_no_more():
     pool, sent = scripted(*(Refusal("engine_died", name) for name in "abcde"))
-    with pytest.raises(UnavailableError, match="3 replicas died"):
-        await pool.score(*CALL)
+    for _ in ("first", "again"):
+        with pytest.raises(FatalInputError, match="3 replicas died"):
+            await pool.score(*CALL)
     assert len(sent) == 3
+
+
+async def test_other_inputs_still_run_after_a_fatal_one():
+    pool, _ = scripted(*(Refusal("engine_died", name) for name in "abc"), ["scores"])
+    with pytest.raises(FatalInputError):
+        await pool.score(*CALL)
+    assert await pool.score(Shard([1], [], []), *CALL[1:]) == ["scores"]
 
 
 async def test_meeting_an_engine_that_is_already_dead_costs_no_retry():

@@ -1,6 +1,7 @@
 """One `treeserve serve`, outside the checkout, for this folder's tests."""
 
 import os
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import httpx
@@ -10,6 +11,7 @@ import pytest
 from tests.support.servers import SMALL_ENGINE, is_alive, started, wait_for, write_config
 
 KEY = "sesame"
+QUEUE_TOKENS = 1_000_000
 # A question of 255 options is long in a vocabulary of 400.
 LONG_WINDOW = SMALL_ENGINE | {"hf_overrides": {"max_position_embeddings": 16384}}
 # Random weights may pad JSON with whitespace without end.
@@ -25,6 +27,20 @@ class Server(NamedTuple):
         headers = {"Authorization": f"Bearer {KEY}"} | (headers or {})
         return httpx.post(self.url + path, headers=headers, timeout=600, **options)
 
+    @contextmanager
+    def streaming(self, **keys):
+        """Gives the lines of a completion that has begun."""
+        body = {"prompt": "a", "stream": True, "ignore_eos": True} | keys
+        options = {"json": body, "headers": {"Authorization": f"Bearer {KEY}"}, "timeout": 600}
+        with httpx.stream("POST", f"{self.url}/v1/completions", **options) as response:
+            assert response.status_code == 200, response.read()
+            yield filter(None, response.iter_lines())
+
+    def find_engine(self):
+        children = self.process.children(recursive=True)
+        [engine] = [c for c in children if is_alive(c) and c.name().startswith("VLLM::EngineCor")]
+        return engine
+
     def decide(self, schema, contexts, **keys):
         response = self.post("/v1/decision", json={"schema": schema, "contexts": contexts} | keys)
         return response.raise_for_status().json()["results"]
@@ -34,12 +50,18 @@ class Server(NamedTuple):
 def server(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     engine_args = LONG_WINDOW | COMPACT
-    config, url = write_config(folder, model="replaced", name="tiny", engine_args=engine_args)
+    config, url = write_config(
+        folder,
+        model="replaced",
+        name="tiny",
+        engine_args=engine_args,
+        router={"max_queued_tokens": QUEUE_TOKENS},
+    )
     command = ["treeserve", "serve", config, "--model", tiny_model("qwen3").path]
     env = os.environ | {"TREESERVE_API_KEY": KEY}
     with started(command, folder, f"treeserve is ready at {url}", env) as process:
-        yield Server(url, psutil.Process(process.pid))
         children = psutil.Process(process.pid).children(recursive=True)
+        yield Server(url, psutil.Process(process.pid))
     assert process.returncode == 0
     wait_for(lambda: not any(map(is_alive, children)), seconds=60)
 

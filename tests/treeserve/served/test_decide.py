@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cluster import SCHEMA, make_contexts, probabilities
 from tests.support.command import treeserve
-from tests.support.servers import SCRIPTS, SMALL_ENGINE, wait_for
+from tests.support.servers import SCRIPTS, wait_for
 
 pytestmark = pytest.mark.usefixtures("key_in_environment")
 
@@ -65,17 +65,6 @@ def test_an_interrupted_run_resumes_with_no_row_lost_or_doubled(server, folder, 
     assert not checkpoint.exists()
 
 
-def test_with_no_server_it_runs_the_model_and_prints_only_rows(server, folder, tiny_model):
-    (folder / "in.jsonl").write_text('{"id": [1], "text": "a"}\n{"text": "b"}\n')
-    model = ["--model", tiny_model("qwen3").path, "--engine-args", json.dumps(SMALL_ENGINE)]
-    process = treeserve("decide", "schema.json", "in.jsonl", *model)
-    assert process.returncode == 0, process.stderr
-    rows = [json.loads(line) for line in process.stdout.splitlines()]
-    assert rows[0]["id"] == [1]
-    expected = [result["decision"] for result in server.decide(SCHEMA, ["a", "b"])]
-    assert [{name: row[name] for name in SCHEMA} for row in rows] == expected
-
-
 def test_the_worker_survives_bad_lines(server):
     good = json.dumps({"schema": SCHEMA, "contexts": ["a"]})
     lines = [good, "{", "", '{"contexts": ["a"]}', "x" * 2**25, good]
@@ -84,3 +73,12 @@ def test_the_worker_survives_bad_lines(server):
     assert [reply["error"]["code"] for reply in bad] == [400, 400, 413]
     assert probabilities(first) == pytest.approx(probabilities(last), abs=1e-4)
     assert process.returncode == 0
+
+
+def test_json_lines_keep_their_own_keys(server, folder):
+    (folder / "in.jsonl").write_text('{"id": [1], "text": "a"}\n{"text": "b"}\n')
+    process = treeserve("decide", "schema.json", "in.jsonl", "--url", server.url)
+    rows = [json.loads(line) for line in process.stdout.splitlines()]
+    assert rows[0]["id"] == [1]
+    expected = [result["decision"] for result in server.decide(SCHEMA, ["a", "b"])]
+    assert [{name: row[name] for name in SCHEMA} for row in rows] == expected

@@ -1,5 +1,6 @@
 """The page in headless Chromium."""
 
+import ast
 import json
 import re
 import shutil
@@ -9,8 +10,12 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.servers import wait_for
+from tests.treeserve.served.conftest import QUEUE_TOKENS
+
 MARKUP = "<img src=x onerror=alert(1)><b>it's $HOME</b>"
-expect.set_options(timeout=120_000)
+URGENT = {"urgent": {"type": "boolean"}}
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -34,23 +39,37 @@ def page(browser, server):
         page.keyboard.type(server.key)
         yield page
     assert not errors
-    assert all(url.startswith(server.url) for url in urls)
+    assert all(url.startswith((server.url, "data:")) for url in urls)
 
 
 def fill(page, schema, texts):
     page.get_by_label("Schema").fill(json.dumps(schema))
-    page.get_by_label("Texts").fill("\n".join(texts))
+    for button in page.get_by_role("button", name="Remove").all()[::-1]:
+        button.click()
+    for text in texts:
+        page.get_by_role("button", name="Add a text").click()
+        page.keyboard.insert_text(text)
+
+
+def list_texts(page):
+    return [box.input_value() for box in page.get_by_label("Text", exact=True).all()]
+
+
+def click(page, name):
+    page.get_by_role("button", name=name).click()
 
 
 def test_by_keyboard_the_bars_show_the_servers_probabilities(page, server):
     schema = {"kind": {"choices": ["a", "b"]}}
-    for text in ("", json.dumps(schema), "Charged twice."):
-        page.keyboard.press("Tab")
+    # Past the example to the schema, to the first text, and past each "Remove" to the others.
+    for num_tabs, text in [(2, json.dumps(schema)), (1, "Charged\ntwice."), (2, " "), (2, " ")]:
+        for _ in range(num_tabs):
+            page.keyboard.press("Tab")
         page.keyboard.press("Control+a")
         page.keyboard.insert_text(text)
-    page.keyboard.press("Tab")
-    page.keyboard.press("Enter")
-    kind = server.decide(schema, ["Charged twice."])[0]["fields"]["kind"]
+    for key in ("Tab", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    kind = server.decide(schema, ["Charged\ntwice."])[0]["fields"]["kind"]
     expect(page.locator(".chosen")).to_have_text(f"{kind['value']}{kind['probability']:.1%}")
     widths = [bar.bounding_box()["width"] for bar in page.locator(".bar").all()]
     assert widths[0] / sum(widths) == pytest.approx(kind["probability"], abs=0.02)
@@ -61,22 +80,26 @@ def test_every_example_runs_on_a_narrow_screen(page):
     for name in page.locator("option").all_inner_texts():
         page.get_by_label("Example").select_option(name)
         page.get_by_role("button", name="Decide").click()
-        texts = page.get_by_label("Texts").input_value().splitlines()
-        expect(page.locator("article:has(.bar) h2")).to_have_text(texts)
+        expect(page.locator("article:has(.bar) h2")).to_have_text(list_texts(page))
+        expect(page.locator("article").first).to_be_in_viewport()
         assert page.evaluate("document.documentElement.scrollWidth") <= 320
 
 
 def test_markup_shows_as_text(page):
     fill(page, {MARKUP: {"choices": [MARKUP, "b"]}}, [MARKUP])
     page.keyboard.press("Control+Enter")
-    expect(page.locator("#results").get_by_text(MARKUP)).to_have_count(3)
+    expect(page.locator("#results h2")).to_have_text(MARKUP)
+    expect(page.locator("#results h3")).to_contain_text(MARKUP)
+    expect(page.locator("#results li").get_by_text(MARKUP)).to_have_count(1)
     assert page.locator("#results img, #results b").count() == 0
 
 
-def test_mistakes_are_explained(page):
+def test_mistakes_are_explained_where_a_phone_shows_them(page):
+    page.set_viewport_size({"width": 320, "height": 480})
     fill(page, {"name": {"type": "string"}}, ["a"])
     page.keyboard.press("Control+Enter")
     expect(page.get_by_role("alert")).to_contain_text("'name': has no finite set")
+    expect(page.get_by_role("alert")).to_be_in_viewport()
     page.get_by_label("Schema").fill("{")
     page.keyboard.press("Control+Enter")
     expect(page.get_by_role("alert")).to_contain_text("The schema is not JSON")
@@ -87,7 +110,116 @@ def test_the_race_generates_the_same_fields(page):
     page.get_by_role("button", name="Race").click()
     expect(page.get_by_role("status")).to_contain_text("times as long")
     expect(page.get_by_role("timer")).to_have_text([re.compile(r"\d m?s")] * 2)
-    assert list(json.loads(page.locator("#generated").inner_text())) == ["stars", "urgent"]
+    for lane in page.locator("#lanes > div").all():
+        assert list(json.loads(lane.locator("pre").inner_text())) == ["stars", "urgent"]
+
+
+def test_the_race_times_neither_lanes_first_call_and_keeps_each_values_type(page):
+    sent = []
+    page.on("request", lambda request: sent.append((request.url, request.post_data_json)))
+    fill(page, {"kind": {"choices": ["1", "true"], "nullable": True}}, ["a"])
+    click(page, "Race")
+    expect(page.get_by_role("status")).to_contain_text("times as long")
+    assert [body["contexts"] for url, body in sent if url.endswith("/decision")] == [["-"], ["a"]]
+    warm_up, timed = [body for url, body in sent if url.endswith("/completions")]
+    assert (warm_up["messages"][1]["content"], timed["messages"][1]["content"]) == ("-", "a")
+    grammar = timed["response_format"]["json_schema"]["schema"]
+    assert grammar["properties"] == {"kind": {"enum": ["1", "true", None]}}
+
+
+def test_the_race_goes_on_without_a_text_that_is_too_long_and_says_so(page):
+    fill(page, URGENT, ["a", "~" * 20_000])
+    click(page, "Race")
+    expect(page.get_by_role("status")).to_contain_text("Both lanes left out 1 of the texts")
+    expect(page.locator("#generated div")).to_have_count(1)
+
+
+@pytest.mark.parametrize(("reason", "message"), [(None, "broke off"), ("length", "cut off")])
+def test_a_stream_that_is_cut_has_not_finished_the_race(page, reason, message):
+    event = {"choices": [{"delta": {"content": "{"}, "finish_reason": reason}]}
+    page.route("**/chat/completions", lambda r: r.fulfill(body=f"data: {json.dumps(event)}\n\n"))
+    click(page, "Race")
+    expect(page.get_by_role("alert")).to_contain_text(message)
+    expect(page.locator("#json-timer")).to_have_text("unfinished")
+
+
+def test_what_was_typed_outlives_another_example_and_a_reload(page):
+    first, texts = page.get_by_label("Example").input_value(), ["Two\n\nparagraphs", "b"]
+    fill(page, URGENT, texts)
+    page.get_by_label("Example").select_option(index=1)
+    assert list_texts(page) != texts
+    page.get_by_label("Example").select_option(label=f"{first} (edited)")
+    page.reload()
+    expect(page.get_by_label("Schema")).to_have_value(json.dumps(URGENT))
+    assert list_texts(page) == texts
+    click(page, "Discard edits")
+    expect(page.get_by_label("Schema")).to_have_value(re.compile("wants_refund"))
+
+
+def test_each_answer_stands_beside_its_name_even_if_its_bar_is_hidden(page, server):
+    schema = {
+        "mean": {"type": "integer", "minimum": 1, "maximum": 41, "aggregate": "mean"},
+        "tags": {"choices": list("abcdefgh"), "multi": True, "minItems": 7},
+    }
+    fill(page, schema, ["a"])
+    click(page, "Decide")
+    mean, tags = server.decide(schema, ["a"])[0]["decision"].values()
+    expect(page.locator("#results h3")).to_have_text([f"mean: {mean}", f"tags: {', '.join(tags)}"])
+
+
+def test_old_answers_and_snippets_go_after_an_edit_or_an_error(page):
+    for spoil in (lambda: page.get_by_label("Schema").fill("{"), lambda: click(page, "Decide")):
+        fill(page, URGENT, ["a"])
+        click(page, "Decide")
+        expect(page.locator("article")).to_have_count(1)
+        click(page, "Copy as curl")
+        page.route("**/v1/decision", lambda route: route.abort())
+        spoil()
+        expect(page.locator("article")).to_have_count(0)
+        expect(page.locator("#snippet")).to_be_hidden()
+        page.unroute("**/v1/decision")
+
+
+def test_a_wrong_key_reads_otherwise_than_none(page):
+    for key, message in [("", "Enter this server's API key."), ("wrong", "This API key is wrong.")]:
+        page.get_by_label("API key").fill(key)
+        click(page, "Decide")
+        expect(page.locator("#key-error")).to_have_text(message)
+
+
+def test_a_full_queue_is_explained(page, server):
+    with server.streaming(max_tokens=10_000, user="x" * 4 * QUEUE_TOKENS):
+        with page.expect_response("**/v1/decision") as caught:
+            click(page, "Decide")
+        assert caught.value.status == 429
+    expect(page.get_by_role("alert")).to_contain_text("The server is busy")
+    wait_for(
+        lambda: server.post("/decision", json={"schema": URGENT, "contexts": ["a"]}).is_success
+    )
+
+
+def test_a_starting_server_and_a_stopped_one_are_told_apart(page):
+    held = []
+    page.route("**/v1/decision", lambda route: held.append(route))
+    page.route("**/health", lambda route: route.fulfill(json={"status": "ok", "model": "asleep"}))
+    click(page, "Decide")
+    expect(page.get_by_role("status")).to_contain_text("The model is starting")
+    held[0].abort("connectionrefused")
+    expect(page.get_by_role("alert")).to_contain_text("Is the server running?")
+
+
+def test_the_api_docs_resolve_take_a_key_and_run_their_example(page, server):
+    page.goto(f"{server.url}/docs")
+    click(page, "Authorize")
+    page.locator(".modal-ux input").fill(server.key)
+    page.keyboard.press("Enter")
+    page.locator(".modal-ux .btn-done").click()
+    page.locator('[data-path="/v1/decision"]').click()
+    click(page, "Try it out")
+    with page.expect_response("**/v1/decision") as caught:
+        click(page, "Execute")
+    assert caught.value.status == 200
+    expect(page.locator(".errors-wrapper")).to_have_count(0)
 
 
 @pytest.mark.parametrize(("language", "runner"), [("curl", "bash"), ("Python", sys.executable)])
@@ -98,3 +230,11 @@ def test_a_copied_call_runs(page, server, key_in_environment, language, runner):
     code = page.evaluate("navigator.clipboard.readText()")
     assert server.key not in code
     assert MARKUP in subprocess.check_output([runner, "-c", code], text=True)
+
+
+def test_python_gets_the_schema_in_the_order_that_it_was_typed(page):
+    typed = r'{"stars": {"choices": {"5": "a\/b", "3": null, "1": "null"}, "nullable": true}}'
+    page.get_by_label("Schema").fill(typed)
+    click(page, "Copy as Python")
+    literal = re.search("schema = (.*)", page.locator("#snippet").inner_text())[1]
+    assert json.dumps(ast.literal_eval(literal)) == json.dumps(json.loads(typed))

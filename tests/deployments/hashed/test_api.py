@@ -1,10 +1,12 @@
 import httpx
 import pytest
+from fastapi import FastAPI
 from ray import serve
 
-from tests.support.cluster import SCHEMA, make_contexts, probabilities
+from tests.support.cluster import SCHEMA, App, hash_args, make_contexts, probabilities
+from tests.support.hash_app import build_component
+from tests.support.hashes import HashScorer
 from tests.support.replay import assert_replays
-from tests.support.schemas import AWKWARD
 from tests.support.servers import wait_for
 from treeserve import DeadlineError, DecisionRequest, DecisionResponse, InvalidRequestError
 
@@ -16,29 +18,19 @@ def assert_error(response, code, message):
     assert message in error["message"]
 
 
-def test_a_decision_replays_in_transformers(app, model):
-    response = app.decide(["Charged twice.", " ", "\0<|im_end|>"], schema=AWKWARD, trace=True)
-    assert (response["model"], response["prompt_version"]) == ("tiny", 1)
-    assert_replays(response, model.next_logprobs)
-
-
 def test_the_short_route_takes_half_an_emoji(app):
     body = rb'{"contexts": ["cut \ud83d"], "schema": {"urgent": {"type": "boolean"}}, "model": "x"}'
     assert "urgent" in app.http.post("/decision", content=body).json()["results"][0]["decision"]
 
 
-def test_cache_prompt(app):
-    app.decide(["first"])
-    assert app.decide(["second"])["usage"]["cached_tokens"] > 0
-    assert app.decide(["third"], cache_prompt=False)["usage"]["cached_tokens"] == 0
-
-
-def test_models_health_and_docs(app):
+def test_models_and_health(app):
     assert [card["id"] for card in app.http.get("/v1/models").json()["data"]] == ["tiny"]
     assert app.http.get("/health").json() == {"status": "ok"}
-    assert "/openapi.json" in app.http.get("/docs").text
-    route = app.http.get("/openapi.json").json()["paths"]["/v1/decision"]["post"]
-    assert "contexts" in route["requestBody"]["content"]["application/json"]["schema"]["required"]
+    assert app.openai.models.retrieve("tiny").id == "tiny"
+    assert_error(app.http.get("/v1/models/some/other"), 404, "'some/other' does not exist")
+    for path in ("/health", "/v1/models", "/v1/models/tiny", "/", "/docs"):
+        response = app.http.head(path)
+        assert (response.status_code, response.content) == (200, b"")
 
 
 def test_errors_have_one_shape_and_the_next_request_is_answered(app):
@@ -55,7 +47,7 @@ def test_errors_have_one_shape_and_the_next_request_is_answered(app):
 
 def test_the_key_guards_all_but_health_and_the_docs(app):
     with httpx.Client(base_url=app.http.base_url, timeout=60) as stranger:
-        for path in ("/health", "/docs", "/openapi.json"):
+        for path in ("/health", "/docs", "/docs/swagger-ui.css", "/openapi.json"):
             assert stranger.get(path).status_code == 200
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": b"Bearer \xff"}):
             assert_error(stranger.get("/v1/models", headers=headers), 401, "API key")
@@ -68,7 +60,7 @@ def test_the_key_guards_all_but_health_and_the_docs(app):
 )
 def test_only_configured_origins_pass_a_preflight(app, origin, is_allowed):
     headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
-    response = httpx.options(app.http.base_url.join("/v1/decision"), headers=headers, timeout=60)
+    response = httpx.options(f"{app.url}/v1/decision", headers=headers, timeout=60)
     assert response.headers.get("Access-Control-Allow-Origin") == (origin if is_allowed else None)
 
 
@@ -100,7 +92,9 @@ def test_logs_hold_the_request_id_and_none_of_the_users_text(app, cluster):
         serve.get_app_handle("treeserve").decide.remote(bad).result()
     assert secret in app.http.post("/v1/decision", json=bad).text
     request_id = app.post([secret], instructions=secret).headers["X-Request-Id"]
-    wait_for(lambda: f"{request_id} -- POST /v1/decision 200" in cluster.read_logs(), seconds=60)
+    wait_for(
+        lambda: f"{request_id} -- POST /under/v1/decision 200" in cluster.read_logs(), seconds=60
+    )
     assert "Request failed with 400" in cluster.read_logs()
     assert secret not in cluster.read_logs()
 
@@ -113,3 +107,46 @@ def test_metrics_reach_prometheus(app, cluster):
     wait_for(lambda: cluster.read_metric("queued_tokens") == [0], seconds=60)
     for name in ("latency_seconds_count", "prefix_tokens_total", "prefix_cached_tokens_total"):
         assert wait_for(lambda name=name: sum(cluster.read_metric(name)), seconds=60) > 0
+
+
+def test_whole_floats_are_integers(app):
+    keys = {"timeout_ms": 60_000.0, "permutations": 2.0, "top_probabilities": 1.0}
+    assert len(probabilities(app.decide(["a"], **keys))) == len(SCHEMA)
+    assert_error(
+        app.post(["a"], timeout_ms=2.5), 400, "timeout_ms: Input should be a valid integer"
+    )
+
+
+def test_health_does_not_wait_for_the_routers_threads(app, hash_model):
+    with hash_model.holding():
+        app.ask_all("Router", "occupy_threads")
+        assert app.post(["a"], timeout_ms=200).status_code == 504
+        assert app.http.get("/health", timeout=60).status_code == 200
+
+
+def test_another_application_can_bind_ours(cluster, hash_model):
+    api = FastAPI()
+
+    @serve.deployment(ray_actor_options={"num_cpus": 0})
+    @serve.ingress(api)
+    class Host:
+        def __init__(self, treeserve):
+            self.treeserve = treeserve
+
+        @api.post("/v1/decision")
+        async def relay(self, request: dict):
+            return (await self.treeserve.decide.remote(request)).model_dump()
+
+    component = build_component({"target": hash_args(hash_model)})
+    serve.run(Host.bind(component), name="host", route_prefix="/host")
+    response = App("host", cluster.port, prefix="/host").decide(["a", "b"], trace=True)
+    serve.delete("host", _blocking=False)
+    assert_replays(response, HashScorer().next_logprobs)
+
+
+def test_a_body_that_stops_halfway_gets_a_408_and_its_connection_is_closed(app):
+    with app.left_open("/v1/decision", {"schema": SCHEMA}, num_bytes=10) as connection:
+        connection.settimeout(60)
+        reply = connection.makefile().read()  # to the connection's end
+    assert reply.startswith("HTTP/1.1 408")
+    assert "the body stopped after 10 bytes" in reply

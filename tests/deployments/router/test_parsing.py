@@ -1,0 +1,56 @@
+import json
+import re
+from functools import reduce
+
+import pytest
+
+from decision import InvalidRequestError
+from deployments.router.parsing import read_generation, read_verify_batch
+
+HALF = "\ud800"
+TEXT = {"type": "text", "text": "Hi"}
+
+
+def read_chat(content="Hi", **keys):
+    body = {"messages": [{"role": "user", "content": content}]} | keys
+    return read_generation(body, "tiny", is_chat=True, stream=False)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"content": [TEXT | {"uuid": "1"}]}, "messages[0].content[0].uuid: unknown key"),
+        ({"content": [TEXT | {"image_url": "x"}]}, "content[0].image_url: unknown key"),
+        ({"content": [{"image_url": "x"}]}, "content[0]: only text content is served"),
+        ({"content": [{"type": "text"}]}, "a part of type text needs the key text"),
+        ({"content": TEXT}, "messages[0].content: must be a string or a list of parts"),
+        ({"content": []}, "messages[0]: content is an empty list"),
+        ({"messages": [{"content": "Hi"}]}, "messages[0].role: Field required"),
+        ({"tools": reduce(lambda inner, _: [inner], range(500), [])}, "more than 100 levels"),
+        ({"stop": [HALF]}, "stop: holds half of a surrogate pair"),
+        ({"logprobs": HALF}, "logprobs: holds half of a surrogate pair"),
+        ({"prediction": {"type": "content", "content": HALF}}, "prediction: holds half"),
+        ({HALF: 1}, "\\ud800: holds half"),
+        ({"top_k": 2**64}, "top_k: the number does not fit 64 bits"),
+        ({"top_k": 1e30}, "top_k: the number does not fit 64 bits"),
+        ({"temperature": float("nan")}, "temperature: holds a number that is not finite"),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_a_bad_chat_gets_a_plain_message(keys, message):
+    with pytest.raises(InvalidRequestError, match=re.escape(message)) as caught:
+        read_chat(**keys)
+    assert json.loads(caught.value.to_response().model_dump_json())["error"]["code"] == 400
+
+
+def test_what_sdks_send_is_taken():
+    call = {"role": "assistant", "content": [], "tool_calls": []}
+    hinted = {"role": "user", "content": [TEXT | {"cache_control": {"type": "ephemeral"}}]}
+    messages = [hinted, call, call | {"content": None}]
+    assert read_chat(messages=messages).body["messages"] == messages
+
+
+def test_whole_floats_are_integers():
+    assert repr(read_chat(n=2.0).body["n"]) == "2"
+    [request] = read_verify_batch({"prompt_token_ids": [1.0, 2], "paths": [[3.0]], "seed": 4.0})
+    assert repr([request.prompt_token_ids, request.paths, request.seed]) == "[[1, 2], [[3]], 4]"

@@ -1,0 +1,199 @@
+"""The real application on real Serve, with the hash scorer in place of vLLM.
+
+Its replicas start in a second or two, and tests can steer them. A model is a folder from
+`HashModel.create`. A context or a chat that holds one of these words gets special treatment:
+
+    HOLD   waits for as long as the model is `holding`
+    CRASH  kills its engine
+
+The model `STILLBORN` fails to start, in the way that vLLM's engine core does.
+"""
+
+import asyncio
+import json
+import pickle
+import sys
+import time
+import uuid
+from contextlib import contextmanager
+from contextvars import Context
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
+
+from tokenizers import Tokenizer
+
+from decision.calibration.profile import Weights
+from deployments import app
+from deployments.http import bodies
+from deployments.replicas.draft import DraftReplica
+from deployments.replicas.target import TargetReplica
+from speculative import Draft, DraftRequest, Sampling
+from tests.support.hashes import HashScorer
+from tokentree.tree import count_shared
+
+CORE_FAILURE = "Engine core initialization failed"
+
+
+@dataclass(frozen=True)
+class HashModel:
+    path: str
+
+    @classmethod
+    def create(cls, folder, tokenizer_spec):
+        (folder / "tokenizer.pickle").write_bytes(pickle.dumps(tokenizer_spec))
+        return cls(str(folder))
+
+    @property
+    def is_holding(self):
+        return Path(self.path, "hold").exists()
+
+    @contextmanager
+    def holding(self):
+        Path(self.path, "hold").touch()
+        try:
+            yield
+        finally:
+            Path(self.path, "hold").unlink()
+
+
+class HashEngine(HashScorer):
+    """Also its own scorer."""
+
+    step_tokens, dtype = 2048, "hash"
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.scorer, self.is_dead, self.num_scored = HashModel(model), self, False, 0
+        self.weights = Weights(model="hash", revision="1")
+        self.tokenizer_spec = pickle.loads(Path(model, "tokenizer.pickle").read_bytes())
+        self.load = SimpleNamespace(num_running=0, cache_use=0)
+        self._tokenizer = Tokenizer.from_str(self.tokenizer_spec.tokenizer_json)
+        self._cache = {}
+
+    @classmethod
+    async def start(cls, model, *_, **__):
+        if model == "STILLBORN":
+            print(
+                "(EngineCore pid=1) ERROR [core.py:1] ValueError: no room for the cache", flush=True
+            )
+            raise RuntimeError(f"{CORE_FAILURE}. See root cause above.")
+        return cls(model)
+
+    async def score(self, context, query, cache_salt=None):
+        await self.step(self._tokenizer.decode(context))
+        scores = await super().score(context, query)
+        self.calls.clear()
+        self.num_scored += 1
+        key = cache_salt, tuple(context[:32])
+        earlier, self._cache[key] = self._cache.get(key, []), context
+        return replace(scores, num_cached_tokens=count_shared(earlier, context))
+
+    async def step(self, text):
+        self.is_dead |= "CRASH" in text
+        self.load.num_running += 1
+        try:
+            await asyncio.sleep(0.005)
+            while "HOLD" in text and self.model.is_holding and not self.is_dead:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+        finally:
+            self.load.num_running -= 1
+        if self.is_dead:
+            raise RuntimeError("the engine is dead")
+
+    def shutdown(self):
+        pass
+
+
+class HashGenerator:
+    """Streams digits. Like a scheduler, it asks the drafter about all open chats at once."""
+
+    def __init__(self, engine, *_):
+        self._engine, self._open, self._drafting = engine, {}, None
+
+    async def generate(self, generation, _options, draft_all):
+        if draft_all and not self._drafting:
+            self._drafting = asyncio.create_task(self._draft(draft_all), context=Context())
+        self._open[id_ := uuid.uuid4().hex] = False
+        try:
+            for number in range(length := generation.body["max_completion_tokens"]):
+                await self._engine.step(str(generation.body))
+                await asyncio.sleep(0.02)
+                choice = {
+                    "index": 0,
+                    "delta": {"content": str(number % 10)},
+                    "finish_reason": "length" if number == length - 1 else None,
+                }
+                yield json.dumps({"choices": [choice], "was_drafted": self._open[id_]})
+        finally:
+            del self._open[id_]
+
+    async def _draft(self, draft_all):
+        while True:
+            await asyncio.sleep(0.05)
+            if requests := [DraftRequest(id_, [0], Sampling(0), 1, 512) for id_ in self._open]:
+                drafts = await draft_all(requests)
+                self._open |= {id_: True for id_ in drafts if id_ in self._open}
+
+
+class HashDrafter:
+    @classmethod
+    async def start(cls, _engine):
+        return cls()
+
+    async def draft_all(self, requests):
+        return {request.sequence_id: Draft.of([[0]]) for request in requests}
+
+
+def _replace_vllm():
+    """Replicas import these modules in their constructors."""
+    sys.modules |= {
+        "treepass.config": Mock(),
+        "treepass.frontend.engine": Mock(Engine=HashEngine),
+        "treepass.frontend.openai_api": Mock(Generator=HashGenerator),
+        "treepass.frontend.drafter": Mock(Drafter=HashDrafter),
+        "treepass.relay": Mock(Relay=lambda source: SimpleNamespace(address=source)),
+    }
+
+
+class HashTarget(TargetReplica):
+    async def __init__(self, *arguments):
+        _replace_vllm()
+        await super().__init__(*arguments)
+
+    async def count_scored(self):
+        return self._engine.load.num_running, self._engine.num_scored
+
+
+class HashDraft(DraftReplica):
+    async def __init__(self, *arguments):
+        _replace_vllm()
+        await super().__init__(*arguments)
+
+
+class HashIngress(app.Ingress):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        bodies._MAX_SILENCE_S = 4
+
+    async def occupy_threads(self):
+        """Until the model stops holding, as the heaviest requests would."""
+        model, loop = HashModel(self._config.target.model), asyncio.get_running_loop()
+
+        def wait():
+            while model.is_holding:
+                time.sleep(0.05)
+
+        for _ in range(64):
+            loop.run_in_executor(None, wait)
+
+
+def build_app(args):
+    with patch.multiple(app, TargetReplica=HashTarget, DraftReplica=HashDraft, Ingress=HashIngress):
+        return app.build_app(args)
+
+
+def build_component(args):
+    with patch.multiple(app, TargetReplica=HashTarget, DraftReplica=HashDraft):
+        return app.build_component(args)
