@@ -1,6 +1,7 @@
 """From a caller's data to generation and verify requests, or to an error that names the cause."""
 
 import json
+import math
 from typing import Any, TypeAlias
 
 from pydantic import TypeAdapter, ValidationError
@@ -53,13 +54,13 @@ def read_verify_batch(data: object) -> list[VerifyRequest]:
 def _read_value(key: str, value: object) -> object:
     """Refuses what JSON can spell and an engine cannot take."""
     try:
-        json.dumps([key, value], ensure_ascii=False, allow_nan=False, default=repr).encode()
+        json.dumps([key, value], ensure_ascii=False, default=repr).encode()
     except UnicodeEncodeError:
         raise InvalidRequestError(
             f"{key:.60}: holds half of a surrogate pair, which is not text"
         ) from None
-    except ValueError:
-        raise InvalidRequestError(f"{key:.60}: holds a number that is not finite") from None
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InvalidRequestError(f"{key:.60}: the number is not finite")
     value = as_integer(value)
     if isinstance(value, int) and value not in _INT64:
         raise InvalidRequestError(f"{key:.60}: the number does not fit 64 bits")

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from ray.serve._private.replica_result import ReplicaResult
 from ray.serve.request_router import (
     FIFOMixin,
     PendingRequest,
     ReplicaID,
-    ReplicaResult,
     RequestRouter,
     RunningReplica,
 )
@@ -45,7 +45,7 @@ class PrefixRouter(FIFOMixin, RequestRouter):
     """Prefers the replica whose cache holds the start of a call's text."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._heavy_calls: dict[object, tuple[ReplicaID, int]] = {}
         """The replica and weight of each call that is worth several, where Serve counts one."""
 

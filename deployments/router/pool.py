@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -63,7 +63,7 @@ class ModelPool:
         }
         self._model: Model | None = None
         self._describing = asyncio.Lock()
-        self._fatal_inputs = TTLCache[bytes, bool](1024, _QUARANTINE_S)
+        self._fatal_inputs: MutableMapping[bytes, bool] = TTLCache(1024, _QUARANTINE_S)
 
     async def get_model(self) -> Model:
         """Asks a replica the first time, which wakes one."""

@@ -133,7 +133,7 @@ async def _choose_scorer(llm: AsyncLLM, wanted: str) -> TreeScorer | BranchScore
 
 
 async def _make_watchdog(llm: AsyncLLM) -> Watchdog:
-    cores = llm.engine_core.resources.engine_manager.processes  # type: ignore[attr-defined]
+    cores = llm.engine_core.resources.engine_manager.processes
     # Ranks that are Ray actors are not the core's children, and may be on other hosts.
     ranks = await llm.collective_rpc("locate")
     near = [pid for host, pid in ranks if host == socket.gethostname()]

@@ -1,4 +1,5 @@
 import json
+import math
 import re
 from functools import reduce
 
@@ -33,7 +34,7 @@ def read_chat(content="Hi", **keys):
         ({HALF: 1}, "\\ud800: holds half"),
         ({"top_k": 2**64}, "top_k: the number does not fit 64 bits"),
         ({"top_k": 1e30}, "top_k: the number does not fit 64 bits"),
-        ({"temperature": float("nan")}, "temperature: holds a number that is not finite"),
+        ({"temperature": float("nan")}, "temperature: the number is not finite"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
@@ -48,6 +49,7 @@ def test_what_sdks_send_is_taken():
     hinted = {"role": "user", "content": [TEXT | {"cache_control": {"type": "ephemeral"}}]}
     messages = [hinted, call, call | {"content": None}]
     assert read_chat(messages=messages).body["messages"] == messages
+    assert read_chat(logit_bias={"5": -math.inf}).body["logit_bias"] == {"5": -math.inf}
 
 
 def test_whole_floats_are_integers():
