@@ -23,17 +23,31 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-# Two Ray clusters at once would fight over ports and cores.
-_WITH_RAY = ("/deployed/", "/hashed/", "/served/", "test_autoscaling.py", "test_serve.py")
+# Started first, so that the quick tests fill the gaps and both processes end together.
+_SLOWEST_FIRST = [
+    "deployed",
+    "speculation",
+    "served",
+    "hashed",
+    "test_autoscaling",
+    "test_readme",
+    "test_serve",
+    "test_other_models",
+    "test_tree_pass",
+]
+
+
+def _find_group(item):
+    """A folder with an `__init__.py` shares its engines, and otherwise a file does."""
+    return item.path.parent.name if item.path.with_name("__init__.py").exists() else item.path.stem
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process takes all tests that need Ray. Those that share an engine stay together."""
+    ranks = {group: rank for rank, group in enumerate(_SLOWEST_FIRST)}
+    items.sort(key=lambda item: ranks.get(_find_group(item), len(ranks)))
     for item in items:
-        group = item.path.parent if item.path.with_name("__init__.py").exists() else item.path
-        has_ray = any(part in item.nodeid for part in _WITH_RAY)
-        item.add_marker(pytest.mark.xdist_group("ray" if has_ray else group.stem))
+        item.add_marker(pytest.mark.xdist_group(_find_group(item)))
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ import ray
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
-from ray.serve.context import _get_global_client
+from ray.serve.context import _get_global_client, _set_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from tests.support.servers import SMALL_ENGINE, free_port, wait_for
@@ -205,6 +205,14 @@ class Cluster:
         return "".join(path.read_text(errors="replace") for path in files)
 
 
+def leave_cluster():
+    """Quicker than `serve.shutdown`, which waits for every replica to start or to drain."""
+    if client := _get_global_client(raise_if_no_controller_running=False):
+        client.shutdown_cached_handles()
+    _set_global_client(None)
+    ray.shutdown()
+
+
 @contextmanager
 def running_cluster():
     port, metrics_port = free_port(), free_port()
@@ -218,4 +226,4 @@ def running_cluster():
         serve.start(http_options={"host": "127.0.0.1", "port": port})
         yield Cluster(port, metrics_port, logs)
     finally:
-        ray.shutdown()
+        leave_cluster()

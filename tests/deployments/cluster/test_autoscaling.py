@@ -9,7 +9,7 @@ import pytest
 import ray
 from ray import serve
 
-from tests.support.cluster import HASH_APP, App, hash_args, make_contexts, repeating
+from tests.support.cluster import HASH_APP, App, hash_args, leave_cluster, make_contexts, repeating
 from tests.support.hashes import HashScorer
 from tests.support.replay import assert_replays
 from tests.support.servers import free_port, home_without_cloud_probes, started, wait_for
@@ -63,9 +63,8 @@ def empty_app(tmp_path_factory):
                 ray.init(f"127.0.0.1:{port}")
                 serve.start(http_options={"host": "127.0.0.1", "port": http_port})
                 yield App("treeserve", http_port, HASH_APP)
-                serve.shutdown()
             finally:
-                ray.shutdown()
+                leave_cluster()
                 # The added nodes would outlive their head.
                 for process in psutil.Process(head.pid).children(recursive=True):
                     with suppress(psutil.NoSuchProcess):

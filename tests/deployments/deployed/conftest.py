@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from ray import serve
 
 from tests.support.cluster import App, model_args, running_cluster, target_args
 from tests.support.generation import TREE
@@ -12,7 +11,6 @@ from tests.support.generation import TREE
 def cluster():
     with running_cluster() as cluster:
         yield cluster
-        serve.shutdown()
 
 
 @pytest.fixture(scope="package")

@@ -1,7 +1,6 @@
 """One Ray cluster for this folder's tests: two replicas and a drafter, all of the hash scorer."""
 
 import pytest
-from ray import serve
 
 from tests.support.cluster import HASH_APP, App, hash_args, running_cluster
 
@@ -10,7 +9,6 @@ from tests.support.cluster import HASH_APP, App, hash_args, running_cluster
 def cluster():
     with running_cluster() as cluster:
         yield cluster
-        serve.shutdown()
 
 
 @pytest.fixture(scope="package")
