@@ -38,7 +38,6 @@ class LocalModel:
     async def start(self) -> None:
         keep_local()
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-
         try:
             check_not_shadowed("treepass")
             from treepass import check_vllm_version

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from decision.calibration.profile import Setup, Stage, Weights
 from decision.errors import InvalidRequestError, quote
 from decision.request import DecisionRequest
-from decision.schema.field import Field
+from decision.schema.field import Field, list_variables
 from decision.schema.parse import find_description
 
 
@@ -40,7 +40,7 @@ def check_setup(request: DecisionRequest, fields: Sequence[Field]) -> None:
     if setup.schema_digest != profile.setup.schema_digest:
         raise _mismatch("another schema; any change to a name, value or description counts")
     _compare(profile.setup, setup, "")
-    sizes = {variable.id: len(variable.texts) for field in fields for variable in field.variables}
+    sizes = {variable.id: len(variable.texts) for variable in list_variables(fields)}
     for stage in filter(None, (profile.target, profile.cascade)):
         for id_, correction in stage.corrections.items():
             if len(correction.bias) != sizes.get(id_):

@@ -10,7 +10,7 @@ from decision.prompt.chat_template import ChatFrame
 from decision.prompt.encoder import Encoder
 from decision.prompt.tokenize import Prompt, encode_branches
 from decision.prompt.wording import Wording
-from decision.schema.field import Field
+from decision.schema.field import Field, list_variables
 from decision.schema.parse import field_error
 from tokentree import Path
 
@@ -34,9 +34,7 @@ class PromptBuilder:
     ) -> tuple[Prompt, list[Branch]]:
         catalogue = self.wording.write_catalogue(fields, instructions)
         self._check_fits(catalogue)
-        answers = [
-            self.wording.write_answers(variable) for field in fields for variable in field.variables
-        ]
+        answers = [self.wording.write_answers(variable) for variable in list_variables(fields)]
         frame = self.frame.ask(self.wording.question)
         prompt = Prompt(self.encoder, frame, catalogue, [a for texts in answers for a in texts])
         return prompt, _group([()] * len(answers), prompt.paths, answers)
@@ -45,10 +43,7 @@ class PromptBuilder:
         self, fields: Sequence[Field], instructions: str
     ) -> tuple[Prompt, list[Branch]]:
         """A question is tokenised as a context is: between fixed texts, and once for all values."""
-        wording, variables = (
-            self.wording,
-            [variable for field in fields for variable in field.variables],
-        )
+        wording, variables = self.wording, list_variables(fields)
         system = wording.write_system(instructions)
         self._check_fits(system)
         closing = self.encoder.trust(wording.questions.closing + self.frame.closing)

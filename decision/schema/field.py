@@ -1,4 +1,5 @@
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -88,3 +89,7 @@ class Field:
             if isinstance(value, int | float) and not isinstance(value, bool)
         ]
         return sorted(numbers) if len(numbers) == len(self.values) else []
+
+
+def list_variables(fields: Iterable[Field]) -> list[Field]:
+    return [variable for field in fields for variable in field.variables]

@@ -3,7 +3,7 @@ from dataclasses import replace
 from decision.errors import InvalidRequestError, quote
 from decision.prompt.layout import Branch, PromptBuilder
 from decision.request import DecisionRequest
-from decision.schema.field import Field
+from decision.schema.field import Field, list_variables
 from decision.schema.order import Order
 from decision.schema.parse import field_error, find_description, parse_schema
 from decision.scoring.trie import Forest, IndistinctValuesError, ValueTrie
@@ -18,13 +18,9 @@ class Plan:
 
     def __init__(self, request: DecisionRequest, builder: PromptBuilder, order: Order) -> None:
         self.fields = [replace(field, order=order) for field in parse_schema(request.schema_)]
-        self.variables = variables = [
-            variable for field in self.fields for variable in field.variables
-        ]
-        self.tree_variables = [variable for variable in variables if _is_tree(variable, request)]
-        self.greedy_variables = [
-            variable for variable in variables if not _is_tree(variable, request)
-        ]
+        self.variables = variables = list_variables(self.fields)
+        self.tree_variables = [v for v in variables if _is_tree(v, request)]
+        self.greedy_variables = [v for v in variables if not _is_tree(v, request)]
 
         texts = request.instructions, find_description(request.schema_)
         is_catalogue = request.layout == "catalogue"

@@ -5,7 +5,7 @@ import { examples } from "./examples.js";
 
 const $ = (id) => document.getElementById(id);
 const STORAGE_KEY = "treeserve.form";
-const state = JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? { chosen: null, edits: {} };
+const state = load() ?? { chosen: null, edits: {} };
 
 /** `onChange` hears of every edit, and of a change of example. */
 export function setUpForm(onChange) {
@@ -70,13 +70,21 @@ function noteEdit() {
   state.edits[$("example").value] = { schemaText: $("schema").value, texts: listTexts() };
 }
 
+function load() {
+  try {
+    return JSON.parse(sessionStorage.getItem(STORAGE_KEY));
+  } catch {
+    return null; // the browser's settings forbid storage
+  }
+}
+
 function save() {
   state.chosen = $("example").value;
   markEdits();
   try {
     sessionStorage.setItem(STORAGE_KEY, JSON.stringify(state));
   } catch {
-    // Past the browser's quota, edits last only until a reload.
+    // Without storage, or past its quota, edits last only until a reload.
   }
 }
 

@@ -50,10 +50,8 @@ class Budget:
             await admitted
             yield
         finally:
-            if not admitted.cancelled() and cost > self.max_tokens:
-                self._has_oversize = False
-            elif not admitted.cancelled():
-                self.num_held -= cost
+            if not admitted.cancelled():
+                self._release(cost)
             self._admit()
 
     def _admit(self) -> None:
@@ -63,15 +61,24 @@ class Budget:
                 limit = self.max_tokens * (_BULK_FILL if lane is self._bulk else 1)
                 if self.num_held and self.num_held + cost > limit:
                     return
-                if cost > self.max_tokens:
-                    self._has_oversize = True
-                else:
-                    self.num_held += cost
+                self._take(cost)
                 self._clock += cost
                 admitted.set_result(None)
                 if lane is self._bulk or not self._bulk:
                     self._bulk_waits_since = self._clock
             heapq.heappop(lane)
+
+    def _take(self, cost: int) -> None:
+        if cost > self.max_tokens:
+            self._has_oversize = True
+        else:
+            self.num_held += cost
+
+    def _release(self, cost: int) -> None:
+        if cost > self.max_tokens:
+            self._has_oversize = False
+        else:
+            self.num_held -= cost
 
     def _next_lane(self) -> list[_Waiter]:
         if self._has_oversize:

@@ -36,26 +36,25 @@ class TreeScheduler(Scheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         config = self.scheduler_config
         usual = self.max_num_scheduled_tokens, config.long_prefill_token_threshold
-        self._keep_step_short()
-        self._let_short_prompts_pass()
+        streams = [r for r in self.running if r.max_tokens > 1 and not r.is_prefill_chunk]
+        self._keep_step_short(streams)
+        self._let_short_prompts_pass(streams)
         step = super().schedule(throttle_prefills)
         self.max_num_scheduled_tokens, config.long_prefill_token_threshold = usual
         return step
 
-    def _keep_step_short(self) -> None:
+    def _keep_step_short(self, streams: list[Request]) -> None:
         """Every stream waits for the whole step."""
-        streams = [r for r in self.running if r.max_tokens > 1 and not r.is_prefill_chunk]
         if streams and any(r.max_tokens == 1 for r in self.requests.values()):
             settings = cast(dict[str, int], self.vllm_config.additional_config)
             step_tokens = _count_decode_tokens(streams) + settings[SHARED_STEP_KEY]
             self.max_num_scheduled_tokens = min(self.max_num_scheduled_tokens, step_tokens)
 
-    def _let_short_prompts_pass(self) -> None:
+    def _let_short_prompts_pass(self, streams: list[Request]) -> None:
         """vLLM would give a long prompt every step until it ends. Short ones get up to half."""
         chunks = [request for request in self.running if request.is_prefill_chunk]
         if not (chunks and self.waiting and len(self.running) < self.max_num_running_reqs):
             return
-        streams = [r for r in self.running if r.max_tokens > 1 and not r.is_prefill_chunk]
         room = self.max_num_scheduled_tokens - _count_decode_tokens(streams)
         if all(r.num_tokens - r.num_computed_tokens <= min(room, _LONG_TOKENS) for r in chunks):
             return

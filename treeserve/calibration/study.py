@@ -12,6 +12,7 @@ from decision.calibration.compatibility import describe_setup
 from decision.calibration.profile import Setup
 from decision.errors import UnavailableError, quote
 from decision.response import Result, Role
+from decision.schema.field import list_variables
 from decision.schema.parse import parse_schema
 from treeserve.backend import Backend
 from treeserve.batches import Batcher
@@ -37,9 +38,7 @@ class Study:
         self._request, self._source, self._backend = request, source, backend
         self.fields = parse_schema(request["schema"])
         self.num_failed = 0
-        num_values = sum(
-            len(variable.texts) for field in self.fields for variable in field.variables
-        )
+        num_values = sum(len(variable.texts) for variable in list_variables(self.fields))
         with blaming(source.path):
             if source.num_rows > (limit := MAX_PROBABILITIES // max(num_values, 100)):
                 raise FileError(f"has {source.num_rows:,} rows; this schema's limit is {limit:,}")
