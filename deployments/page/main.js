@@ -71,7 +71,7 @@ async function race(schemaText, texts, options) {
   const [response, passMs] = await timed(requestDecision(schemaText, texts, options), $("pass-timer"));
   showDecision(response, texts);
   const decisions = response.results.filter((result) => !result.error).map((r) => r.decision);
-  $("decided").append(...decisions.map((decision) => element("div", "", JSON.stringify(decision))));
+  $("decided").append(...decisions.map((one) => element("div", "", JSON.stringify(one, null, 2))));
   const raced = texts.filter((_, n) => !response.results[n].error);
   if (!raced.length) throw new Error("No text could be answered, so there is nothing to race.");
 
