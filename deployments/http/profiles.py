@@ -1,7 +1,7 @@
 """Reads decision requests, and parses each calibration profile only once.
 
-A job sends the same profile with every request. Parsing a large one would hold the event loop for
-hundreds of milliseconds, while skipping over it and hashing it take a tenth of that.
+A job sends the same profile with every request, and parsing a large one holds the event loop for
+over 100 ms. Skipping over it and hashing it are several times faster.
 """
 
 import hashlib
