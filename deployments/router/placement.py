@@ -48,6 +48,8 @@ class PrefixRouter(FIFOMixin, RequestRouter):
         super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._heavy_calls: dict[object, tuple[ReplicaID, int]] = {}
         """The replica and weight of each call that is worth several, where Serve counts one."""
+        self._dead_replicas: set[str] = set()
+        """Their engines have died, but Serve lists them until its health checks fail."""
 
     def on_request_routed(
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: ReplicaResult | None
@@ -77,9 +79,14 @@ class PrefixRouter(FIFOMixin, RequestRouter):
         return [candidate_replicas]
 
     def _rank(self, work: Work, candidates: list[RunningReplica]) -> list[list[RunningReplica]]:
-        fit = [r for r in candidates if r.replica_id.unique_id not in work.failed_replicas]
-        same_model = [r for r in fit if r.replica_metadata.get("model_id") == work.model_id]
-        replicas = {r.replica_id.unique_id: r for r in same_model or fit or candidates}
+        self._dead_replicas |= work.failed_replicas
+        self._dead_replicas &= {r.replica_id.unique_id for r in candidates}
+        live = [r for r in candidates if r.replica_id.unique_id not in self._dead_replicas]
+        if not live:
+            # Serve is about to kill them, and a call caught there would be blamed for the death.
+            return []
+        same_model = [r for r in live if r.replica_metadata.get("model_id") == work.model_id]
+        replicas = {r.replica_id.unique_id: r for r in same_model or live}
         lengths = {
             n: self.replica_queue_len_cache.get(r.replica_id) or 0 for n, r in replicas.items()
         }

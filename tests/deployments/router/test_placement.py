@@ -1,7 +1,11 @@
 from collections import Counter
+from unittest.mock import Mock
+
+from ray.serve._private.common import DeploymentHandleSource, DeploymentID
+from ray.serve.request_router import ReplicaID
 
 from deployments.messages import ShardWork
-from deployments.router.placement import rank_replicas
+from deployments.router.placement import PrefixRouter, rank_replicas
 from tokentree import Shard
 
 IDLE = dict.fromkeys("abcd", 0)
@@ -34,3 +38,18 @@ def test_a_large_jobs_shards_reach_every_replica():
 def test_a_replica_with_a_heavy_call_is_avoided_whatever_the_queues_last_were():
     home, *others = rank(7)
     assert rank(7, dict.fromkeys(others, 9) | {home: 1}, **{home: 3})[-1] == home
+
+
+async def test_once_one_call_has_met_a_dead_engine_all_wait_for_a_live_one():
+    target = DeploymentID("Target")
+    router = PrefixRouter(target, DeploymentHandleSource.REPLICA)
+
+    async def choose(listed, failed=""):
+        work = ShardWork(Shard([], [], []), 0, 0, failed_replicas=frozenset(failed))
+        replicas = [Mock(replica_id=ReplicaID(name, target)) for name in listed]
+        groups = await router.choose_replicas(replicas, Mock(args=[work]))
+        return [replica.replica_id.unique_id for (replica,) in groups]
+
+    assert await choose("ab", failed="a") == await choose("ab") == ["b"]
+    assert await choose("ab", failed="b") == await choose("ab") == []
+    assert await choose("bc") == ["c"]
