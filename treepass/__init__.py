@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-VLLM_VERSION = "0.35.0"
+VLLM_VERSION = "0.36.0"
 SPECULATIVE_METHOD = "treeserve"
 
 

@@ -180,8 +180,12 @@ def get_num_sampled_and_rejected(
     logit_starts: Tensor,
     idx_mapping: Tensor,
     prefill_lens: Tensor,
+    *,
+    IS_SINGLE_TOKEN: bool,
 ) -> None:
     num_reqs = len(idx_mapping)
+    if IS_SINGLE_TOKEN:
+        num_sampled[:num_reqs] = 1
     is_prefilled = seq_lens[:num_reqs] >= prefill_lens[idx_mapping]
     num_sampled[:num_reqs] *= is_prefilled
     num_rejected[:num_reqs] = (logit_starts.diff() - num_sampled)[:num_reqs] * is_prefilled

@@ -58,4 +58,4 @@ def replace_kernels() -> None:
     replace_recurrent_ops()
     # These two launch several kernels each, so the launchers are replaced whole.
     sampler.gumbel_sample = sampling_kernels.gumbel_sample  # type: ignore[attr-defined, assignment]
-    topk_topp_sampler.apply_top_k_top_p_triton = sampling_kernels.top_k_top_p  # type: ignore[attr-defined, assignment]
+    topk_topp_sampler.apply_top_k_top_p_triton = sampling_kernels.top_k_top_p  # type: ignore[attr-defined]

@@ -19,6 +19,7 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.renderers.chat_utils import load_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.renderers.types import ChatTemplateConfig
 
 from decision import DecisionError, InvalidRequestError
 from decision.errors import explain
@@ -46,11 +47,12 @@ class Generator:
         self._tracker = UsageTracker(llm.output_processor, on_step)
         self._encoder = Encoder(TokenizerSpec.of(engine.tokenizer, engine.scorer.max_tokens))
         keep_chat_as_text(llm.renderer, self._encoder)
+        llm.renderer.set_chat_template_config(
+            ChatTemplateConfig(chat_template=load_chat_template(chat_template))
+        )
 
         chat: dict[str, Any] = {
             "request_logger": None,
-            "chat_template": load_chat_template(chat_template),
-            "chat_template_content_format": "auto",
             "enable_auto_tools": tool_parser is not None,
             "tool_parser": tool_parser,
             "reasoning_parser": llm.vllm_config.structured_outputs_config.reasoning_parser,

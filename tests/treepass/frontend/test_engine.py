@@ -15,7 +15,7 @@ def test_another_vllm_version_is_refused(monkeypatch):
 
 
 def test_a_local_build_of_the_pinned_version_is_accepted(monkeypatch):
-    monkeypatch.setattr(metadata, "version", lambda _: "0.35.0+cu130")
+    monkeypatch.setattr(metadata, "version", lambda _: "0.36.0+cu130")
     assert check_vllm_version() is None
 
 
