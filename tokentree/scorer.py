@@ -23,10 +23,15 @@ class Scorer(Protocol):
         """The most that a context and any one fork's path may hold together."""
 
     async def score(
-        self, context: list[int], query: TreeQuery, cache_salt: str | None = None
+        self,
+        context: list[int],
+        query: TreeQuery,
+        cache_salt: str | None = None,
+        prefix_len: int = 0,
     ) -> Scores:
         """Score every fork as if its path alone followed the context.
 
-        Only calls with the same `cache_salt` share cached prefixes. Cancelling frees all that
-        the call holds.
+        Only calls with the same `cache_salt` share cached prefixes. `prefix_len` says how many of
+        the context's tokens other calls will also begin with, and affects only speed. Cancelling
+        frees all that the call holds.
         """

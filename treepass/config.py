@@ -111,10 +111,10 @@ def _choose_blocks(config: VllmConfig, size: int) -> None:
     if cache.user_specified_block_size or model.use_mla:
         return
     cache.block_size, cache.user_specified_block_size = size, True
-    # vLLM grows a hybrid's blocks to hundreds of tokens, which every branch would compute again.
-    # It can match less than a block, but refuses that for some other kinds of hybrid.
-    has_delta_net = hasattr(model.hf_text_config, "linear_num_value_heads")
-    if has_delta_net and cache.enable_prefix_caching and not cache.prefix_match_unit:
+    # vLLM grows a hybrid's blocks to hundreds of tokens, which every context would compute again.
+    # It can match less than a block, unless some layers have a window.
+    can_match_less = model.is_hybrid and not model.get_sliding_window()
+    if can_match_less and cache.enable_prefix_caching and not cache.prefix_match_unit:
         cache.prefix_match_unit, cache.enable_mamba_shared_prefix_checkpoint = size, True
 
 

@@ -15,7 +15,7 @@ from tokentree import TokenTree, TreeQuery
 from tokentree.tree import Ints
 
 _SCORING, _CHOOSING, _SPECULATION = "treeserve_tree", "treeserve_choose", "treeserve_speculation"
-_BRANCH = "treeserve_branch"
+_BRANCH, _PREFIX = "treeserve_branch", "treeserve_prefix"
 
 
 class Reads(NamedTuple):
@@ -70,13 +70,14 @@ class Speculation:
 _speculations = WeakValueDictionary[bytes, Speculation]()
 
 
-def tree_params(query: TreeQuery) -> SamplingParams:
+def tree_params(query: TreeQuery, prefix_len: int = 0) -> SamplingParams:
     """Parameters for a prompt made of a context and then `query.tree.tokens`."""
     tree = query.tree
     read_rows = np.repeat(query.fork_rows, query.fork_widths)
     size = np.array([len(tree)])
     parts = [size, tree.tokens, tree.depths, tree.subtree_ends, read_rows, query.choices]
-    return _prefill_params({_SCORING: np.concatenate(parts, dtype=np.int32).tobytes()})
+    packed = np.concatenate(parts, dtype=np.int32).tobytes()
+    return _prefill_params({_SCORING: packed, _PREFIX: prefix_len.to_bytes(4)})
 
 
 def choice_params(tree: TokenTree, choices: Choices) -> SamplingParams:
@@ -90,6 +91,11 @@ def branch_args(context_len: int) -> dict[str, Any]:
 
 def find_branch_start(params: SamplingParams | None) -> int | None:
     return int.from_bytes(data) if (data := _find(params, _BRANCH)) else None
+
+
+def find_prefix_len(params: SamplingParams | None) -> int:
+    """How many of the prompt's tokens other contexts' prompts also begin with."""
+    return int.from_bytes(_find(params, _PREFIX) or b"")
 
 
 def find_payload(params: SamplingParams | None) -> TreePayload | None:

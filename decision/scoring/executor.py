@@ -54,6 +54,8 @@ class LocalExecutor:
 
     async def score(self, shard: Shard, number: int, job: JobProgress) -> list[Scores]:
         return [
-            await self.scorer.score(shard.prefix + context, query, shard.cache_salt)
+            await self.scorer.score(
+                shard.prefix + context, query, shard.cache_salt, len(shard.prefix)
+            )
             for context, query in zip(shard.contexts, shard.queries, strict=True)
         ]

@@ -74,7 +74,7 @@ class ModelReplica:
             async with self._budget.hold(costs[index], work.job_tokens):
                 tokens = shard.prefix + shard.contexts[index]
                 scores = await self._engine.scorer.score(
-                    tokens, shard.queries[index], shard.cache_salt
+                    tokens, shard.queries[index], shard.cache_salt, len(shard.prefix)
                 )
             self._engine_metrics.count_prefix(len(shard.prefix), scores.num_cached_tokens)
             return scores

@@ -81,7 +81,7 @@ class HashEngine(HashScorer):
             raise RuntimeError(f"{CORE_FAILURE}. See root cause above.")
         return cls(model)
 
-    async def score(self, context, query, cache_salt=None):
+    async def score(self, context, query, cache_salt=None, prefix_len=0):
         await self.step(self._tokenizer.decode(context))
         scores = await super().score(context, query)
         self.calls.clear()

@@ -18,7 +18,7 @@ class HashScorer:
         logits = 2 * rng.standard_normal(self.vocab_size)
         return logits - np.logaddexp.reduce(logits)
 
-    async def score(self, context, query, cache_salt=None):
+    async def score(self, context, query, cache_salt=None, prefix_len=0):
         self.calls.append((context, query, cache_salt))
         assert len(context) + query.depth <= self.max_tokens
         rows = [self.next_logprobs([*context, *f.path])[list(f.choices)] for f in query.forks]

@@ -26,15 +26,50 @@ _SHARED = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+_WINDOWED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 FAMILIES = {
     "qwen3": {},
-    "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 5.0, "query_pre_attn_scalar": 32},
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
+    "gemma2": _WINDOWED | {"attn_logit_softcapping": 5.0, "query_pre_attn_scalar": 32},
+    # Layers with different heads, and layers that read another's cache.
+    "gemma4_text": {
+        "sliding_window": 24,
+        "layer_types": 2 * _WINDOWED["layer_types"],
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 64,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+    },
+    # Sinks, a window and experts.
+    "gpt_oss": _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": {
+        "attention_chunk_size": 32,
+        "no_rope_layers": [1, 0],
+        "floor_scale": 16,
+        "moe_layers": [],
+        "interleave_moe_layer_step": 0,
+        "intermediate_size_mlp": 128,
+    },
+    "qwen3_5_text": _DELTA_NET,
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 8,
+        "mamba_d_head": 16,
+        "mamba_d_state": 16,
+        "mamba_n_groups": 1,
+        "mamba_chunk_size": 32,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 128,
+        "head_dim": 16,
     },
     "mamba2": {"num_heads": 8, "head_dim": 16, "state_size": 16, "n_groups": 1, "chunk_size": 32},
     "lfm2": {

@@ -1,12 +1,13 @@
 """A vLLM attention backend in plain PyTorch, over the paged cache, with tree masks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
@@ -16,8 +17,17 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from treepass.worker.batch import TreeChunk
+from treepass.worker.layers.attention import TreeAttention
+from treepass.worker.layers.settings import AttentionSettings
+
+_FP8_DTYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,11 @@ class _Span:
 
 @dataclass
 class TorchMetadata(AttentionMetadata):
-    common: CommonAttentionMetadata
+    query_starts: list[int]
+    seq_lens: list[int]
+    block_table: torch.Tensor
+    tree_chunks: Sequence[TreeChunk] = ()
+    chunk_size: int | None = None
     spans_by_window: dict[int | None, list[_Span]] = field(default_factory=dict)
     """Filled by the first layer that needs them, for all the others."""
 
@@ -51,7 +65,9 @@ class TorchMetadataBuilder(AttentionMetadataBuilder[TorchMetadata]):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> TorchMetadata:
-        return TorchMetadata(common_attn_metadata)
+        batch = common_attn_metadata
+        starts, seq_lens = batch.query_start_loc_cpu.tolist(), batch.seq_lens.tolist()
+        return TorchMetadata(starts, seq_lens, batch.block_table_tensor)
 
 
 class TorchAttention(AttentionImpl[TorchMetadata]):
@@ -67,7 +83,7 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         logits_soft_cap: float | None = None,
         attn_type: str = "decoder",
         kv_sharing_target_layer_name: str | None = None,
-        sinks: None = None,
+        sinks: torch.Tensor | None = None,
     ) -> None:
         self.num_heads = num_heads
         self.head_size = head_size
@@ -77,6 +93,8 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         self.sliding_window = sliding_window
         self.kv_cache_dtype = kv_cache_dtype
         self.logits_soft_cap = logits_soft_cap
+        self.sinks = sinks
+        self._fp8_dtype = _FP8_DTYPES.get(kv_cache_dtype)
 
     def do_kv_cache_update(
         self,
@@ -86,8 +104,16 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         kv_cache: torch.Tensor,
         slots: torch.Tensor,
     ) -> None:
-        block_size = kv_cache.shape[2]
-        kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], -1)
+        if self._fp8_dtype:
+            limit = torch.finfo(self._fp8_dtype).max
+            key, value = (
+                (x / scale.view(-1, 1)).clamp(-limit, limit).to(self._fp8_dtype).view(torch.uint8)
+                for x, scale in ((key, layer._k_scale), (value, layer._v_scale))
+            )
+            kv_cache = kv_cache.view(torch.uint8)
+        is_kept, block_size = slots >= 0, kv_cache.shape[2]
+        slots, entries = slots[is_kept], torch.cat([key, value], -1)[: len(slots)][is_kept]
+        kv_cache[slots // block_size, :, slots % block_size] = entries
 
     def forward(
         self,
@@ -100,19 +126,23 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
-        tree_chunks: Sequence[TreeChunk] = (),
     ) -> torch.Tensor:
         if attn_metadata is None:  # a profiling run
             return output.zero_()
         spans = attn_metadata.spans_by_window
         if self.sliding_window not in spans:
             spans[self.sliding_window] = _find_spans(
-                attn_metadata.common, kv_cache.shape[2], self.sliding_window, tree_chunks
+                attn_metadata, kv_cache.shape[2], self.sliding_window
             )
         for span in spans[self.sliding_window]:
             blocks = kv_cache.transpose(1, 2).index_select(0, span.blocks)
             cached = blocks.flatten(0, 1)[: span.mask.shape[1]]
+            if self._fp8_dtype:
+                cached = cached.view(self._fp8_dtype).to(query.dtype)
             keys, values = cached.transpose(0, 1).split(self.head_size, -1)
+            if self._fp8_dtype:
+                keys *= layer._k_scale.view(-1, 1, 1)
+                values *= layer._v_scale.view(-1, 1, 1)
             queries = query[span.rows].transpose(0, 1)
             output[span.rows] = self._attend(queries, keys, values, span).transpose(0, 1)
         return output
@@ -125,39 +155,83 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         if self.alibi_slopes is not None:
             bias = bias - self.alibi_slopes[:, None, None] * span.distances
         bias = bias.to(queries.dtype)
-        if not self.logits_soft_cap:
+        if not self.logits_soft_cap and self.sinks is None:
             return scaled_dot_product_attention(
                 queries[None], keys[None], values[None], bias, scale=self.scale, enable_gqa=True
             )[0]
         keys, values = (x.repeat_interleave(len(queries) // len(x), 0) for x in (keys, values))
-        scores = queries @ keys.mT * (self.scale / self.logits_soft_cap)
-        return (scores.tanh() * self.logits_soft_cap + bias).softmax(-1) @ values
+        scores = queries @ keys.mT * self.scale
+        if cap := self.logits_soft_cap:
+            scores = (scores / cap).tanh() * cap
+        scores += bias
+        log_sums = scores.logsumexp(-1, keepdim=True)
+        if self.sinks is not None:
+            log_sums = log_sums.logaddexp(self.sinks[:, None, None])
+        return (scores - log_sums).exp() @ values
 
 
-def _find_spans(
-    batch: CommonAttentionMetadata,
-    block_size: int,
-    window: int | None,
-    tree_chunks: Sequence[TreeChunk],
-) -> list[_Span]:
-    chunks = {chunk.batch_index: chunk for chunk in tree_chunks}
-    starts = batch.query_start_loc_cpu.tolist()
+def _find_spans(batch: TorchMetadata, block_size: int, window: int | None) -> list[_Span]:
+    chunks = {chunk.batch_index: chunk for chunk in batch.tree_chunks}
     spans = []
-    for index, seq_len in enumerate(batch.seq_lens.tolist()):
-        first_query = seq_len - (starts[index + 1] - starts[index])
-        # Blocks wholly behind the window may have been given to another request.
-        first_block = max(first_query - window + 1, 0) // block_size if window else 0
-        query_indices = torch.arange(first_query, seq_len, dtype=torch.int32)
-        key_indices = torch.arange(first_block * block_size, seq_len, dtype=torch.int32)
-        distances = query_indices[:, None] - key_indices
-        sees = (distances >= 0) & (distances < (window or seq_len))
+    for index, seq_len in enumerate(batch.seq_lens):
+        rows = slice(*batch.query_starts[index : index + 2])
+        first_query = seq_len - (rows.stop - rows.start)
+        indices = torch.arange(seq_len, dtype=torch.int32)
+        positions, earliest = indices.clone(), first_query
         if chunk := chunks.get(index):
-            tree_mask = chunk.request.tree.mask(chunk.start, chunk.stop)
-            sees[chunk.start - chunk.stop :, -chunk.stop :] = torch.from_numpy(tree_mask)
-        blocks = batch.block_table_tensor[index, first_block : -(-seq_len // block_size)]
-        rows = slice(starts[index], starts[index + 1])
+            tree, context_len = chunk.request.tree, chunk.request.context_len
+            positions[context_len:] = torch.tensor(context_len + tree.depths[: chunk.stop])
+            earliest = min(first_query, context_len)
+
+        # Blocks that no query reaches may have been given to another request.
+        reach = earliest % batch.chunk_size if batch.chunk_size else (window or seq_len) - 1
+        first_block = max(earliest - reach, 0) // block_size
+        queries, keys = (slice(first_query, None), None), slice(first_block * block_size, None)
+        distances = positions[queries] - positions[keys]
+        sees = (indices[queries] >= indices[keys]) & (distances < (window or seq_len))
+        if batch.chunk_size:
+            sees &= distances <= positions[queries] % batch.chunk_size
+        if chunk:
+            tree_mask = tree.mask(chunk.start, chunk.stop)
+            sees[chunk.start - chunk.stop :, -chunk.stop :] &= torch.from_numpy(tree_mask)
+        blocks = batch.block_table[index, first_block : -(-seq_len // block_size)]
         spans.append(_Span(rows, blocks, distances, torch.where(sees, 0.0, -torch.inf)))
     return spans
+
+
+class MaskedAttention(TreeAttention):
+    """The CPU backend is ours, so it takes the tree masks itself."""
+
+    def prepare(self, batch: InputBatch, chunks: list[TreeChunk]) -> None:
+        super().prepare(batch, chunks)
+        self._batch = batch
+        self._metadata: dict[tuple[int, int | None], TorchMetadata] = {}
+
+    def _attend(  # type: ignore[override]
+        self,
+        stock: Callable[..., torch.Tensor],
+        settings: AttentionSettings,
+        layer: Attention,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        metadata: TorchMetadata | None,
+        **options: Any,
+    ) -> torch.Tensor:
+        if self.chunks:
+            # vLLM's own would have cut a chunked layer's requests apart, and their trees too.
+            batch, table = self._batch, self.block_tables[layer.layer_name]
+            if (group := (table.data_ptr(), settings.chunk_size)) not in self._metadata:
+                self._metadata[group] = TorchMetadata(
+                    batch.query_start_loc_np.tolist(),
+                    batch.seq_lens[: batch.num_reqs].tolist(),
+                    table,
+                    self.chunks,
+                    settings.chunk_size,
+                )
+            metadata = self._metadata[group]
+        return stock(layer, query, key, value, kv_cache, metadata, **options)
 
 
 class TorchAttentionBackend(AttentionBackend):
@@ -178,4 +252,8 @@ class TorchAttentionBackend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
         return True

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
+_CACHE_DTYPES = (None, "auto", "fp8", "fp8_e4m3", "fp8_e5m2")
+
 
 class TorchCpuPlatform(CpuPlatform):
     """vLLM's CPU platform without the compiled operators that only its CPU build has.
@@ -48,8 +50,7 @@ class TorchCpuPlatform(CpuPlatform):
         unsupported = {
             "latent attention": wanted.use_mla,
             "sparse attention": wanted.use_sparse,
-            "attention sinks": wanted.has_sink,
-            "a quantised KV cache": wanted.kv_cache_dtype not in (None, "auto"),
+            f"a KV cache in {wanted.kv_cache_dtype}": wanted.kv_cache_dtype not in _CACHE_DTYPES,
             "non-causal attention": wanted.attn_type != "decoder" or wanted.use_non_causal,
         }
         if names := [name for name, is_wanted in unsupported.items() if is_wanted]:

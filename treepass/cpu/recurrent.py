@@ -3,22 +3,28 @@
 Covers Gated DeltaNet (Qwen3.5, Qwen3-Next), Mamba 2 and short convolutions (LFM2).
 """
 
-from itertools import pairwise
-from typing import Any
+from collections.abc import Iterator
+from itertools import pairwise, repeat
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import conv1d, silu, softplus
 from vllm import _cpu_ops
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
+from treepass.cpu.scan import Scan
+from treepass.worker.layers.recurrence import ScanInputs, make_delta_net_inputs
+
 
 def replace_recurrent_ops() -> None:
     replacements = [
-        (gdn_attention, "cpu_gdn_attention_core", gated_delta_net),
+        (gdn_attention, "cpu_gdn_attention_core", _call_forward_core),
+        (QwenGatedDeltaNetAttention, "_forward_core", gated_delta_net),
         (causal_conv1d, "causal_conv1d_update_cpu_vec", convolve_step),
         (_cpu_ops, "mamba_chunk_scan_fwd_cpu", mamba_scan),
         (_cpu_ops, "selective_state_update_cpu", mamba_step),
@@ -27,48 +33,65 @@ def replace_recurrent_ops() -> None:
         setattr(module, name, replacement)
 
 
-def gated_delta_net(
+def _call_forward_core(
     mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: LayerNameType
+) -> None:
+    """As on a GPU, so that the tree pass has one method to stand in front of."""
+    layer = get_forward_context().no_compile_layers[_resolve_layer_name(layer_name)]
+    layer._forward_core(mixed_qkv, b, a, core_attn_out)
+
+
+def gated_delta_net(
+    layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor
 ) -> None:
     context = get_forward_context()
     if not isinstance(context.attn_metadata, dict):  # a profiling run
         return
-    layer = context.no_compile_layers[_resolve_layer_name(layer_name)]
     batch: Any = context.attn_metadata[layer.prefix]
     conv_states, states = layer.kv_cache[:2]
-    starts, slots = batch.non_spec_query_start_loc, batch.non_spec_state_indices_tensor
-    has_state = batch.has_initial_state
-    if has_state is None:  # decodes only
-        has_state = torch.ones_like(slots, dtype=torch.bool)
+    conv_states = conv_states.mT if is_conv_state_dim_first() else conv_states
+    weight = layer.conv1d.weight
+    history = weight.shape[-1] - 1
+    for rows, slots, num_accepted in _list_sequences(batch):
+        earlier = conv_states[slots[0], max(0, num_accepted - 1) :][:history]
+        state = states[slots[num_accepted - 1]].to(torch.float32, copy=True)
+        if not num_accepted:
+            earlier, state = torch.zeros_like(earlier), state.zero_()
+        unmixed = torch.cat([earlier.to(mixed_qkv.dtype), mixed_qkv[rows]])
+        mixed = silu(conv1d(unmixed.T, weight, layer.conv1d.bias, groups=len(weight))).T
+        scan = Scan(make_delta_net_inputs(layer, mixed, b[rows], a[rows]))
+        for token, row in enumerate(rows):
+            core_attn_out[row] = scan.advance(state, token)
+            if len(slots) > 1:
+                states[slots[token]] = state
+        if len(slots) > 1:
+            conv_states[slots[0], : len(unmixed) - 1] = unmixed[1:]
+        else:
+            states[slots[0]], conv_states[slots[0], :history] = state, unmixed[-history:]
 
-    convolved = causal_conv1d.causal_conv1d_fn_cpu(
-        mixed_qkv.T,
-        layer.conv1d.weight.flatten(1),
-        layer.conv1d.bias,
-        conv_states if is_conv_state_dim_first() else conv_states.mT,
-        starts,
-        slots,
-        has_state,
-        layer.activation,
-    )
-    query, key, value = (x[0].float() for x in layer.rearrange_mixed_qkv(convolved.T))
-    query, key = (
-        _to_heads(x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt(), value.shape[1])
-        for x in (query, key)
-    )
-    query *= query.shape[-1] ** -0.5
-    decay = (-layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias)).exp()
-    rate = b.float().sigmoid()
 
-    for index, (start, end) in enumerate(pairwise(starts.tolist())):
-        stored = states[slots[index]]  # [heads, value, key]
-        state = stored.float() if has_state[index] else torch.zeros(stored.shape)
-        for t in range(start, end):
-            state *= decay[t, :, None, None]
-            error = value[t, :, :, None] - state @ key[t, :, :, None]
-            state.baddbmm_(error * rate[t, :, None, None], key[t, :, None])
-            core_attn_out[t] = (state @ query[t, :, :, None])[..., 0]
-        states[slots[index]] = state
+class _Sequence(NamedTuple):
+    rows: list[int]
+    slots: list[int]
+    """One, or under vLLM's own speculation one for each token, as any may be the last accepted."""
+    num_accepted: int
+    """Of its last step's tokens: 1 without speculation, and 0 if it had no step."""
+
+
+def _list_sequences(batch: Any) -> Iterator[_Sequence]:
+    def split(rows: Tensor | None, starts: Tensor) -> list[list[int]]:
+        all_rows = range(batch.num_actual_tokens) if rows is None else rows.tolist()
+        return [list(all_rows[start:end]) for start, end in pairwise(starts.tolist())]
+
+    if batch.num_spec_decodes:
+        rows = split(batch.spec_token_indx, batch.spec_query_start_loc)
+        slots, counts = batch.spec_state_indices_tensor, batch.num_accepted_tokens
+        yield from map(_Sequence, rows, slots.tolist(), counts.tolist())
+    if batch.num_prefills or batch.num_decodes:
+        rows = split(batch.non_spec_token_indx, batch.non_spec_query_start_loc)
+        slots, has_state = batch.non_spec_state_indices_tensor[:, None], batch.has_initial_state
+        counts = repeat(1) if has_state is None else has_state.int().tolist()
+        yield from map(_Sequence, rows, slots.tolist(), counts)
 
 
 def convolve_step(
@@ -101,14 +124,11 @@ def mamba_scan(
     starts: Tensor,
 ) -> None:
     """`states` is [requests, heads, head, state], and is advanced in place."""
-    b, c = (_to_heads(tensor.float(), x.shape[1]) for tensor in (b, c))
-    decay, inputs = (dt * a).exp(), x * dt[..., None]
+    scan = Scan(ScanInputs(c, b, x, log_decay=dt * a, rate=dt, is_delta_rule=False))
     result = torch.empty(x.shape)
     for state, (start, end) in zip(states, pairwise(starts.tolist()), strict=True):
-        for t in range(start, end):
-            state *= decay[t, :, None, None]
-            state.baddbmm_(inputs[t, :, :, None], b[t, :, None])
-            result[t] = (state @ c[t, :, :, None])[..., 0]
+        for token in range(start, end):
+            result[token] = scan.advance(state, token)
     if d is not None:
         result += x * d.reshape(len(d), -1)
     output.copy_(result if z is None else result * silu(z))
@@ -137,7 +157,3 @@ def mamba_step(
     dt = softplus(dt) if is_dt_softplus else dt
     mamba_scan(output, state, x, dt, a[:, 0, 0], b, c, d, z, torch.arange(len(x) + 1))
     states[(slots if target_slots is None else target_slots).flatten()] = state.to(states.dtype)
-
-
-def _to_heads(grouped: Tensor, num_heads: int) -> Tensor:
-    return grouped.repeat_interleave(num_heads // grouped.shape[1], 1)

@@ -1,6 +1,5 @@
 import atexit
 import gc
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -10,18 +9,18 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from treepass.config import IS_DRAFTER_KEY
+from treepass.cpu.attention import MaskedAttention
 from treepass.cpu.linear import pack_weights
 from treepass.cpu.trace import TracedForward
+from treepass.cpu.scan import TORCH_KERNELS
+from treepass.obstacles import has_recurrent_layers
 from treepass.worker.draft_runner import DraftRunner
 from treepass.worker.gpu_worker import TreeWorker
 
 
 class CpuTreeRunner(DraftRunner):
-    def attend(
-        self, stock_forward: Callable[..., torch.Tensor], *args: Any, **options: Any
-    ) -> torch.Tensor:
-        """The CPU backend is ours, so it takes the tree masks itself."""
-        return stock_forward(*args, **options, tree_chunks=self.tree_chunks)
+    attention_class = MaskedAttention
+    recurrence_kernels = TORCH_KERNELS
 
     def _init_kv_zero_meta(self) -> None:
         self.kv_block_zeroer = CPUKVBlockZeroer(
@@ -61,7 +60,8 @@ class CpuTreeWorker(CPUWorker, TreeWorker):
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         settings, model = cast(dict[str, Any], self.vllm_config.additional_config), self.get_model()
-        if settings.get(IS_DRAFTER_KEY) and not (self.list_obstacles() or self.model_config.is_moe):
+        is_traceable = not (has_recurrent_layers(self.model_config) or self.model_config.is_moe)
+        if settings.get(IS_DRAFTER_KEY) and is_traceable:
             model.forward = TracedForward(model)
         return times
 

@@ -41,11 +41,15 @@ class TreeScorer(_EngineScorer):
     max_rows: int = 2048
 
     async def score(
-        self, context: list[int], query: TreeQuery, cache_salt: str | None = None
+        self,
+        context: list[int],
+        query: TreeQuery,
+        cache_salt: str | None = None,
+        prefix_len: int = 0,
     ) -> Scores:
         async def score_part(part: TreeQuery) -> RequestOutput:
             prompt = context + part.tree.tokens.tolist()
-            return await self.prefill(prompt, tree_params(part), cache_salt)
+            return await self.prefill(prompt, tree_params(part, prefix_len), cache_salt)
 
         parts = query.split(min(query.depth + self.max_rows, self.max_tokens - len(context)))
         outputs = await map_concurrently(score_part, parts, _MAX_REQUESTS_PER_CONTEXT)
@@ -61,7 +65,11 @@ class BranchScorer(_EngineScorer):
     """One plain request for each fork. Slower, and exact for any model that vLLM runs."""
 
     async def score(
-        self, context: list[int], query: TreeQuery, cache_salt: str | None = None
+        self,
+        context: list[int],
+        query: TreeQuery,
+        cache_salt: str | None = None,
+        prefix_len: int = 0,
     ) -> Scores:
         match_unit = self.llm.vllm_config.cache_config.prefix_match_unit
 

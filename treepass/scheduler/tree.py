@@ -1,13 +1,10 @@
-import secrets
 from typing import cast
 
-from vllm.v1.core.kv_cache_utils import BlockHash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from treepass.payload import find_branch_start, find_payload
+from treepass.scheduler.caching import CachingScheduler
 
 SHARED_STEP_KEY = "treeserve_shared_step_tokens"
 # A prompt with fewer tokens left is about to end, and is not worth passing.
@@ -16,22 +13,8 @@ _LONG_TOKENS = 512
 _MAX_PASSING = 64
 
 
-class TreeScheduler(Scheduler):
-    """Keeps tree rows out of the prefix cache, and long work from stalling short work."""
-
-    def add_request(self, request: Request) -> None:
-        if payload := find_payload(request.sampling_params):
-            context_len = request.num_prompt_tokens - len(payload.tree)
-            # Their KV is not that of the same tokens as text, and a block without a hash is
-            # neither looked up nor stored.
-            del request.block_hashes[context_len // self.hash_block_size :]
-            request._block_hasher = None
-        elif start := find_branch_start(request.sampling_params):
-            # A branch that matched a sibling's new recurrent state would wait a step for it, and
-            # the whole queue behind it too.
-            hashes, first = request.block_hashes, start // self.hash_block_size
-            hashes[first:] = [BlockHash(secrets.token_bytes(32)) for _ in hashes[first:]]
-        super().add_request(request)
+class TreeScheduler(CachingScheduler):
+    """Keeps long work from stalling short work."""
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         config = self.scheduler_config

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ class TreeRequest:
     wanted: Wanted | None = None
     """None for a generation's draft, whose rows vLLM samples."""
     results: torch.Tensor | None = None
+    carried: dict[str, torch.Tensor] = field(default_factory=dict)
+    """By recurrent layer, the inputs of earlier chunks that the next one needs."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class TreeChunk:
     """Where row `start` lies among the step's tokens."""
     start: int
     stop: int
+    num_context_rows: int = 0
+    """The context's tokens in this step, which lie just before `batch_row`."""
 
     @property
     def is_whole(self) -> bool:
@@ -42,8 +46,12 @@ class TreeChunk:
         return self.stop == len(self.request.tree)
 
     @property
+    def batch_end(self) -> int:
+        return self.batch_row + self.stop - self.start
+
+    @property
     def batch_rows(self) -> NDArray[np.int64]:
-        return np.arange(self.batch_row, self.batch_row + self.stop - self.start)
+        return np.arange(self.batch_row, self.batch_end)
 
     @property
     def positions(self) -> NDArray[np.int32]:
@@ -55,10 +63,12 @@ def find_chunks(batch: InputBatch, requests: Mapping[str, TreeRequest]) -> list[
     for index, request_id in enumerate(batch.req_ids):
         if request := requests.get(request_id):
             first = int(batch.num_computed_tokens_np[index]) - request.context_len
-            start, stop = max(first, 0), first + int(batch.num_scheduled_tokens[index])
+            # vLLM's own speculation may pad a prompt's last token with placeholders.
+            stop = min(first + int(batch.num_scheduled_tokens[index]), len(request.tree))
+            start = max(first, 0)
             if start < stop:
                 batch_row = int(batch.query_start_loc_np[index]) + start - first
-                chunks.append(TreeChunk(request, index, batch_row, start, stop))
+                chunks.append(TreeChunk(request, index, batch_row, start, stop, start - first))
     return chunks
 
 

@@ -2,13 +2,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm.config import get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
+from treepass.obstacles import list_layers
 from treepass.step import find_drafts
 from treepass.worker.batch import TreeRequest
 from treepass.worker.runner import TreeRunner
@@ -54,9 +54,9 @@ class DraftRunner(TreeRunner):
         verifier = self.rejection_sampler
         if isinstance(verifier, Verifier) and input_batch.num_draft_tokens:
             moves = [
-                (first_row + 1 + row, first_row + 1 + row - offset)
-                for first_row, verdict in zip(
-                    input_batch.query_start_loc_np.tolist(), verifier.verdicts, strict=False
+                (index, text_len + row, text_len + row - offset)
+                for index, (text_len, verdict) in enumerate(
+                    zip(input_batch.num_computed_tokens_np + 1, verifier.verdicts, strict=False)
                 )
                 for row, offset in zip(verdict.rows, verdict.kv_offsets, strict=True)
                 if offset
@@ -68,9 +68,14 @@ class DraftRunner(TreeRunner):
         return sampled
 
     def _move_kv(self, moves: np.ndarray) -> None:
-        """`moves` holds rows of this step: sources, and then destinations."""
-        slots = self.slot_mapping[async_tensor_h2d(moves, self.device, torch.int64)]
-        block_size = self.kernel_block_sizes[0]
-        (from_blocks, to_blocks), (from_slots, to_slots) = slots // block_size, slots % block_size
-        for layer in get_layers_from_vllm_config(self.vllm_config, Attention).values():
-            layer.kv_cache[to_blocks, :, to_slots] = layer.kv_cache[from_blocks, :, from_slots]
+        """`moves` holds requests of this step, their tokens to move, and where to move them."""
+        on_device = async_tensor_h2d(moves, self.device, torch.int64)
+        requests, tokens = on_device[0], on_device[1:]
+        places: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        for layer in list_layers(self):
+            if isinstance(layer, Attention) and not layer.kv_sharing_target_layer_name:
+                table, cache = self.attention.block_tables[layer.layer_name], layer.kv_cache
+                if (key := table.data_ptr()) not in places:
+                    places[key] = table[requests, tokens // cache.shape[2]], tokens % cache.shape[2]
+                (from_blocks, to_blocks), (from_slots, to_slots) = places[key]
+                cache[to_blocks, :, to_slots] = cache[from_blocks, :, from_slots]

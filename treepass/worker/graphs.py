@@ -17,6 +17,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
     ModelCudaGraphManager,
 )
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 
 class _WatchedCapture(CudaGraphManager):
@@ -39,13 +40,24 @@ class TreeGraphs(ModelCudaGraphManager, _WatchedCapture):  # type: ignore[misc]
         assert stock
         config, mode = runner.vllm_config, stock.cudagraph_mode
         super().__init__(
-            config, runner.device, mode, stock.decode_max_reqs, stock.lora_capture_cases
+            config,
+            runner.device,
+            mode,
+            stock.decode_max_reqs,
+            stock.lora_capture_cases,
+            stock.varlen_decode,
         )
         supports = {
             group.backend.get_builder_cls().get_cudagraph_support(config, group.kv_cache_spec)
-            for group in runner.attn_groups[0]
+            for groups in runner.attn_groups
+            for group in groups
         }
-        if mode == CUDAGraphMode.FULL_AND_PIECEWISE and supports == {AttentionCGSupport.ALWAYS}:
+        if (
+            mode == CUDAGraphMode.FULL_AND_PIECEWISE
+            and supports == {AttentionCGSupport.ALWAYS}
+            # vLLM's own drafter chooses its graphs by the target's.
+            and not isinstance(runner.speculator, DraftModelSpeculator)
+        ):
             self._capture_mixed_steps_whole()
 
     def _capture_mixed_steps_whole(self) -> None:

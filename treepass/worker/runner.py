@@ -3,24 +3,29 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig, get_layers_from_vllm_config
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from treepass.obstacles import find_obstacles
+from treepass.obstacles import find_obstacles, list_layers
 from treepass.payload import Rollout, find_payload
 from treepass.worker.batch import TreeChunk, TreeRequest, find_chunks, place_by_depth
 from treepass.worker.graphs import TreeGraphs
-from treepass.worker.kernel import TreeTiles, attend_tree_rows
+from treepass.worker.layers.attention import KernelAttention, TreeAttention
+from treepass.worker.layers.recurrence import RECURRENT_LAYERS, TreeRecurrence
+from treepass.worker.layers.recurrence_kernels import TRITON_KERNELS
 from treepass.worker.readout import read_chunks
 from treepass.worker.rollout import roll_out
 
 
 class TreeRunner(GPUModelRunner):
-    """vLLM's model runner, with three changes for tree rows: positions, attention and readout."""
+    """vLLM's model runner, with three changes for tree rows: positions, layers and readout."""
+
+    attention_class: type[TreeAttention] = KernelAttention
+    recurrence_kernels = TRITON_KERNELS
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
@@ -28,12 +33,15 @@ class TreeRunner(GPUModelRunner):
         self.tree_chunks: list[TreeChunk] = []
         """This step's rows that need a tree mask. A chain is plain text, and needs none."""
         self._all_chunks: list[TreeChunk] = []
-        self.slot_mapping = torch.empty(0)
+        self._recurrence = TreeRecurrence(self, self.recurrence_kernels)
         self.obstacles: list[str] = []
         """All that stops it from running the tree pass exactly."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        for layer in list_layers(self):
+            if type(layer) in RECURRENT_LAYERS:
+                self._recurrence.attach(layer)
         if readout := self.prompt_logprobs_worker:
             stock = readout.compute_prompt_token_id_logprobs
             readout.compute_prompt_token_id_logprobs = partial(self._read_out, stock)  # type: ignore[method-assign]
@@ -42,16 +50,10 @@ class TreeRunner(GPUModelRunner):
         """vLLM calls this before it captures graphs: once to measure them, and once for good."""
         super().initialize_kv_cache(*args, **kwargs)
         self.obstacles = find_obstacles(self)
-        if self.obstacles:
-            return
-        layers = list(get_layers_from_vllm_config(self.vllm_config, Attention).values())
-        for layer in layers:
-            stock = partial(type(layer.impl).forward, layer.impl)
-            layer.impl.forward = partial(self.attend, stock)  # type: ignore[method-assign]
-        group_size = layers[0].num_heads // layers[0].num_kv_heads
-        block_table = self.block_tables.input_block_tables[0]
-        self._tiles = TreeTiles(block_table, group_size, self.max_num_tokens)
-        self.cudagraph_manager = TreeGraphs(self)
+        layers = [layer for layer in list_layers(self) if isinstance(layer, Attention)]
+        self.attention = self.attention_class(self, [] if self.obstacles else layers)
+        if not self.obstacles:
+            self.cudagraph_manager = TreeGraphs(self)
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
@@ -73,46 +75,42 @@ class TreeRunner(GPUModelRunner):
         state, uniform_len = super().gather_batch_req_state(scheduler_output, dummy_run)
         if state is None or self.tree_requests.keys().isdisjoint(state.req_ids):
             return state, uniform_len
-        # A one-token chunk looks like a decode, whose CUDA graph has no tree kernel.
+        # A one-token chunk looks like a decode, whose graph and fused layers know no trees.
+        if (as_decode := state.prefill_runs_as_decode_np) is not None:
+            trees = [self.tree_requests.get(request_id) for request_id in state.req_ids]
+            as_decode &= [not request or request.tree.is_chain for request in trees]
         return state._replace(decode_graph_eligible=False), None
 
     def prepare_attn(
         self, input_batch: InputBatch
     ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
         # Cache slots follow the packed order, so they are mapped before positions change.
-        block_tables, slot_mappings = super().prepare_attn(input_batch)
+        prepared = super().prepare_attn(input_batch)
         self._all_chunks = (
             find_chunks(input_batch, self.tree_requests) if self.tree_requests else []
         )
         chunks = [chunk for chunk in self._all_chunks if not chunk.request.tree.is_chain]
         if chunks:
             place_by_depth(input_batch.positions, chunks)
-            self.slot_mapping = slot_mappings[0]
-        self._mask(chunks)
-        return block_tables, slot_mappings
+            self._restore_windows(input_batch, [chunk for chunk in chunks if chunk.start])
+        self._mask(input_batch, chunks)
+        return prepared
 
-    def _mask(self, chunks: list[TreeChunk]) -> None:
-        if chunks or self.tree_chunks:
-            self._tiles.cut(chunks)
+    def _mask(self, batch: InputBatch, chunks: list[TreeChunk]) -> None:
         self.tree_chunks = chunks
+        self.attention.prepare(batch, chunks)
+        self._recurrence.prepare(chunks)
 
-    def attend(
-        self,
-        stock_forward: Callable[..., torch.Tensor],
-        layer: Attention,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        kv_cache: torch.Tensor,
-        metadata: object,
-        output: torch.Tensor,
-        **options: Any,
-    ) -> torch.Tensor:
-        """Let the stock backend serve every row, then redo the tree's."""
-        stock_forward(layer, query, key, value, kv_cache, metadata, output=output, **options)
-        if self.tree_chunks or getattr(self.cudagraph_manager, "is_capturing_mixed", False):
-            attend_tree_rows(query, kv_cache, output, layer.impl.scale, self._tiles)
-        return output
+    def _restore_windows(self, batch: InputBatch, resumed: list[TreeChunk]) -> None:
+        """vLLM blanks the blocks behind a window that starts at a step's first row. A later row
+        of a tree may be nearer the root, and look further back."""
+        if resumed and self.block_tables.has_sliding_window_groups:
+            num_computed = self.req_states.num_computed_tokens.gpu.clone()
+            for chunk in resumed:
+                num_computed[batch.idx_mapping_np[chunk.batch_index]] -= chunk.start
+            self.block_tables.gather_block_tables(
+                batch.idx_mapping, batch.num_reqs_after_padding, num_computed_tokens=num_computed
+            )
 
     def sample(
         self,
@@ -147,7 +145,7 @@ class TreeRunner(GPUModelRunner):
         read_chunks(self._all_chunks, hidden_states, compute_logits)
         first_chunks = (chunk for chunk in self._all_chunks if not chunk.start)
         if rollouts := [c for c in first_chunks if isinstance(c.request.wanted, Rollout)]:
-            self._mask([])
+            self._mask(batch, [])
             roll_out(self, rollouts, hidden_states, batch)
         for chunk in self._all_chunks:
             if chunk.is_last and chunk.request.results is not None:

@@ -1,0 +1,177 @@
+"""The convolution and the scan along a tree's paths, on a GPU."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from treepass.worker.layers.recurrence import RecurrenceKernels, ScanInputs
+from treepass.worker.layers.walk import Walks
+
+_CONV_NODES, _CONV_CHANNELS = 16, 256
+# A program holds this much of a head's state, in the registers of one warp.
+_STATE_TILE = 2048
+# Bounds the stacks, which vLLM's memory profile does not see. Deep ones get fewer programs.
+_STACK_BYTES = 128 * 2**20
+
+
+def convolve(
+    inputs: Tensor, walks: Walks, weight: Tensor, bias: Tensor | None, has_silu: bool
+) -> Tensor:
+    num_nodes, (num_channels, width) = len(walks.taps), weight.shape
+    output = inputs.new_empty(num_nodes, num_channels)
+    _convolve[triton.cdiv(num_nodes, _CONV_NODES), triton.cdiv(num_channels, _CONV_CHANNELS)](
+        inputs,
+        walks.taps,
+        weight,
+        bias,
+        output,
+        num_nodes,
+        num_channels,
+        inputs.stride(0),
+        WIDTH=width,
+        HAS_SILU=has_silu,
+        TILE_NODES=_CONV_NODES,
+        TILE_CHANNELS=_CONV_CHANNELS,
+    )
+    return output
+
+
+def scan(inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output: Tensor) -> None:
+    """Write the tree rows of `output`. Each chunk starts from its slot of `states`.
+
+    `states` is [blocks, heads, value, key], and `output` [tokens, heads, value].
+    """
+    _, num_heads, value_size, key_size = states.shape
+    padded_key_size = triton.next_power_of_2(key_size)
+    tile_values = min(_STATE_TILE // padded_key_size, triton.next_power_of_2(value_size))
+    num_tiles = len(slots) * num_heads * triton.cdiv(value_size, tile_values)
+    num_programs = min(num_tiles, max(1, _STACK_BYTES // (4 * _STATE_TILE * walks.stack_depth)))
+    stacks = states.new_empty(
+        num_programs, walks.stack_depth, tile_values, padded_key_size, dtype=torch.float32
+    )
+    _scan[(num_programs,)](
+        inputs.query,
+        inputs.key,
+        inputs.value,
+        inputs.log_decay,
+        inputs.rate,
+        states,
+        slots,
+        walks.moves,
+        walks.starts,
+        stacks,
+        output,
+        num_tiles,
+        inputs.value.stride(0),
+        states.stride(0),
+        stacks.stride(0),
+        output.stride(0),
+        NUM_HEADS=num_heads,
+        GROUP_SIZE=num_heads // inputs.key.shape[1],
+        KEY_SIZE=key_size,
+        VALUE_SIZE=value_size,
+        PADDED_KEY_SIZE=padded_key_size,
+        TILE_VALUES=tile_values,
+        IS_DELTA_RULE=inputs.is_delta_rule,
+        num_warps=1,
+    )
+
+
+TRITON_KERNELS = RecurrenceKernels(convolve, scan)
+
+
+@triton.jit(do_not_specialize=["num_nodes"])  # type: ignore[untyped-decorator]
+def _convolve(
+    inputs: tl.tensor,
+    taps: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    output: tl.tensor,
+    num_nodes: int,
+    num_channels: int,
+    input_stride: int,
+    WIDTH: tl.constexpr,
+    HAS_SILU: tl.constexpr,
+    TILE_NODES: tl.constexpr,
+    TILE_CHANNELS: tl.constexpr,
+) -> None:
+    nodes = (tl.program_id(0).to(tl.int64) * TILE_NODES + tl.arange(0, TILE_NODES))[:, None]
+    channels = (tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS))[None, :]
+    is_node, is_channel = nodes < num_nodes, channels < num_channels
+    total = tl.zeros([TILE_NODES, TILE_CHANNELS], tl.float32)
+    if bias is not None:
+        total += tl.load(bias + channels, is_channel, 0.0).to(tl.float32)
+    for tap in tl.static_range(WIDTH):
+        rows = tl.load(taps + nodes * WIDTH + tap, is_node, 0)
+        values = tl.load(inputs + rows * input_stride + channels, is_channel, 0.0).to(tl.float32)
+        total += values * tl.load(weight + channels * WIDTH + tap, is_channel, 0.0).to(tl.float32)
+    if HAS_SILU:
+        total *= tl.sigmoid(total)
+    tl.store(output + nodes * num_channels + channels, total, is_node & is_channel)
+
+
+@triton.jit(do_not_specialize=["num_tiles"])  # type: ignore[untyped-decorator]
+def _scan(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    log_decay: tl.tensor,
+    rate: tl.tensor,
+    states: tl.tensor,
+    slots: tl.tensor,
+    moves: tl.tensor,
+    starts: tl.tensor,
+    stacks: tl.tensor,
+    output: tl.tensor,
+    num_tiles: int,
+    node_stride: int,
+    state_stride: int,
+    stack_stride: int,
+    output_stride: int,
+    NUM_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    PADDED_KEY_SIZE: tl.constexpr,
+    TILE_VALUES: tl.constexpr,
+    IS_DELTA_RULE: tl.constexpr,
+) -> None:
+    tiles_per_head: tl.constexpr = (VALUE_SIZE + TILE_VALUES - 1) // TILE_VALUES
+    level_stride: tl.constexpr = TILE_VALUES * PADDED_KEY_SIZE
+    keys = tl.arange(0, PADDED_KEY_SIZE)[None, :]
+    stack = stacks + tl.program_id(0).to(tl.int64) * stack_stride
+    stack += tl.arange(0, TILE_VALUES)[:, None] * PADDED_KEY_SIZE + keys
+    for tile in range(tl.program_id(0), num_tiles, tl.num_programs(0)):
+        chunk, head = tile // tiles_per_head // NUM_HEADS, tile // tiles_per_head % NUM_HEADS
+        values = (tile % tiles_per_head * TILE_VALUES + tl.arange(0, TILE_VALUES))[:, None]
+        is_key, is_value = keys < KEY_SIZE, values < VALUE_SIZE
+        key_dims, value_dims = head // GROUP_SIZE * KEY_SIZE + keys, head * VALUE_SIZE + values
+        context_state = states + tl.load(slots + chunk).to(tl.int64) * state_stride
+        context_state += value_dims * KEY_SIZE + keys
+
+        state = tl.zeros([TILE_VALUES, PADDED_KEY_SIZE], tl.float32)
+        for node in range(tl.load(starts + chunk), tl.load(starts + chunk + 1)):
+            row = tl.load(moves + 3 * node)
+            load_level, save_level = tl.load(moves + 3 * node + 1), tl.load(moves + 3 * node + 2)
+            q = tl.load(query + node * node_stride + key_dims, is_key, 0.0).to(tl.float32)
+            k = tl.load(key + node * node_stride + key_dims, is_key, 0.0).to(tl.float32)
+            v = tl.load(value + node * node_stride + value_dims, is_value, 0.0).to(tl.float32)
+            decay = tl.exp(tl.load(log_decay + node * NUM_HEADS + head))
+            node_rate = tl.load(rate + node * NUM_HEADS + head)
+            if load_level == 0:
+                state = tl.load(context_state, is_value & is_key, 0.0).to(tl.float32)
+            elif load_level > 0:
+                state = tl.load(stack + (load_level - 1) * level_stride)
+
+            state *= decay
+            if IS_DELTA_RULE:
+                q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_SIZE)
+                k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+                v -= tl.sum(state * k, 1, keep_dims=True)
+            state += (v * node_rate) * k
+            result = tl.sum(state * q, 1, keep_dims=True)
+            tl.store(output + row * output_stride + value_dims, result, is_value & (row >= 0))
+            if save_level > 0:
+                tl.store(stack + (save_level - 1) * level_stride, state)
+                tl.debug_barrier()

@@ -1,0 +1,63 @@
+"""A step's rows, cut into the tiles that the attention kernel's programs take."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from tokentree import TokenTree
+from treepass.worker.batch import TreeChunk
+
+TILE_FIELDS = 8
+
+
+class Tiling(NamedTuple):
+    group_size: int
+    """The heads that share a KV head are packed as rows, so that they share its loads."""
+    num_rows: int
+    has_context_rows: bool
+
+
+class TreeTiles:
+    """The table never moves, so a CUDA graph that holds the kernel finds each step's rows in it."""
+
+    def __init__(
+        self, tiling: Tiling, max_requests: int, max_tokens: int, device: torch.device
+    ) -> None:
+        self.tiling = tiling
+        max_tiles = max_tokens * tiling.group_size // tiling.num_rows + max_requests
+        self.table = torch.zeros(1 + max_tiles * TILE_FIELDS, dtype=torch.int64, device=device)
+        """The number of tiles, and then each one's fields."""
+        self._trees: dict[TokenTree, torch.Tensor] = {}
+
+    def cut(self, chunks: list[TreeChunk]) -> None:
+        trees = list(dict.fromkeys(chunk.request.tree for chunk in chunks))
+        if trees and set(trees) != self._trees.keys():
+            self._trees = _copy_trees(trees, self.table.device)
+        group_size, num_rows, has_context_rows = self.tiling
+        fields: list[int] = []
+        for chunk in chunks:
+            # The context's rows count as nodes below zero.
+            start = chunk.start - has_context_rows * chunk.num_context_rows
+            tree = chunk.request.tree
+            tile = (
+                chunk.batch_index,
+                chunk.batch_row + start - chunk.start,
+                chunk.request.context_len,
+                start,
+                chunk.stop,
+                self._trees[tree].data_ptr(),
+                len(tree),
+            )
+            for first_row in range(0, (chunk.stop - start) * group_size, num_rows):
+                fields += [*tile, first_row]
+        table = np.array([len(fields) // TILE_FIELDS, *fields], np.int64)
+        async_tensor_h2d(table, out=self.table[: len(table)])
+
+
+def _copy_trees(trees: list[TokenTree], device: torch.device) -> dict[TokenTree, torch.Tensor]:
+    """Each one's subtree ends, and then its depths."""
+    parts = np.concatenate([part for tree in trees for part in (tree.subtree_ends, tree.depths)])
+    copies = async_tensor_h2d(parts, device, torch.int32).split([2 * len(tree) for tree in trees])
+    return dict(zip(trees, copies, strict=True))

@@ -1,0 +1,133 @@
+"""The order in which recurrent layers visit a step's tree rows, and where each row's inputs lie.
+
+A walk is depth-first. It keeps one state, and a stack of those that it has to come back to.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from tokentree import TokenTree
+from treepass.worker.batch import TreeChunk, TreeRequest
+
+Indices = NDArray[np.int64]
+
+
+class _Walk(NamedTuple):
+    """One chunk's nodes: the ancestors that earlier steps computed, and then its own rows.
+
+    Its inputs are numbered from the context's last few, which the convolution also reads.
+    """
+
+    taps: Indices
+    levels: Indices
+    """[nodes, 2]: the last two columns of `Walks.moves`."""
+    carried: Indices
+    """The inputs that the tree's next chunk needs."""
+
+
+@dataclass(frozen=True)
+class Walks:
+    """The walks of all a step's chunks, on the device.
+
+    A layer's inputs are one table: the step's `input_rows`, each chunk's convolution state, a row
+    of zeros, and what each of the `resumed` requests carried over.
+    """
+
+    input_rows: torch.Tensor
+    tree_rows: torch.Tensor
+    tree_nodes: torch.Tensor
+    """The node of each of `tree_rows`."""
+    taps: torch.Tensor
+    """[nodes, width]: the inputs that a node's convolution reads, ending in its own."""
+    moves: torch.Tensor
+    """[nodes, 3]: a node's row of the step, the stack level to load before it, and the one to save
+    after it. Each may be -1 for none. Level 0 is the context's state."""
+    starts: torch.Tensor
+    """Each chunk's first node, and then the number of nodes."""
+    stack_depth: int
+    resumed: list[TreeRequest]
+    unfinished: dict[TreeRequest, torch.Tensor]
+    """With the inputs that each must carry over."""
+
+    @classmethod
+    def of(cls, chunks: list[TreeChunk], width: int, device: torch.device) -> Self:
+        history = width - 1
+        input_rows = [
+            np.arange(chunk.batch_row - min(chunk.num_context_rows, history), chunk.batch_end)
+            for chunk in chunks
+        ]
+        next_input, first_state = 0, sum(map(len, input_rows))
+        zeros = first_state + len(chunks) * history
+        next_carried = zeros + 1
+        taps, moves, unfinished = [], [], {}
+        for index, (chunk, rows) in enumerate(zip(chunks, input_rows, strict=True)):
+            walk = _plan(chunk.request.tree, chunk.start, chunk.stop, width)
+            # Where the inputs lie that came before this step's.
+            num_earlier = history + len(walk.taps) - len(rows)
+            if chunk.start:
+                earlier = next_carried + np.arange(num_earlier)
+                next_carried += num_earlier
+            else:
+                earlier = first_state + (index + 1) * history + np.arange(-num_earlier, 0)
+                earlier[: max(0, history - chunk.request.context_len)] = zeros
+            places = np.concatenate([earlier, next_input + np.arange(len(rows))])
+            next_input += len(rows)
+
+            taps.append(places[walk.taps])
+            outputs = np.full(len(walk.taps), -1)
+            outputs[chunk.start - chunk.stop :] = chunk.batch_rows
+            moves.append(np.column_stack([outputs, walk.levels]))
+            if not chunk.is_last:
+                unfinished[chunk.request] = async_tensor_h2d(places[walk.carried], device)
+
+        all_moves = np.concatenate(moves)
+        tree_nodes = np.flatnonzero(all_moves[:, 0] >= 0)
+        return cls(
+            input_rows=async_tensor_h2d(np.concatenate(input_rows), device),
+            tree_rows=async_tensor_h2d(all_moves[tree_nodes, 0], device),
+            tree_nodes=async_tensor_h2d(tree_nodes, device),
+            taps=async_tensor_h2d(np.concatenate(taps), device),
+            moves=async_tensor_h2d(all_moves, device),
+            starts=async_tensor_h2d(np.cumsum([0, *map(len, moves)]), device),
+            stack_depth=max(1, int(all_moves[:, 2].max())),
+            resumed=[chunk.request for chunk in chunks if chunk.start],
+            unfinished=unfinished,
+        )
+
+
+@lru_cache(maxsize=256)
+def _plan(tree: TokenTree, start: int, stop: int, width: int) -> _Walk:
+    history = width - 1
+    nodes = np.concatenate([np.flatnonzero(tree.subtree_ends[:start] > start), range(start, stop)])
+    depths = tree.depths[nodes].tolist()
+    path = list(range(history))
+    taps = []
+    for node, depth in enumerate(depths):
+        path[history + depth :] = [history + node]
+        taps.append(path[-width:])
+    carried = path[: history + tree.depths[stop]] if stop < len(tree) else []
+    return _Walk(np.array(taps), _find_levels(depths), np.array(carried, np.int64))
+
+
+def _find_levels(depths: list[int]) -> Indices:
+    """A node's state is saved only if a child of it comes later than the very next node."""
+    parents, path = [], [-1]
+    for node, depth in enumerate(depths):
+        parents.append(path[depth])
+        path[depth + 1 :] = [node]
+    revisited = {parent for node, parent in enumerate(parents) if parent != node - 1}
+    levels = np.full((len(depths), 2), -1)
+    num_saved = {-1: 0}  # on the path to each node, that node included
+    for node, parent in enumerate(parents):
+        num_saved[node] = num_saved[parent] + (node in revisited)
+        if parent < 0 or parent != node - 1:
+            levels[node, 0] = num_saved[parent]
+        if node in revisited:
+            levels[node, 1] = num_saved[node]
+    return levels
