@@ -54,7 +54,7 @@ FAMILIES = {
     "llama4_text": {
         "attention_chunk_size": 32,
         "no_rope_layers": [1, 0],
-        "floor_scale": 16,
+        "attn_temperature_tuning": False,
         "moe_layers": [],
         "interleave_moe_layer_step": 0,
         "intermediate_size_mlp": 128,
@@ -70,6 +70,19 @@ FAMILIES = {
         "num_local_experts": 0,
         "shared_intermediate_size": 128,
         "head_dim": 16,
+    },
+    # Mamba 2 with groups of heads, and experts that have no gate.
+    "nemotron_h": {
+        "hybrid_override_pattern": "M*E",
+        "num_hidden_layers": 3,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "chunk_size": 32,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 64,
     },
     "mamba2": {"num_heads": 8, "head_dim": 16, "state_size": 16, "n_groups": 1, "chunk_size": 32},
     "lfm2": {

@@ -9,6 +9,7 @@ import vllm.v1.worker.cpu.shm  # noqa: F401  (stubs CUDA's streams and events; m
 from vllm.triton_utils.dispatcher import register_kernels
 
 from treepass.cpu import batch_kernels, sampling_kernels
+from treepass.cpu.experts import replace_expert_ops
 from treepass.cpu.recurrent import replace_recurrent_ops
 
 
@@ -56,6 +57,7 @@ def replace_kernels() -> None:
 
     register_kernels(KERNELS)
     replace_recurrent_ops()
+    replace_expert_ops()
     # These two launch several kernels each, so the launchers are replaced whole.
     sampler.gumbel_sample = sampling_kernels.gumbel_sample  # type: ignore[attr-defined, assignment]
     topk_topp_sampler.apply_top_k_top_p_triton = sampling_kernels.top_k_top_p  # type: ignore[attr-defined]

@@ -122,13 +122,21 @@ def mamba_scan(
     d: Tensor | None,
     z: Tensor | None,
     starts: Tensor,
+    chunk_states: Tensor | None = None,
+    chunk_starts: Tensor | None = None,
 ) -> None:
-    """`states` is [requests, heads, head, state], and is advanced in place."""
+    """`states` is [requests, heads, head, state], and is advanced in place.
+
+    `chunk_states` is given the state at the end of each chunk.
+    """
+    chunk_ends = [] if chunk_starts is None else chunk_starts[1:].tolist()
     scan = Scan(ScanInputs(c, b, x, log_decay=dt * a, rate=dt, is_delta_rule=False))
     result = torch.empty(x.shape)
     for state, (start, end) in zip(states, pairwise(starts.tolist()), strict=True):
         for token in range(start, end):
             result[token] = scan.advance(state, token)
+            if chunk_states is not None and token + 1 in chunk_ends:
+                chunk_states[chunk_ends.index(token + 1)] = state
     if d is not None:
         result += x * d.reshape(len(d), -1)
     output.copy_(result if z is None else result * silu(z))

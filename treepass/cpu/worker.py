@@ -11,8 +11,8 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from treepass.config import IS_DRAFTER_KEY
 from treepass.cpu.attention import MaskedAttention
 from treepass.cpu.linear import pack_weights
-from treepass.cpu.trace import TracedForward
 from treepass.cpu.scan import TORCH_KERNELS
+from treepass.cpu.trace import TracedForward
 from treepass.obstacles import has_recurrent_layers
 from treepass.worker.draft_runner import DraftRunner
 from treepass.worker.gpu_worker import TreeWorker

@@ -40,7 +40,8 @@ class CachingScheduler(Scheduler):
         managers = cache.coordinator.single_type_managers
         self._sparse_managers = [m for m in managers if not isinstance(m, FullAttentionManager)]
         if self._sparse_managers:
-            cache.allocate_slots = partial(self._allocate, cache.allocate_slots)  # type: ignore[method-assign]
+            for name in ("allocate_slots", "cache_blocks"):
+                setattr(cache, name, partial(self._end_at_checkpoint, getattr(cache, name)))
         for manager in self._sparse_managers:
             if not isinstance(manager, MambaManager):
                 stock = manager.remove_skipped_blocks
@@ -90,22 +91,18 @@ class CachingScheduler(Scheduler):
         distance = context.checkpoint - request.num_computed_tokens - sum(num_cached_tokens)
         return min(num_new_tokens, distance) if distance > 0 else num_new_tokens
 
-    def _allocate(
-        self,
-        stock: Callable[..., KVCacheBlocks | None],
-        request: Request,
-        *args: Any,
-        **kwargs: Any,
-    ) -> KVCacheBlocks | None:
+    def _end_at_checkpoint(
+        self, stock: Callable[..., object], request: Request, *args: Any, **kwargs: Any
+    ) -> object:
         """The cache is shown a prompt that ends at the checkpoint."""
         if not (context := self._contexts.get(request)):
             return stock(request, *args, **kwargs)
         prompt_len = request.num_prompt_tokens
         request.block_hashes = context.hashes[: context.checkpoint // self.hash_block_size]
         request.num_prompt_tokens = context.checkpoint + max(1, self.num_hash_lookahead_tokens)
-        blocks = stock(request, *args, **kwargs)
+        result = stock(request, *args, **kwargs)
         request.num_prompt_tokens = prompt_len
-        return blocks
+        return result
 
     def _free_behind_window(
         self, stock: Callable[..., None], request_id: str, num_computed: int, *args: Any

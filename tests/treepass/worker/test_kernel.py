@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from treepass.worker.kernel import TreeTiles, attend_tree_rows
 
 from tests.support.engines import HAS_GPU, random_query
 from treepass.payload import find_payload, tree_params
 from treepass.worker.batch import TreeChunk, TreeRequest
-from treepass.worker.kernel import TreeTiles, attend_tree_rows
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}

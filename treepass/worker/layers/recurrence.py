@@ -89,7 +89,8 @@ class TreeRecurrence:
         core_attn_out: Tensor,
     ) -> None:
         if not self._chunks:
-            return stock(mixed_qkv, b, a, core_attn_out)
+            stock(mixed_qkv, b, a, core_attn_out)
+            return
         walks, mixed, gates = self._convolve(layer, layer.conv1d, mixed_qkv, b, a)
         stock(mixed_qkv, b, a, core_attn_out)
         inputs = make_delta_net_inputs(layer, mixed, *gates.chunk(2, 1))
@@ -99,7 +100,8 @@ class TreeRecurrence:
         self, layer: Any, stock: Callable[..., None], projected_states: Tensor, output: Tensor
     ) -> None:
         if not self._chunks:
-            return stock(projected_states, output)
+            stock(projected_states, output)
+            return
         sizes = [layer.tped_conv_size, layer.tped_dt_size]
         unmixed, dt = projected_states[:, -sum(sizes) :].split(sizes, 1)
         walks, mixed, dt = self._convolve(layer, layer.conv1d, unmixed, dt)
