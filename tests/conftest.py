@@ -32,7 +32,7 @@ _SLOWEST_FIRST = [
     "test_autoscaling",
     "test_readme",
     "test_serve",
-    "test_other_models",
+    "test_families",
     "test_tree_pass",
 ]
 

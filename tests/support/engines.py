@@ -5,6 +5,9 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 import torch
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
+from vllm.utils import random_uuid
 from vllm.v1.engine import utils as launcher
 
 from tests.support.models import VOCAB_SIZE
@@ -27,11 +30,22 @@ if not HAS_GPU:
 
 @asynccontextmanager
 async def running(model, features=None, **engine_args):
-    engine = await Engine.start(model.path, _ENGINE_ARGS | engine_args, features=features)
+    engine = await Engine.start(
+        model.path, _ENGINE_ARGS | model.engine_args | engine_args, features=features
+    )
     try:
         yield engine
     finally:
         engine.shutdown()
+
+
+async def call_worker(engine, method, *args):
+    return (await engine.llm.collective_rpc(method, args=args))[0]
+
+
+async def generate(engine, tokens, **params):
+    outputs = engine.llm.generate(tokens_input(tokens), SamplingParams(**params), random_uuid())
+    return [output async for output in outputs][-1]
 
 
 def random_tokens(seed, count):

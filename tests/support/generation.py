@@ -89,11 +89,12 @@ class Pair:
 
     engine: object
     source: object
+    tool_parser: str | None = "hermes"
     rounds: list = field(default_factory=list)
     steps: list = field(default_factory=list)
 
     def __post_init__(self):
-        self.generator = Generator(self.engine, "tiny", self.steps.append, "hermes")
+        self.generator = Generator(self.engine, "tiny", self.steps.append, self.tool_parser)
         self.relay = Relay(self._draft_all)
 
     async def _draft_all(self, requests):

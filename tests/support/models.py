@@ -1,12 +1,19 @@
 """Tiny models with random weights, and their scores from `transformers`."""
 
+import shutil
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 
 from tests.support.tokenizers import byte_level
 
@@ -34,6 +41,14 @@ _DELTA_NET = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
 }
+_MROPE = {
+    "rope_type": "default",
+    "rope_theta": 100.0,
+    "mrope_section": [2, 1, 1],
+    "mrope_interleaved": True,
+    "partial_rotary_factor": 0.25,
+}
+_VISION = {"depth": 1, "hidden_size": 32, "num_heads": 1, "intermediate_size": 32}
 FAMILIES = {
     "qwen3": {},
     "gemma2": _WINDOWED | {"attn_logit_softcapping": 5.0, "query_pre_attn_scalar": 32},
@@ -60,6 +75,8 @@ FAMILIES = {
         "intermediate_size_mlp": 128,
     },
     "qwen3_5_text": _DELTA_NET,
+    # The same with a vision tower, and so with M-RoPE.
+    "qwen3_5": _DELTA_NET | {"rope_parameters": _MROPE},
     "granitemoehybrid": {
         "layer_types": ["mamba", "attention"],
         "mamba_n_heads": 8,
@@ -103,8 +120,12 @@ class TinyModel:
     @classmethod
     def create(cls, family: str, folder: Path):
         torch.manual_seed(0)
-        config = AutoConfig.for_model(family, **_SHARED | FAMILIES[family])
-        module = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        settings, builder = _SHARED | FAMILIES[family], AutoModelForCausalLM
+        if family == "qwen3_5":
+            settings = {"text_config": settings, "vision_config": _VISION}
+            builder = AutoModelForImageTextToText
+        config = AutoConfig.for_model(family, **deepcopy(settings))
+        module = builder.from_config(config, attn_implementation="eager").eval()
         for weight in module.parameters():
             weight.data = weight.bfloat16().float()  # as real checkpoints are, so CPUs pack them
         module.save_pretrained(folder)
@@ -121,6 +142,32 @@ class TinyModel:
         module.save_pretrained(folder)
         byte_level().save_pretrained(folder)
         return TinyModel(str(folder), module)
+
+    @property
+    def engine_args(self):
+        return {"language_model_only": True} if "vision_config" in self.module.config else {}
+
+    def make_eagle_head(self, folder: Path):
+        """For vLLM's own speculation, as is the next. Their drafts are mostly wrong."""
+        config = AutoConfig.for_model("llama", **_SHARED | {"num_hidden_layers": 1})
+        config.architectures = ["LlamaForCausalLM"]
+        config.save_pretrained(folder)
+        weights = AutoModelForCausalLM.from_config(config).model.layers.state_dict(prefix="layers.")
+        del weights["layers.0.input_layernorm.weight"]
+        save_file(weights | {"fc.weight": torch.randn(64, 128)}, folder / "model.safetensors")
+        return str(folder)
+
+    def with_mtp_head(self, folder: Path):
+        shutil.copytree(self.path, folder, dirs_exist_ok=True)
+        config = deepcopy(self.module.config)
+        config.mtp_num_hidden_layers = 1
+        config.save_pretrained(folder)
+        head = self.module.model.layers[-1].state_dict(prefix="mtp.layers.0.")
+        norms = ["norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"]
+        head |= {f"mtp.{name}.weight": torch.zeros(64) for name in norms}
+        head["mtp.fc.weight"] = torch.eye(64).repeat(1, 2)
+        save_file(load_file(folder / "model.safetensors") | head, folder / "model.safetensors")
+        return TinyModel(str(folder), self.module)
 
     def next_logprobs(self, tokens):
         return next_logprobs(self.module, tokens)

@@ -5,10 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from vllm import SamplingParams
-from vllm.inputs import tokens_input
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.utils import random_uuid
 
 from decision import DecisionRequest
 from decision.pipeline import decide
@@ -16,7 +13,9 @@ from speculative import SpeculationOptions
 from tests.support.engines import (
     HAS_GPU,
     assert_exact,
+    call_worker,
     eventually,
+    generate,
     random_query,
     random_tokens,
     running,
@@ -44,15 +43,6 @@ async def engine(model):
         model, EngineFeatures(SpeculationOptions()), async_scheduling=True, **sizes
     ) as engine:
         yield engine
-
-
-async def call_worker(engine, method, *args):
-    return (await engine.llm.collective_rpc(method, args=args))[0]
-
-
-async def generate(engine, tokens, **params):
-    outputs = engine.llm.generate(tokens_input(tokens), SamplingParams(**params), random_uuid())
-    return [output async for output in outputs][-1]
 
 
 async def test_a_plain_attention_model_gets_the_tree_pass(engine):

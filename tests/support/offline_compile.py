@@ -1,0 +1,82 @@
+"""Compiles our Triton kernels for cards that are not here, and prints the shared memory of each.
+
+It runs as a process of its own, because the tests' Triton is the interpreter.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tokentree import TokenTree
+from treepass.worker.batch import TreeChunk, TreeRequest
+from treepass.worker.layers import attention_kernel, recurrence_kernels
+from treepass.worker.layers.recurrence import ScanInputs
+from treepass.worker.layers.settings import AttentionSettings
+from treepass.worker.layers.tiles import Tiling, TreeTiles
+from treepass.worker.layers.walk import Walks
+
+
+def attend(dtype, head_size, has_older_keys=False, **features):
+    query, ones = torch.zeros(16, 8, head_size, dtype=dtype), torch.ones(1)
+    entries = torch.zeros(4, 2, 16, 2 * head_size, dtype=dtype)
+    cache = attention_kernel.PagedCache(
+        entries.to(torch.uint8) if "fp8_format" in features else entries,
+        torch.zeros(1, 16, dtype=torch.int32),
+        *3 * [ones],
+    )
+    tiling = Tiling(4, attention_kernel.choose_tile(head_size, dtype).num_rows, has_older_keys)
+    attention_kernel.attend_tree(
+        query,
+        cache,
+        query,
+        AttentionSettings(0.1, **features),
+        TreeTiles(tiling, 1, 16, "cpu"),
+        torch.zeros(8, 16) if has_older_keys else None,
+    )
+
+
+def recur(dtype):
+    tree, _ = TokenTree.pack([(1, 2), (1, 3)])
+    walks = Walks.of([TreeChunk(TreeRequest(tree, 5), 0, 0, 0, 3)], 4, "cpu")
+    weight = torch.zeros(512, 4, dtype=dtype)
+    recurrence_kernels.convolve(torch.zeros(8, 512, dtype=dtype), walks, weight, weight[:, 0], True)
+    rows, gates = torch.zeros(3, 2, 128, dtype=dtype), torch.zeros(3, 2)
+    inputs = ScanInputs(rows, rows, rows, gates, gates, is_delta_rule=True)
+    slots = torch.zeros(1, dtype=torch.int32)
+    recurrence_kernels.scan(inputs, walks, torch.zeros(1, 2, 128, 128), slots, rows)
+
+
+def compile_for(capability, shared_bytes):
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    attention_kernel._describe_device = lambda: (divmod(capability, 10), shared_bytes)
+    attention_kernel.choose_tile.cache_clear()
+    dtype = torch.bfloat16 if capability >= 80 else torch.float16
+    attend(dtype, 64, fp8_format="e4m3", sinks=torch.zeros(8), soft_cap=5.0)
+    attend(dtype, 128, has_older_keys=True)
+    attend(dtype, 256, window=1024)
+    attend(dtype, 512)
+    recur(dtype)
+
+
+if __name__ == "__main__":
+    stock_run, compiled = triton.JITFunction.run, []
+
+    def only_compile(kernel, *args, warmup, **options):
+        compiled.append(stock_run(kernel, *args, warmup=True, **options))
+
+    triton.JITFunction.run = only_compile
+    found = {}
+    for capability, shared_bytes in json.loads(sys.argv[1]).items():
+        compile_for(int(capability), shared_bytes)
+        found[capability] = [(kernel.name, kernel.metadata.shared) for kernel in compiled]
+        compiled.clear()
+    print(json.dumps(found))

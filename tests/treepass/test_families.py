@@ -1,0 +1,202 @@
+"""The tree pass through every kind of layer, against `transformers`."""
+
+import asyncio
+from collections import Counter
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from speculative import Draft
+from tests.support.engines import (
+    HAS_GPU,
+    assert_exact,
+    call_worker,
+    generate,
+    random_query,
+    random_tokens,
+    running,
+)
+from tests.support.generation import CHAIN, TREE, Pair, completion, count_drafts, tokens, verify
+from tests.support.models import FAMILIES
+from treepass.config import EngineFeatures
+from treepass.frontend.engine import Engine
+from treepass.frontend.scorers import BranchScorer, TreeScorer
+
+SMALL_STEPS = {"max_model_len": 512, "max_num_batched_tokens": 64}
+PREFIX = random_tokens("prefix", 150)
+# Longer than any window. The last has fewer tokens than a convolution reads, and paths that
+# outgrow the window.
+CASES = [(PREFIX + random_tokens(n, n), random_query(n, 20, 8)) for n in (1, 10, 130)]
+CASES.append(([5], random_query(3, 6, 40)))
+
+
+def choose_precision(family):
+    """vLLM's GPU kernels for gated delta nets take 16-bit floats only."""
+    is_half = HAS_GPU and family.startswith("qwen3_5")
+    return ({"dtype": "float16"}, 0.1) if is_half else ({}, 1e-4)
+
+
+async def score_all(scorer, cases=CASES):
+    calls = (scorer.score(*case, prefix_len=len(PREFIX) * (len(case[0]) > 150)) for case in cases)
+    return await asyncio.gather(*calls)
+
+
+async def assert_all_exact(engine, model, tolerance, cases=CASES):
+    assert isinstance(engine.scorer, TreeScorer)
+    batch = await score_all(engine.scorer, cases)
+    for scores, case in zip(batch, cases, strict=True):
+        assert_exact(scores, model, *case, tolerance)
+    return batch
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"qwen3"}))
+async def test_a_family_is_exact(tiny_model, family):
+    model, (precision, tolerance) = tiny_model(family), choose_precision(family)
+    async with running(model, EngineFeatures(TREE), **SMALL_STEPS, **precision) as engine:
+        await call_worker(engine, "record_chunks")
+        for _ in range(2):
+            batch = await assert_all_exact(engine, model, tolerance)
+        assert any(start for _, start, _ in await call_worker(engine, "recorded_chunks"))
+        if engine.llm.vllm_config.cache_config.enable_prefix_caching:
+            assert all(scores.num_cached_tokens >= 144 for scores in batch[:3])
+        await assert_trees_left_nothing(engine, model, tolerance)
+        await assert_generates_and_verifies(engine, model)
+
+
+async def assert_trees_left_nothing(engine, model, tolerance):
+    """Text that begins like a tree's prompt finds the most in the cache."""
+    for context, query in CASES:
+        for prompt in ([*context, 7], context + query.tree.tokens.tolist()):
+            output = await generate(engine, prompt, max_tokens=1, temperature=0, logprobs=5)
+            expected = model.next_logprobs(prompt)
+            for token, entry in output.outputs[0].logprobs[0].items():
+                assert entry.logprob == pytest.approx(expected[token], abs=tolerance)
+
+
+async def assert_generates_and_verifies(engine, model):
+    """With drafts whose right path comes second, where the model can take them."""
+    text = list(PREFIX)
+    for _ in range(20):
+        text.append(int(model.next_logprobs(text).argmax()))
+    truth = text[len(PREFIX) :]
+
+    async def draft(requests):
+        paths = {r.sequence_id: text[len(r.text) :][: r.depth] for r in requests}
+        return {id_: Draft.of([[path[0] ^ 1], path]) for id_, path in paths.items()}
+
+    with closing((pair := Pair(engine, draft, tool_parser=None)).relay):
+        body = completion(prompt=PREFIX, temperature=0, max_tokens=20)
+        response = await pair.generate(body, TREE)
+    assert tokens(response) == truth
+    assert bool(count_drafts(response)[0]) == ("recurrent layers" not in engine.draft_obstacles)
+    await call_worker(engine, "record_starts")
+    paths = [[truth[0], truth[1] ^ 1], truth[:4]]
+    verdict = await verify(engine, prompt_token_ids=PREFIX, paths=paths, temperature=0)
+    assert (verdict.token_ids, verdict.best_path) == (truth[:5], 1)
+    assert len(await call_worker(engine, "recorded_starts")) == 1
+
+
+@pytest.mark.skipif(HAS_GPU, reason="takes two cards")
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", "lfm2", "gpt_oss"])
+async def test_two_ranks_are_exact(tiny_model, family):
+    async with running(tiny_model(family), **SMALL_STEPS, tensor_parallel_size=2) as engine:
+        await assert_all_exact(engine, tiny_model(family), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "num_blocks"), [("qwen3", 20), ("gemma2", 36), ("lfm2", 26), ("qwen3_5_text", 12)]
+)
+async def test_scores_are_exact_after_preemption(tiny_model, family, num_blocks):
+    model, (precision, tolerance) = tiny_model(family), choose_precision(family)
+    cramped = {
+        "async_scheduling": False,
+        "max_model_len": 256,
+        "num_gpu_blocks_override": num_blocks,
+        "long_prefill_token_threshold": 24,
+        "scheduler_reserve_full_isl": False,
+    }
+    cases = [(random_tokens(seed, 17 + seed), random_query(seed, 40, 8)) for seed in range(8)]
+    async with running(model, **cramped, **precision) as engine:
+        await call_worker(engine, "record_chunks")
+        await assert_all_exact(engine, model, tolerance, cases)
+        chunks = await call_worker(engine, "recorded_chunks")
+    beginnings = Counter(request_id for request_id, start, _ in chunks if start == 0)
+    assert max(beginnings.values()) > 1, "no request was preempted inside its tree"
+
+
+async def test_an_fp8_cache_gives_the_branch_scorers_results(tiny_model):
+    """On a GPU, FlashAttention rounds the softmax's weights to FP8, and our kernel does not."""
+    model, (context, query) = tiny_model("qwen3"), CASES[1]
+    precision, tolerance = ({"dtype": "float16"}, 0.3) if HAS_GPU else ({}, 0.02)
+    async with running(model, **SMALL_STEPS, **precision, kv_cache_dtype="fp8") as engine:
+        assert isinstance(engine.scorer, TreeScorer)
+        tree = await engine.scorer.score(context, query)
+        branch = await BranchScorer(engine.llm).score(context, query)
+    np.testing.assert_allclose(tree.logprobs, branch.logprobs, rtol=0, atol=tolerance)
+    assert 1e-3 < np.abs(tree.logprobs - model.score(context, query)).max() < 1
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="FlashAttention needs a GPU")
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+async def test_flash_attention_is_exact_to_16_bits(tiny_model, family):
+    """In float32, vLLM takes another backend."""
+    dtype, tolerance = ("bfloat16", 0.15) if family == "gemma2" else ("float16", 0.03)
+    async with running(tiny_model(family), **SMALL_STEPS, dtype=dtype) as engine:
+        await assert_all_exact(engine, tiny_model(family), tolerance)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle", "mtp"])
+async def test_trees_are_exact_beside_vllms_own_speculation(tiny_model, tmp_path, method):
+    family = "qwen3_5_text" if method == "mtp" else "qwen3"
+    model, (precision, tolerance) = tiny_model(family), choose_precision(family)
+    speculation = {"method": method, "num_speculative_tokens": 2}
+    if method == "ngram":
+        speculation["prompt_lookup_max"] = 2
+    elif method == "draft_model":
+        speculation["model"] = model.path
+    elif method == "eagle":
+        speculation["model"] = model.make_eagle_head(tmp_path)
+    else:
+        model = model.with_mtp_head(tmp_path)
+    greedy = {"max_tokens": 30, "temperature": 0, "ignore_eos": True, "allowed_token_ids": [5, 6]}
+    args = SMALL_STEPS | precision | {"speculative_config": speculation}
+    async with running(model, EngineFeatures(CHAIN), **args) as engine:
+        beside, _ = await asyncio.gather(
+            generate(engine, [5, 6] * 8, **greedy), assert_all_exact(engine, model, tolerance)
+        )
+        # Its last row has a step to itself, which vLLM would run as a drafted decode.
+        query = random_query(7, 8)
+        case = random_tokens("last row", 65 - len(query.tree)), query
+        await assert_all_exact(engine, model, tolerance, [case])
+    text = [5, 6] * 8
+    for token in beside.outputs[0].token_ids:
+        logprobs = model.next_logprobs(text)
+        assert logprobs[token] > logprobs[[5, 6]].max() - tolerance
+        text.append(token)
+
+
+async def test_an_obstacle_is_logged_and_the_branch_scorer_is_exact(tiny_model, caplog):
+    model = tiny_model("lfm2")
+    async with running(model, kv_sharing_fast_prefill=True) as engine:
+        assert isinstance(engine.scorer, BranchScorer)
+        for scores, case in zip(await score_all(engine.scorer), CASES, strict=True):
+            assert_exact(scores, model, *case)
+    assert "the tree pass is not exact with kv_sharing_fast_prefill" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "engine_args", "obstacle"),
+    [
+        ("lfm2", {}, "recurrent layers"),
+        (
+            "qwen3",
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+            "vLLM's own speculation",
+        ),
+    ],
+)
+async def test_a_drafter_is_refused_at_start(tiny_model, family, engine_args, obstacle):
+    features = EngineFeatures(CHAIN, drafter_args={"model": "unused"})
+    with pytest.raises(ValueError, match=f"cannot verify drafts with {obstacle}"):
+        await Engine.start(tiny_model(family).path, engine_args, features=features)
