@@ -27,7 +27,7 @@ def build_component(args: dict[str, Any]) -> Application:
 
 def bind_draft(draft: Reservation, config: AppConfig) -> Application:
     application: Application = _model("Draft", DraftReplica, draft, config).bind(
-        draft.config, draft.engine_args
+        draft.config, draft.engine_args, draft.shares_card
     )
     return application
 
@@ -40,7 +40,12 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
         draft_app = bind_draft(draft, config)
     target = reservations["target"]
     target_app = _model("Target", TargetReplica, target, config).bind(
-        target.config, target.engine_args, config.speculation, drafter_args, draft_app
+        target.config,
+        target.engine_args,
+        target.shares_card,
+        config.speculation,
+        drafter_args,
+        draft_app,
     )
     router = serve.deployment(
         name="Router",

@@ -17,3 +17,9 @@ class Shard:
         """The tokens that each context runs through the model, once the prefix is cached."""
         pairs = zip(self.contexts, self.queries, strict=True)
         return [len(context) + len(query.tree) for context, query in pairs]
+
+    @property
+    def max_path_tokens(self) -> int:
+        """The window that it needs: the most in a prompt and one path of its tree."""
+        pairs = zip(self.contexts, self.queries, strict=True)
+        return len(self.prefix) + max(len(context) + query.depth for context, query in pairs)

@@ -4,6 +4,8 @@ from importlib import metadata
 
 VLLM_VERSION = "0.36.0"
 SPECULATIVE_METHOD = "treeserve"
+CPU_ENVIRONMENT = {"TREESERVE_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+"""Keeps an engine off the machine's GPUs, if it is set before vLLM is imported."""
 
 
 def register_speculation() -> None:

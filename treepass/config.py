@@ -19,13 +19,15 @@ from treepass.scheduler.tree import SHARED_STEP_KEY
 
 IS_DRAFTER_KEY = "treeserve_is_drafter"
 
-_DEFAULTS = {"max_logprobs": MAX_LOGPROB_TOKEN_IDS}
+_DEFAULTS = {
+    "max_logprobs": MAX_LOGPROB_TOKEN_IDS,
+    "max_model_len": -1,  # as much of the model's window as the cache holds
+}
 _CPU_DEFAULTS = {
     # Most CPUs emulate bfloat16, several times slower.
     "dtype": "float32",
     "enforce_eager": True,
     "kv_cache_memory_bytes": 2 * 2**30,
-    "max_model_len": -1,  # as much of the model's window as the cache holds
 }
 # Every context recomputes the prefix's last, partial block, so blocks should be small.
 _BLOCK_SIZE = 16

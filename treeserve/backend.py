@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from _treeserve_shadowing import check_not_shadowed
 from decision import DecisionRequest, DecisionResponse
 from decision.errors import UnavailableError
-from treeserve.environment import keep_local
+from treeserve.environment import NO_GPU, Device, keep_local
 
 if TYPE_CHECKING:
     from decision.scoring.executor import LocalExecutor
@@ -29,8 +29,10 @@ class LocalModel:
     _engine: "Engine | None" = None
     _executor: "LocalExecutor"
 
-    def __init__(self, model: str, engine_args: Mapping[str, Any]) -> None:
-        self._model, self._engine_args = model, engine_args
+    def __init__(
+        self, model: str, engine_args: Mapping[str, Any], device: Device | None = None
+    ) -> None:
+        self._model, self._engine_args, self._device = model, engine_args, device
 
     async def find_model(self) -> str:
         return self._model
@@ -40,11 +42,15 @@ class LocalModel:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         try:
             check_not_shadowed("treepass")
-            from treepass import check_vllm_version
+            from treepass import CPU_ENVIRONMENT, check_vllm_version
 
             check_vllm_version()
-            from treepass.frontend.engine import Engine
+            if self._device == "cpu":
+                os.environ.update(CPU_ENVIRONMENT)
+            from treepass.frontend.engine import Engine, has_gpu
 
+            if self._device == "gpu" and not has_gpu():
+                raise RuntimeError(NO_GPU)
             args = {"use_tqdm_on_load": False, **self._engine_args}
             self._engine = await Engine.start(self._model, args)
             self._executor = self._engine.as_executor(self._model)

@@ -1,5 +1,9 @@
 import os
 import secrets
+from typing import Literal
+
+Device = Literal["cpu", "gpu"]
+NO_GPU = "--device is gpu, but no GPU was found; check the driver with nvidia-smi"
 
 _LOCAL = {
     "RAY_USAGE_STATS_ENABLED": "0",

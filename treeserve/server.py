@@ -11,10 +11,11 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 
-from deployments.cluster.resources import Reservation
+from deployments.cluster.resources import Reservation, count_cards
 from deployments.config import AppConfig
 from treepass import check_vllm_version
 from treeserve.cluster import start_local_ray
+from treeserve.environment import NO_GPU
 from treeserve.server_config import BUILDERS
 from treeserve.terminal import warn
 
@@ -28,7 +29,10 @@ class StartError(RuntimeError):
 
 
 def run_server(
-    config: ServeDeploySchema, metrics_port: int | None, on_ready: Callable[[str], None]
+    config: ServeDeploySchema,
+    metrics_port: int | None,
+    on_ready: Callable[[str], None],
+    needs_gpu: bool = False,
 ) -> None:
     """Serve `config` on a new local Ray cluster until SIGINT or SIGTERM.
 
@@ -43,6 +47,8 @@ def run_server(
     try:
         logs = start_local_ray(_metrics_export_port=metrics_port)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has set its own
+        if needs_gpu and not ray.cluster_resources().get("GPU"):
+            raise StartError(NO_GPU)
         _check_resources(config)
         serve.start(
             proxy_location=config.proxy_location,
@@ -111,6 +117,11 @@ def _check_resources(config: ServeDeploySchema) -> None:
                 wanted = sum(m.total[name] * max(1, m.config.min_replicas) for m in models.values())
                 if round(wanted, 4) > (present := available.get(name, 0)):
                     raise StartError(f"{who} {wanted:g} {name}, and this machine has {present:g}")
+            if (num_cards := count_cards(models.values())) > (present := available.get("GPU", 0)):
+                raise StartError(
+                    f"{who} {num_cards} cards, as a rank's share cannot be split over two, and this"
+                    f" machine has {present:g}"
+                )
 
 
 def _wait_until_running(num_applications: int, logs: Path) -> None:

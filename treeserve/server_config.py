@@ -7,12 +7,13 @@ from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDep
 
 from decision.errors import explain
 from deployments.config import AppConfig, ConfigError
+from treeserve.environment import Device
 
 BUILDERS = ("deployments.app:build_app", "deployments.app.build_app")
 
 
 def load_config(
-    path: Path, *, model: str | None = None, port: int | None = None
+    path: Path, *, model: str | None = None, port: int | None = None, device: Device | None = None
 ) -> ServeDeploySchema:
     """Read a Serve config, and find its mistakes before anything slow has started."""
     try:
@@ -28,10 +29,9 @@ def load_config(
         for application in ours:
             AppConfig.from_args(application.args)
             if model:
-                # The config's drafter and tool parser were chosen for another model.
-                application.args["target"]["model"] = model
-                application.args["target"].pop("tool_parser", None)
-                application.args.pop("draft", None)
+                _replace_model(application.args, model)
+            if device:
+                _choose_device(application.args, device)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except ValidationError as error:
@@ -43,6 +43,25 @@ def load_config(
     if port:
         config.http_options.port = port
     return config
+
+
+def _replace_model(args: dict[str, Any], model: str) -> None:
+    """The config's drafter and parsers were chosen for another model."""
+    args.pop("draft", None)
+    target = args["target"]
+    target["model"] = model
+    target.pop("tool_parser", None)
+    engine_args = target.get("engine_args", {})
+    for section in (engine_args, engine_args.get("structured_outputs_config", {})):
+        section.pop("reasoning_parser", None)
+
+
+def _choose_device(args: dict[str, Any], device: Device) -> None:
+    for section in filter(None, (args["target"], args.get("draft"))):
+        if device == "cpu":
+            section["num_gpus"] = 0
+        elif section.get("num_gpus") == 0:
+            del section["num_gpus"]
 
 
 def _refuse_unknown_keys(section: dict[str, Any], model: type[BaseModel], prefix: str) -> None:

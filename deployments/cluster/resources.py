@@ -1,5 +1,6 @@
 """What one replica of a model reserves, and where its ranks run."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ import ray
 
 from deployments.cluster.transport import replica_runtime_env
 from deployments.config import AppConfig, ConfigError, ModelConfig
+from treepass import CPU_ENVIRONMENT
 
 _DRAFT_SHARE = 0.2
 
@@ -18,6 +20,17 @@ class Reservation:
     gpus_per_rank: float
     num_threads: int | None = None
     """Where it computes on CPUs that it has not reserved."""
+
+    def __post_init__(self) -> None:
+        if self.config.num_ranks == 1 or not self.shares_card:
+            return
+        if self.gpus_per_rank <= 0.5:
+            raise ConfigError(
+                f"num_gpus: with {self.gpus_per_rank:g} for each rank of {self.config.model}, two"
+                " ranks could land on one card; give each more than 0.5"
+            )
+        if self.engine_args["distributed_executor_backend"] != "ray":
+            raise ConfigError("num_gpus: only the ray executor gives ranks a part of a card each")
 
     @classmethod
     def choose(cls, config: ModelConfig) -> Self:
@@ -52,12 +65,16 @@ class Reservation:
         return {"CPU": self.num_cpus, "GPU": self.gpus_per_rank * self.config.num_ranks}
 
     @property
+    def shares_card(self) -> bool:
+        return 0 < self.gpus_per_rank < 1
+
+    @property
     def engine_args(self) -> dict[str, Any]:
         """vLLM has Ray actors as ranks on GPUs only; on CPUs they are the replica's processes."""
         several = "ray" if self.gpus_per_rank else "mp"
         executor = several if self.config.num_ranks > 1 else "uni"
         defaults: dict[str, Any] = {"distributed_executor_backend": executor}
-        if 0 < self.gpus_per_rank < 1:
+        if self.shares_card:
             defaults["gpu_memory_utilization"] = round(0.9 * self.gpus_per_rank, 3)
         return defaults | self.config.engine_args
 
@@ -66,7 +83,8 @@ class Reservation:
         actor: dict[str, Any] = {"num_cpus": self.num_cpus}
         if self.engine_args["distributed_executor_backend"] != "ray":
             threads = {"OMP_NUM_THREADS": str(self.num_threads)} if self.num_threads else {}
-            actor["runtime_env"] = replica_runtime_env(**threads)
+            device = {} if self.gpus_per_rank else CPU_ENVIRONMENT
+            actor["runtime_env"] = replica_runtime_env(**threads, **device)
             return {"ray_actor_options": actor | {"num_gpus": self.total["GPU"]}}
         if not self.gpus_per_rank:
             raise ConfigError("engine_args: the ray executor needs GPUs")
@@ -78,6 +96,22 @@ class Reservation:
             "placement_group_bundles": [first | {"CPU": self.num_cpus}, *others],
             "placement_group_strategy": "STRICT_PACK" if self.config.num_stages == 1 else "PACK",
         }
+
+
+def count_cards(reservations: Iterable[Reservation]) -> int:
+    """For their first replicas. A rank's share has to come from one card."""
+    shares = [
+        reservation.gpus_per_rank
+        for reservation in reservations
+        if reservation.gpus_per_rank
+        for _ in range(max(1, reservation.config.min_replicas) * reservation.config.num_ranks)
+    ]
+    used: list[float] = []
+    for share in sorted(shares, reverse=True):
+        if (card := next((i for i, u in enumerate(used) if round(u + share, 4) <= 1), -1)) < 0:
+            used.append(0)
+        used[card] += share
+    return len(used)
 
 
 def _by_node(resource: str) -> list[float]:

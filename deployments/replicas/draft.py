@@ -3,6 +3,7 @@ from typing import Any
 import ray
 
 from deployments.cluster.autoscaling import Peak
+from deployments.cluster.turns import taking_turns
 from deployments.config import DraftConfig
 from deployments.messages import DraftCall, DraftReply
 from deployments.replicas.draft_line import listen
@@ -13,16 +14,18 @@ from speculative import Draft, DraftRequest
 class DraftReplica(ModelReplica):
     """One replica of the draft model. Its engine batches the calls of every target."""
 
-    async def __init__(self, config: DraftConfig, engine_args: dict[str, Any]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: DraftConfig, engine_args: dict[str, Any], shares_card: bool
+    ) -> None:
         super().__init__()
         from treepass.config import EngineFeatures
         from treepass.frontend.drafter import Drafter
         from treepass.frontend.engine import Engine
 
-        engine = await Engine.start(
-            config.model, engine_args, features=EngineFeatures(is_drafter=True)
-        )
-        self._take_engine(engine, config.model)
+        with taking_turns(shares_card):
+            features = EngineFeatures(is_drafter=True)
+            engine = await Engine.start(config.model, engine_args, features=features)
+        self._take_engine(engine, engine_args, config.model)
         self._drafter = await Drafter.start(engine)
         self._sequences = Peak()
         self._server, self._address = await listen(ray.util.get_node_ip_address(), self._draft_all)

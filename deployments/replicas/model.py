@@ -1,7 +1,8 @@
 import hashlib
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ray import serve
 
@@ -22,6 +23,8 @@ logger = logging.getLogger("treeserve")
 
 Reply = TypeVar("Reply")
 
+_WINDOW_ARGS = ("max_model_len", "kv_cache_memory_bytes", "gpu_memory_utilization")
+
 
 class ModelReplica:
     """A replica that scores shards, knows no schemas, and lives and dies with its engine.
@@ -36,11 +39,19 @@ class ModelReplica:
         self._engine_metrics = EngineMetrics()
         self._queued_tokens = Peak()
 
-    def _take_engine(self, engine: "Engine", name: str, budget_tokens: int | None = None) -> None:
+    def _take_engine(
+        self,
+        engine: "Engine",
+        engine_args: dict[str, Any],
+        name: str,
+        budget_tokens: int | None = None,
+    ) -> None:
         self._engine = engine
         self._budget = Budget(budget_tokens or max(1, engine.step_tokens // 2))
         weights, tokenizer_spec = engine.weights, engine.tokenizer_spec
-        identity = [name, weights, tokenizer_spec, engine.dtype]
+        # A window that was fitted to the cache differs by card, so its settings stand for it.
+        sizing = [engine_args.get(key) for key in _WINDOW_ARGS]
+        identity = [name, weights, replace(tokenizer_spec, max_tokens=0), sizing, engine.dtype]
         model_id = hashlib.sha256(repr(identity).encode()).hexdigest()
         self._info = ModelInfo(model_id, name, weights, tokenizer_spec, self._budget.max_tokens)
 
@@ -69,6 +80,11 @@ class ModelReplica:
 
     async def _score(self, work: ShardWork) -> list[Scores]:
         shard, costs = work.shard, work.shard.costs
+        if (longest := shard.max_path_tokens) > (window := self._engine.scorer.max_tokens):
+            raise InvalidRequestError(
+                f"a prompt and its answer have {longest:,} tokens, but one replica's cache holds"
+                f" {window:,}. Set max_model_len to give all replicas one window"
+            )
 
         async def score_context(index: int) -> Scores:
             async with self._budget.hold(costs[index], work.job_tokens):

@@ -6,6 +6,7 @@ from ray.serve.handle import DeploymentHandle
 
 from decision import DecisionError, InvalidRequestError
 from deployments.cluster.autoscaling import Peak
+from deployments.cluster.turns import taking_turns
 from deployments.config import TargetConfig
 from deployments.messages import GenerationWork, Refusal, VerifyWork
 from deployments.metrics import TargetMetrics
@@ -24,6 +25,7 @@ class TargetReplica(ModelReplica):
         self,
         config: TargetConfig,
         engine_args: dict[str, Any],
+        shares_card: bool,
         speculation: SpeculationOptions,
         drafter_args: dict[str, Any] | None = None,
         draft: DeploymentHandle[Any] | None = None,
@@ -35,8 +37,9 @@ class TargetReplica(ModelReplica):
         from treepass.relay import Relay
 
         features = EngineFeatures(speculation, drafter_args, config.shared_step_tokens)
-        engine = await Engine.start(config.model, engine_args, config.scorer, features)
-        self._take_engine(engine, config.served_name, config.budget_tokens)
+        with taking_turns(shares_card):
+            engine = await Engine.start(config.model, engine_args, config.scorer, features)
+        self._take_engine(engine, engine_args, config.served_name, config.budget_tokens)
         self._generations = Peak()
         metrics = TargetMetrics()
         self._speculation = speculation

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from vllm.utils import torch_utils
 
 from tokentree import TokenTree
 from treepass.worker.batch import TreeChunk, TreeRequest
@@ -74,6 +75,7 @@ if __name__ == "__main__":
         compiled.append(stock_run(kernel, *args, warmup=True, **options))
 
     triton.JITFunction.run = only_compile
+    torch_utils.PIN_MEMORY = False
     found = {}
     for capability, shared_bytes in json.loads(sys.argv[1]).items():
         compile_for(int(capability), shared_bytes)

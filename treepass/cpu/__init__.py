@@ -1,4 +1,4 @@
-"""Runs vLLM's GPU wheel, and its GPU model runner, on a machine with no accelerator."""
+"""Runs vLLM's GPU wheel, and its GPU model runner, without an accelerator."""
 
 import gc
 import os
@@ -8,7 +8,11 @@ def detect_platform() -> str | None:
     """The `vllm.platform_plugins` entry point."""
     from vllm.platforms import builtin_platform_plugins
 
-    if any(detect() for detect in builtin_platform_plugins.values()):
+    is_chosen = os.environ.get("TREESERVE_DEVICE") == "cpu"
+    detectors = (
+        d for name, d in builtin_platform_plugins.items() if name == "cpu" or not is_chosen
+    )
+    if any(detect() for detect in detectors):
         return None
     # Kernels with no replacement here run in Triton's interpreter. vLLM accepts a Triton that
     # has no driver only while no device is visible.

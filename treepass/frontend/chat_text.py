@@ -24,7 +24,8 @@ def keep_chat_as_text(renderer: BaseRenderer[Any], encoder: Encoder) -> None:
         attachments = {key: seal(variables[key]) for key in _ATTACHMENTS if key in variables}
         sealed_params = replace(params, chat_template_kwargs=variables | attachments)
         sealed = [m if m["role"] == "assistant" else seal(m) for m in messages]
-        if (sealed, sealed_params) != (messages, params):
+        # Mistral's renderer gives tokens, not text, and takes no text for a control token.
+        if "prompt" in prompt and (sealed, sealed_params) != (messages, params):
             _, rendered = await stock_render(sealed, sealed_params)
             text = encoder.unseal(encoder.trust(rendered["prompt"]))  # type: ignore[typeddict-item]
             prompt["prompt_token_ids"] = encoder.encode(text)  # type: ignore[typeddict-unknown-key]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import psutil
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -20,7 +19,7 @@ from tokentree import Fork, TreeQuery
 from treepass.config import EngineFeatures, build_config
 from treepass.frontend.load import EngineLoad
 from treepass.frontend.scorers import BranchScorer, TreeScorer
-from treepass.frontend.vocabulary import check_same_vocabulary
+from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.frontend.weights import identify_weights
 
@@ -33,7 +32,7 @@ class Engine:
 
     llm: AsyncLLM
     scorer: TreeScorer | BranchScorer
-    tokenizer: PreTrainedTokenizerBase
+    tokenizer_spec: TokenizerSpec
     load: EngineLoad
     draft_obstacles: list[str]
     """Empty if it can verify drafts as it generates."""
@@ -52,11 +51,8 @@ class Engine:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         features = features or EngineFeatures()
         config, draft_obstacles = build_config(model, engine_args, features)
-        tokenizer = AutoTokenizer.from_pretrained(
-            config.model_config.tokenizer,
-            revision=config.model_config.tokenizer_revision,
-            trust_remote_code=config.model_config.trust_remote_code,
-        )
+        tokenizer = load_tokenizer(config.model_config)
+        tokenizer_spec = TokenizerSpec.of(tokenizer, config.model_config.max_model_len)
         if features.drafter_args:
             check_same_vocabulary(tokenizer, features.drafter_args)
         load = EngineLoad()
@@ -80,11 +76,9 @@ class Engine:
             llm.shutdown()
             raise
         watching = asyncio.create_task(watchdog.run())
-        return cls(llm, chosen, tokenizer, load, draft_obstacles, watchdog, watching)
-
-    @property
-    def tokenizer_spec(self) -> TokenizerSpec:
-        return TokenizerSpec.of(self.tokenizer, self.scorer.max_tokens)
+        _report_window(tokenizer_spec.max_tokens, llm.model_config.max_model_len)
+        tokenizer_spec = replace(tokenizer_spec, max_tokens=chosen.max_tokens)
+        return cls(llm, chosen, tokenizer_spec, load, draft_obstacles, watchdog, watching)
 
     @property
     def weights(self) -> Weights:
@@ -116,6 +110,10 @@ class Engine:
         self.llm.shutdown()
 
 
+def has_gpu() -> bool:
+    return not current_platform.is_cpu()
+
+
 async def _choose_scorer(llm: AsyncLLM, wanted: str) -> TreeScorer | BranchScorer:
     if wanted == "branch":
         logger.info("Scoring with a request per branch, as configured.")
@@ -132,12 +130,21 @@ async def _choose_scorer(llm: AsyncLLM, wanted: str) -> TreeScorer | BranchScore
     return BranchScorer(llm)
 
 
+def _report_window(wanted: int, fitted: int) -> None:
+    if fitted < wanted:
+        logger.warning(
+            "The window is %s tokens, as the cache cannot hold the model's %s.",
+            f"{fitted:,}",
+            f"{wanted:,}",
+        )
+
+
 async def _make_watchdog(llm: AsyncLLM) -> Watchdog:
     cores = llm.engine_core.resources.engine_manager.processes
     # Ranks that are Ray actors are not the core's children, and may be on other hosts.
     ranks = await llm.collective_rpc("locate")
     near = [pid for host, pid in ranks if host == socket.gethostname()]
-    limits = CPU_LIMITS if current_platform.is_cpu() else GPU_LIMITS
+    limits = GPU_LIMITS if has_gpu() else CPU_LIMITS
     return Watchdog(
         llm.is_paused,
         [psutil.Process(pid) for pid in {*near, *(core.pid for core in cores)}],

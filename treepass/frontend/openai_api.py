@@ -24,7 +24,6 @@ from vllm.renderers.types import ChatTemplateConfig
 from decision import DecisionError, InvalidRequestError
 from decision.errors import explain
 from decision.prompt.encoder import Encoder
-from decision.prompt.tokenizer import TokenizerSpec
 from speculative import SpeculationOptions
 from speculative.generation import Generation
 from tokentree.tree import Ints
@@ -45,7 +44,7 @@ class Generator:
     ) -> None:
         self._engine, llm = engine, engine.llm
         self._tracker = UsageTracker(llm.output_processor, on_step)
-        self._encoder = Encoder(TokenizerSpec.of(engine.tokenizer, engine.scorer.max_tokens))
+        self._encoder = Encoder(engine.tokenizer_spec)
         keep_chat_as_text(llm.renderer, self._encoder)
         llm.renderer.set_chat_template_config(
             ChatTemplateConfig(chat_template=load_chat_template(chat_template))

@@ -1,16 +1,30 @@
 import os
 import socket
-from typing import cast
+from typing import Any, cast
+from unittest.mock import patch
 
+from vllm.v1.worker.gpu import warmup
 from vllm.v1.worker.gpu_worker import Worker
 
+from treepass.scheduler.planner import MAX_VERIFIED_ROWS
 from treepass.worker.draft_runner import DraftRunner
+from treepass.worker.speculator import RelayedSpeculator
 
 
 class TreeWorker(Worker):
     def _make_model_runner(self) -> DraftRunner:
         assert self.device is not None
         return DraftRunner(self.vllm_config, self.device)
+
+    def compile_or_warm_up_model(self) -> Any:
+        """vLLM would verify the longest draft for a full batch, and keep the memory of all those
+        logits out of the cache. Our scheduler never asks for as many."""
+        runner, cap = cast(DraftRunner, self.model_runner), warmup._cap_num_warmup_reqs
+        if not isinstance(runner.speculator, RelayedSpeculator):
+            return super().compile_or_warm_up_model()
+        most = max(2, max(MAX_VERIFIED_ROWS, runner.max_num_reqs) // runner.decode_query_len)
+        with patch.object(warmup, "_cap_num_warmup_reqs", lambda *args: min(cap(*args), most)):
+            return super().compile_or_warm_up_model()
 
     def list_obstacles(self) -> list[str]:
         return cast(DraftRunner, self.model_runner).obstacles

@@ -25,6 +25,7 @@ def calibrate(
     url: options.Url = None,
     model: options.ModelName = None,
     engine_args: options.EngineArgs = None,
+    device: options.DeviceName = None,
     held_out: Annotated[
         float, typer.Option(min=0, max=0.9, help="The share of labelled rows kept for guarantees.")
     ] = 0.4,
@@ -48,7 +49,7 @@ def calibrate(
     options.check_output(output, schema, data)
     request = options.read_request(schema, {**keys, "confidence": confidence})
     source = Source.open(data, column, encoding)
-    backend = options.choose_backend(url, model, engine_args)
+    backend = options.choose_backend(url, model, engine_args, device)
     study = Study(request, source, backend)
     with blaming(data):
         split = Split(dict(enumerate(study.labels)), len(study.fields), held_out)

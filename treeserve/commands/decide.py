@@ -12,7 +12,7 @@ from treeserve.options import ProfileOptions
 from treeserve.terminal import fail
 from treeserve.worker import answer_lines
 
-_WORKER_OPTIONS = {"worker", "url", "model", "engine_args"}
+_WORKER_OPTIONS = {"worker", "url", "model", "engine_args", "device"}
 
 
 @with_request_flags
@@ -28,6 +28,7 @@ def decide(
     url: options.Url = None,
     model: options.ModelName = None,
     engine_args: options.EngineArgs = None,
+    device: options.DeviceName = None,
     encoding: options.Encoding = "utf-8",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Begin the output anew.")] = False,
     worker: Annotated[
@@ -36,7 +37,7 @@ def decide(
     **keys: Unpack[ProfileOptions],
 ) -> None:
     """Label each row of a file. Exits with 1 if any row failed."""
-    backend = options.choose_backend(url, model, engine_args)
+    backend = options.choose_backend(url, model, engine_args, device)
     if worker:
         given = {
             p.name

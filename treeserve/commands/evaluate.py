@@ -29,6 +29,7 @@ def evaluate(
     url: options.Url = None,
     model: options.ModelName = None,
     engine_args: options.EngineArgs = None,
+    device: options.DeviceName = None,
     encoding: options.Encoding = "utf-8",
     **keys: Unpack[ProfileOptions],
 ) -> None:
@@ -46,7 +47,7 @@ def evaluate(
     options.check_output(html_path, schema, labelled, calibration)
     request = options.read_request(schema, keys if calibration else {**keys, "max_error": None})
     source = Source.open(labelled, column, encoding)
-    backend = options.choose_backend(url, model, engine_args)
+    backend = options.choose_backend(url, model, engine_args, device)
     if calibration and request["calibration"]["data_digest"] == source.digest():
         warn("the profile was made from this file, so these figures flatter it")
     study = Study(request, source, backend)

@@ -18,6 +18,7 @@ from decision.json_input import parse_json
 from decision.schema.parse import parse_schema
 from treeserve.backend import DEFAULT_MODEL, Backend, LocalModel
 from treeserve.connection import Connection
+from treeserve.environment import Device
 from treeserve.files.source import blaming
 from treeserve.files.table import FileError
 from treeserve.options import write_options
@@ -33,6 +34,10 @@ ModelName = Annotated[
     str | None, typer.Option(help="To run here. By default, SmolLM2-1.7B-Instruct.")
 ]
 EngineArgs = Annotated[str | None, typer.Option(help="vLLM's, as JSON, for a model run here.")]
+DeviceName = Annotated[
+    Device | None,
+    typer.Option(help="Where a model runs here. By default, on a GPU if there is one."),
+]
 Column = Annotated[str | None, typer.Option(help="Of the texts. By default, text.")]
 Encoding = Annotated[str, typer.Option(help="Of the input.")]
 
@@ -58,9 +63,13 @@ def check_output(path: Path | None, *inputs: Any) -> None:
         raise FileError(f"{path}: cannot be written there")
 
 
-def choose_backend(url: str | None, model: str | None, engine_args: str | None) -> Backend:
-    if url and (model or engine_args):
-        raise typer.BadParameter("a server has its own model; leave out --model and --engine-args")
+def choose_backend(
+    url: str | None, model: str | None, engine_args: str | None, device: Device | None
+) -> Backend:
+    if url and (model or engine_args or device):
+        raise typer.BadParameter(
+            "a server has its own model; leave out --model, --engine-args and --device"
+        )
     try:
         if url:
             return Connection(url)
@@ -70,7 +79,7 @@ def choose_backend(url: str | None, model: str | None, engine_args: str | None) 
         raise typer.BadParameter(
             str(error), param_hint="--url" if url else "--engine-args"
         ) from None
-    return LocalModel(model or DEFAULT_MODEL, args)
+    return LocalModel(model or DEFAULT_MODEL, args, device)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from _treeserve_shadowing import check_not_shadowed
+from treeserve.commands import options
 from treeserve.environment import keep_local
 
 _PACKAGES = ("deployments", "treepass", "decision", "speculative", "tokentree")
@@ -23,6 +24,7 @@ def serve(
     metrics_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="For Prometheus. By default, any free one.")
     ] = None,
+    device: options.DeviceName = None,
 ) -> None:
     """Serve decisions and text from this machine until interrupted."""
     try:
@@ -39,9 +41,10 @@ def serve(
     try:
         path = config or Path(str(resources.files("treeserve") / "local.yaml"))
         run_server(
-            load_config(path, model=model, port=port),
+            load_config(path, model=model, port=port, device=device),
             metrics_port,
             on_ready=lambda url: typer.echo(f"treeserve is ready at {url} (API docs: {url}/docs)"),
+            needs_gpu=device == "gpu",
         )
     except (ConfigError, StartError) as error:
         _give_up(error)

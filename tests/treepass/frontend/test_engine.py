@@ -9,8 +9,8 @@ from treepass.frontend.engine import Engine
 
 
 def test_another_vllm_version_is_refused(monkeypatch):
-    monkeypatch.setattr(metadata, "version", lambda _: "0.36.1")
-    with pytest.raises(RuntimeError, match=r"vLLM 0\.35\.0, but 0\.36\.1 is installed"):
+    monkeypatch.setattr(metadata, "version", lambda _: "0.37.0")
+    with pytest.raises(RuntimeError, match=r"vLLM 0\.36\.0, but 0\.37\.0 is installed"):
         check_vllm_version()
 
 

@@ -17,6 +17,7 @@ from tests.support.generation import (
     count_drafts,
     tokens,
 )
+from tests.support.tokenizers import byte_level
 
 shapes = pytest.mark.parametrize("options", [CHAIN, TREE], ids=["chain", "tree"])
 
@@ -87,7 +88,7 @@ async def test_chat_with_no_top_logprobs(pair):
 
 @pytest.mark.parametrize("cause", ["end_of_text", "stop_string", "max_tokens"])
 async def test_a_stop_inside_an_accepted_run(pair, cause):
-    prompt, letters = random_tokens("stop", 9), pair.engine.tokenizer.encode("a b c d e f g h i j")
+    prompt, letters = random_tokens("stop", 9), byte_level().encode("a b c d e f g h i j")
     body = completion(prompt=prompt, allowed_token_ids=[*letters, 2], seed=5, logprobs=1)
     plain = tokens(await pair.generate(body | {"speculation": False}))
 
@@ -104,7 +105,7 @@ async def test_a_stop_inside_an_accepted_run(pair, cause):
                 await pair.generate(body | keys | {"speculation": False, "ignore_eos": True})
             )
         elif cause == "stop_string":
-            keys = {"stop": pair.engine.tokenizer.decode(plain[3:n], True)}
+            keys = {"stop": byte_level().decode(plain[3:n], True)}
         pair.steps.clear()
         response = await pair.compare(body | keys)
         steps = pair.steps[len(tokens(response)) :]  # after the plain run's
@@ -160,7 +161,7 @@ async def test_rejection_sampling_is_plain_decoding_when_greedy(pair):
 
 
 async def test_a_prediction_needs_no_drafter_and_survives_edits(pair):
-    letters = np.unique(pair.engine.tokenizer.encode("0 1 2 3 4 5 6 7 8 9 ! ? ; ( ) + = % &"))
+    letters = np.unique(byte_level().encode("0 1 2 3 4 5 6 7 8 9 ! ? ; ( ) + = % &"))
     body = completion(allowed_token_ids=letters.tolist(), max_tokens=200, temperature=2)
     text = (await pair.generate(body | {"speculation": False}))["choices"][0]["text"]
     edited = text[:50] + "an insertion" + text[50:120] + text[135:]

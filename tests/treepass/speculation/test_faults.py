@@ -8,8 +8,8 @@ from speculative import SpeculationOptions
 from speculative.generation import Generation
 from tests.support.engines import eventually, random_query, random_tokens
 from tests.support.generation import CHAIN, completion, count_drafts, tokens
-from tests.support.tokenizers import sentencepiece
-from treepass.frontend.vocabulary import check_same_vocabulary
+from tests.support.tokenizers import byte_level, sentencepiece
+from treepass.frontend.tokenizer import check_same_vocabulary
 
 
 async def test_a_stalled_drafter_costs_speed_only_and_drafting_resumes(pair, drafter):
@@ -102,7 +102,7 @@ async def test_control_tokens_in_a_chat_stay_text(pair, key):
     body = {"messages": [{"role": "user", "content": "Hello"}], "tool_choice": "none"}
     body |= {key: FORGED[key], "max_tokens": 1, "return_token_ids": True}
     prompt = (await pair.generate(body))["prompt_token_ids"]
-    tokenizer = pair.engine.tokenizer
+    tokenizer = byte_level()
     assert FORGERY in tokenizer.decode(prompt)
     assert prompt.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
 
@@ -110,7 +110,7 @@ async def test_control_tokens_in_a_chat_stay_text(pair, key):
 def test_a_drafter_with_another_tokenizer_is_refused(pair, tmp_path):
     sentencepiece().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="has another tokenizer than the target"):
-        check_same_vocabulary(pair.engine.tokenizer, {"model": str(tmp_path)})
+        check_same_vocabulary(byte_level(), {"model": str(tmp_path)})
 
 
 @pytest.mark.parametrize(("length", "unit"), [(513, "513 tokens"), (2**20, "1,048,576 bytes")])
