@@ -23,20 +23,28 @@ from treepass.frontend.engine import Engine
 from treepass.frontend.scorers import BranchScorer
 
 Method = Callable[[DecisionRequest], Awaitable[Any]]
+METHODS = ["context", "floor", "tree", "branch", "json"]
 
 
 class Bench:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, names: list[str]) -> None:
         self.llm = engine.llm
         tree = engine.as_executor("")
         self.compiler = tree.model.compiler
-        self.methods: dict[str, Method] = {
+        methods: dict[str, Method] = {
             "context": self.prefill_context,
             "floor": self.prefill_floor,
             "tree": partial(decide, target=tree),
             "branch": partial(decide, target=replace(tree, scorer=BranchScorer(engine.llm))),
             "json": self.generate_json,
         }
+        self.methods = {name: methods[name] for name in names}
+
+    async def prefill_prefix(self, request: DecisionRequest) -> None:
+        """With one more token, so that a model that caches only a prompt's end keeps the prefix."""
+        prompt = tokens_input([*self.compiler.compile(request).prompt.prefix, 0])
+        async for _ in self.llm.generate(prompt, SamplingParams(max_tokens=1), random_uuid()):
+            pass
 
     async def prefill_context(self, request: DecisionRequest) -> None:
         await self._generate(request, [], max_tokens=1)
@@ -74,18 +82,18 @@ class Bench:
         """Median milliseconds. The methods take turns, after one round that warms them up."""
         times: dict[str, list[float]] = {name: [] for name in self.methods}
         for _ in range(1 + runs):
-            request = DecisionRequest(schema=workload.schema, contexts=workload.take(count))
+            request = workload.request(count)
             for name, method in self.methods.items():
                 assert await self.llm.reset_prefix_cache()
-                await self.prefill_context(request.model_copy(update={"contexts": ["-"]}))
+                await self.prefill_prefix(request)
                 started = time.perf_counter()
                 await method(request)
                 times[name].append(1000 * (time.perf_counter() - started))
         return {name: round(median(samples[1:]), 1) for name, samples in times.items()}
 
     async def compare_scorers(self, workload: Workload, count: int) -> dict[str, float]:
-        """How far the two scorers' probabilities lie apart, and the size of a context's work."""
-        request = DecisionRequest(schema=workload.schema, contexts=workload.take(count))
+        """How far the two scorers' probabilities lie apart."""
+        request = workload.request(count)
         tree, branch = [await self.methods[name](request) for name in ("tree", "branch")]
         differences = [
             abs(probability - other.fields[name].probabilities[key])
@@ -93,24 +101,34 @@ class Bench:
             for name, field in result.fields.items()
             for key, probability in field.probabilities.items()
         ]
+        return {"largest_difference": max(differences)}
+
+    async def count_tokens(self, workload: Workload, count: int) -> dict[str, float]:
+        request = workload.request(count)
+        usage = (await self.methods["tree"](request)).usage
         return {
-            "largest_difference": max(differences),
-            "context_tokens": tree.usage.context_tokens / count,
-            "tree_rows": tree.usage.scored_rows / count,
+            "prefix_tokens": len(self.compiler.compile(request).prompt.prefix),
+            "context_tokens": usage.context_tokens / count,
+            "tree_rows": usage.scored_rows / count,
         }
 
 
-async def run(
-    engine_start: Awaitable[Engine], workloads: dict[str, Workload], counts: list[int], runs: int
+async def report(
+    bench: Bench, workloads: dict[str, Workload], counts: list[int], runs: int
 ) -> None:
+    for name, workload in workloads.items():
+        for count in counts:
+            figures = await bench.time_methods(workload, count, runs) if runs else {}
+            figures |= await bench.count_tokens(workload, count)
+            if "branch" in bench.methods:
+                figures |= await bench.compare_scorers(workload, count)
+            print(json.dumps({"workload": name, "contexts": count} | figures), flush=True)
+
+
+async def run(engine_start: Awaitable[Engine], methods: list[str], *settings: Any) -> None:
     engine = await engine_start
     try:
-        bench = Bench(engine)
-        for name, workload in workloads.items():
-            for count in counts:
-                figures = await bench.time_methods(workload, count, runs) if runs else {}
-                figures |= await bench.compare_scorers(workload, count)
-                print(json.dumps({"workload": name, "contexts": count} | figures), flush=True)
+        await report(Bench(engine, methods), *settings)
     finally:
         engine.shutdown()
 
@@ -120,6 +138,9 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     engine_args: Annotated[str, typer.Option(help="A JSON object.")] = "{}",
     workload: Annotated[list[str] | None, typer.Option(help="All, if left out.")] = None,
+    beside: Annotated[
+        list[str] | None, typer.Option(help=f"Of {METHODS}, beside the tree. By default, all.")
+    ] = None,
     contexts: Annotated[list[int] | None, typer.Option(help="Batch sizes. By default, 1.")] = None,
     runs: Annotated[int, typer.Option(help="With 0, only compare the two scorers.")] = 5,
 ) -> None:
@@ -128,7 +149,8 @@ def main(
     compact = {"backend": "xgrammar", "disable_any_whitespace": True}
     args = {"structured_outputs_config": compact} | json.loads(engine_args)
     chosen = {name: workloads[name] for name in workload or workloads}
-    asyncio.run(run(Engine.start(model, args, "tree"), chosen, contexts or [1], runs))
+    methods = [name for name in METHODS if name in ["tree", *(beside or METHODS)]]
+    asyncio.run(run(Engine.start(model, args, "tree"), methods, chosen, contexts or [1], runs))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,14 @@ from typing import Annotated
 
 import torch
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5Config, Qwen3Config
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Gemma3TextConfig,
+    GptOssConfig,
+    Qwen3_5Config,
+    Qwen3Config,
+)
 
 
 def _qwen3(hidden_size: int, mlp_size: int, num_layers: int, num_heads: int) -> Qwen3Config:
@@ -28,6 +35,19 @@ SHAPES = {
     "qwen3-32b": _qwen3(5120, 25600, 64, 64),
     # The class's defaults are this model's sizes. Serve it with `language_model_only`.
     "qwen3.5-9b": Qwen3_5Config(architectures=["Qwen3_5ForConditionalGeneration"]),
+    "gemma3-12b": Gemma3TextConfig(
+        architectures=["Gemma3ForCausalLM"],
+        hidden_size=3840,
+        intermediate_size=15360,
+        num_hidden_layers=48,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        sliding_window=1024,
+    ),
+    # In bfloat16, where the real weights are in MXFP4.
+    "gpt-oss-20b": GptOssConfig(
+        architectures=["GptOssForCausalLM"], num_hidden_layers=24, num_local_experts=32
+    ),
 }
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.banking77 import intent_schema, load_messages
+from decision import DecisionRequest
 
 _TICKET12 = Path(__file__).parents[1] / "examples/ticket12.schema.json"
 
@@ -17,9 +18,14 @@ _TICKET12 = Path(__file__).parents[1] / "examples/ticket12.schema.json"
 class Workload:
     schema: dict[str, Any]
     contexts: Iterator[str]
+    instructions: str | None = None
 
     def take(self, count: int) -> list[str]:
         return list(itertools.islice(self.contexts, count))
+
+    def request(self, count: int) -> DecisionRequest:
+        keys = {"instructions": self.instructions} if self.instructions else {}
+        return DecisionRequest(schema=self.schema, contexts=self.take(count), **keys)
 
 
 def load_workloads(banking77: Path) -> dict[str, Workload]:
@@ -28,9 +34,11 @@ def load_workloads(banking77: Path) -> dict[str, Workload]:
     rng = random.Random(0)
     # Each ticket opens with a message of its own, so that no two share a first cache block.
     tickets = (" ".join([first, *rng.sample(texts, 7)]) for first in itertools.cycle(texts))
+    examples = "\n".join(f"{m.text} -> {m.intent}" for m in random.Random(1).sample(messages, 520))
     return {
         "ticket12": Workload(json.loads(_TICKET12.read_text()), tickets),
         "banking77": Workload(intent_schema(messages), itertools.cycle(texts)),
+        "banking77-examples": Workload(intent_schema(messages), itertools.cycle(texts), examples),
     }
 
 

@@ -1,17 +1,16 @@
 """What passes between deployments. Unpickling it imports neither PyTorch nor vLLM."""
 
 import hashlib
-from array import array
 from dataclasses import dataclass
 from typing import Literal
 
 from decision.calibration.profile import Weights
 from decision.prompt.tokenizer import TokenizerSpec
+from deployments.cluster.packing import PackedShard
 from deployments.replicas.draft_line import LineAddress
 from speculative import Draft, DraftRequest
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
-from tokentree import Shard
 
 # Texts that begin alike for this long are worth one replica's cache.
 _AFFINITY_LENGTH = 256
@@ -37,6 +36,7 @@ class Work:
     """How many ordinary calls it is worth. Above 1 for a context that is larger than a shard."""
     model_id: str | None = None
     failed_replicas: frozenset[str] = frozenset()
+    wanted_replica: str | None = None
 
     @property
     def prefix(self) -> bytes:
@@ -57,19 +57,18 @@ class Work:
 class ShardWork(Work):
     """A shard, and what it takes to give it its turn."""
 
-    shard: Shard
+    shard: PackedShard
     job_tokens: int
     backlog_tokens: int
     """Its share of the job's unfinished work, so that replicas can report what routers hold."""
 
     @property
     def prefix(self) -> bytes:
-        return array("i", self.shard.prefix).tobytes()
+        return self.shard.prefix
 
     @property
     def _input(self) -> object:
-        queries = dict.fromkeys(self.shard.queries)
-        return self.shard.prefix, self.shard.contexts, [query.forks for query in queries]
+        return self.shard.prefix, self.shard.contexts, self.shard.queries
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class VerifyWork(Work):
 class Refusal:
     """Returned, not raised: vLLM's exceptions must not reach a router."""
 
-    reason: Literal["engine_died", "engine_was_dead", "other_model", "failed"]
+    reason: Literal["engine_died", "engine_was_dead", "other_model", "missing_parts", "failed"]
     replica_id: str
 
 

@@ -8,11 +8,12 @@ from ray import serve
 
 from decision import DecisionError, InvalidRequestError
 from deployments.cluster.autoscaling import Peak
+from deployments.cluster.packing import ShardUnpacker
 from deployments.cluster.process import prepare_process
 from deployments.messages import ModelInfo, Refusal, ShardWork
 from deployments.metrics import EngineMetrics
 from deployments.replicas.budget import Budget
-from tokentree import Scores
+from tokentree import Scores, Shard
 from tokentree.tasks import map_concurrently
 from treepass import check_vllm_version
 
@@ -38,6 +39,7 @@ class ModelReplica:
         self._replica_id = serve.get_replica_context().replica_id.unique_id
         self._engine_metrics = EngineMetrics()
         self._queued_tokens = Peak()
+        self._unpacker = ShardUnpacker()
 
     def _take_engine(
         self,
@@ -64,8 +66,10 @@ class ModelReplica:
     async def score(self, work: ShardWork) -> list[Scores] | Refusal | DecisionError:
         if work.model_id != self._info.id and not self._engine.is_dead:
             return Refusal("other_model", self._replica_id)
+        if (shard := self._unpacker.unpack(work.shard)) is None:
+            return Refusal("missing_parts", self._replica_id)
         with self._queued_tokens.add(work.backlog_tokens):
-            return await self._guard(lambda: self._score(work))
+            return await self._guard(lambda: self._score(shard, work.job_tokens))
 
     async def _guard(self, run: Callable[[], Awaitable[Reply]]) -> Reply | Refusal | DecisionError:
         if self._engine.is_dead:
@@ -78,8 +82,8 @@ class ModelReplica:
             logger.exception("A call failed.")
             return Refusal("engine_died" if self._engine.is_dead else "failed", self._replica_id)
 
-    async def _score(self, work: ShardWork) -> list[Scores]:
-        shard, costs = work.shard, work.shard.costs
+    async def _score(self, shard: Shard, job_tokens: int) -> list[Scores]:
+        costs = shard.costs
         if (longest := shard.max_path_tokens) > (window := self._engine.scorer.max_tokens):
             raise InvalidRequestError(
                 f"a prompt and its answer have {longest:,} tokens, but one replica's cache holds"
@@ -87,7 +91,7 @@ class ModelReplica:
             )
 
         async def score_context(index: int) -> Scores:
-            async with self._budget.hold(costs[index], work.job_tokens):
+            async with self._budget.hold(costs[index], job_tokens):
                 tokens = shard.prefix + shard.contexts[index]
                 scores = await self._engine.scorer.score(
                     tokens, shard.queries[index], shard.cache_salt, len(shard.prefix)

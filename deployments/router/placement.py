@@ -33,7 +33,7 @@ def rank_replicas(
     # The weights are exact and the lengths can be seconds old, so the weights are sorted last.
     for loads in (queue_lengths, heavy_weights):
         order = _demote_busy(order, {name: loads.get(name, 0) for name in order})
-    return order
+    return sorted(order, key=lambda name: name != work.wanted_replica)
 
 
 def _demote_busy(order: list[str], loads: Mapping[str, int]) -> list[str]:

@@ -19,6 +19,7 @@ from decision.errors import FatalInputError, UnavailableError
 from decision.scoring.compiler import Compiler
 from decision.scoring.executor import JobProgress
 from decision.scoring.model import Model
+from deployments.cluster.packing import ShardPacker
 from deployments.cluster.transport import over_grpc
 from deployments.messages import GenerationWork, ModelInfo, Refusal, ShardWork, VerifyWork, Work
 from deployments.router.placement import SHARDS_PER_BUDGET
@@ -61,6 +62,7 @@ class ModelPool:
             "score_heavy": handle.score,
             "generate": over_grpc(handle).options(stream=True).generate,
         }
+        self._packer = ShardPacker()
         self._model: Model | None = None
         self._describing = asyncio.Lock()
         self._fatal_inputs: MutableMapping[bytes, bool] = TTLCache(1024, _QUARANTINE_S)
@@ -85,10 +87,12 @@ class ModelPool:
         cost, model = sum(shard.costs), job.model
         backlog = max(cost, job.num_left // model.max_shards_in_flight)
         weight = math.ceil(cost / model.shard_tokens)
+        whole, lean = self._packer.pack(shard)
         work = ShardWork(
-            shard, job.num_tokens, backlog, number=number, model_id=model.id, weight=weight
+            whole, job.num_tokens, backlog, number=number, model_id=model.id, weight=weight
         )
-        scores: list[Scores] = await self._persist("score_heavy" if weight > 1 else "score", work)
+        method = "score_heavy" if weight > 1 else "score"
+        scores: list[Scores] = await self._persist(method, work, replace(work, shard=lean))
         return scores
 
     async def verify(self, work: VerifyWork) -> VerifyResponse:
@@ -130,12 +134,12 @@ class ModelPool:
             raise FatalInputError(_FATAL)
         return _Attempt(work)
 
-    async def _persist(self, method: str, work: Work) -> Any:
+    async def _persist(self, method: str, work: Work, first_try: Work | None = None) -> Any:
         attempt = self._begin(work)
-        while isinstance(
-            reply := await self._call(method, attempt.work), Refusal | DecisionError | None
-        ):
+        reply = await self._call(method, first_try or work)
+        while isinstance(reply, Refusal | DecisionError | None):
             await self._prepare_retry(attempt, reply)
+            reply = await self._call(method, attempt.work)
         return reply
 
     async def _prepare_retry(
@@ -145,6 +149,9 @@ class ModelPool:
         work = attempt.work
         if isinstance(fault, DecisionError):
             raise fault
+        if fault and fault.reason == "missing_parts":
+            attempt.work = replace(work, wanted_replica=fault.replica_id)
+            return
         if fault:
             self._raise_if_final(fault, work)
             attempt.work = replace(work, failed_replicas=work.failed_replicas | {fault.replica_id})

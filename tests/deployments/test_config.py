@@ -8,9 +8,10 @@ from vllm import AsyncEngineArgs
 from deployments.app import build_app
 from deployments.cluster import resources
 from deployments.cluster.autoscaling import LoadPolicy, scaling_options
-from deployments.cluster.resources import Reservation
+from deployments.cluster.resources import Reservation, count_cards
 from deployments.config import AppConfig, ConfigError
 from tests.support.schemas import ROOT
+from treepass import CPU_ENVIRONMENT
 from treeserve.server_config import load_config
 
 
@@ -71,6 +72,33 @@ def test_tensor_parallel_ranks_get_a_gpu_bundle_each_on_one_node(nodes):
     assert options["placement_group_bundles"] == [{"CPU": 1, "GPU": 1}, {"GPU": 1}]
     assert options["placement_group_strategy"] == "STRICT_PACK"
     assert reservation.engine_args["distributed_executor_backend"] == "ray"
+
+
+@pytest.mark.parametrize(
+    ("num_gpus", "executor", "message"),
+    [(0.5, "ray", "two ranks could land on one card"), (0.8, "mp", "only the ray executor")],
+)
+def test_ranks_that_cannot_have_a_card_each_are_refused(nodes, num_gpus, executor, message):
+    engine_args = {"tensor_parallel_size": 2, "distributed_executor_backend": executor}
+    with pytest.raises(ConfigError, match=message):
+        Reservation.choose(target(num_gpus=num_gpus, engine_args=engine_args))
+
+
+@pytest.mark.parametrize(
+    ("shares", "num_cards"), [([0.8, 0.2], 1), ([0.6, 0.6, 0.6], 3), ([0.3, 0.3, 0.7, 0.7, 0], 2)]
+)
+def test_a_share_comes_from_one_card(nodes, shares, num_cards):
+    assert count_cards(Reservation.choose(target(num_gpus=s)) for s in shares) == num_cards
+
+
+def test_with_no_gpus_a_replica_is_kept_off_its_nodes_cards(nodes):
+    nodes[0]["GPU"] = 1
+    on_cpus, on_a_card = (
+        Reservation.choose(target(num_gpus=n)).deployment_options["ray_actor_options"]
+        for n in (0, 1)
+    )
+    assert on_cpus["runtime_env"]["env_vars"].items() >= CPU_ENVIRONMENT.items()
+    assert on_a_card["runtime_env"]["env_vars"].keys().isdisjoint(CPU_ENVIRONMENT)
 
 
 @pytest.mark.parametrize(("num_replicas", "num_cpus"), [(1, 8), (3, 2), (12, 0.66)])

@@ -6,6 +6,7 @@ import sys
 
 import httpx
 import pytest
+import torch
 
 from tests.support.cluster import HASH_APP
 from tests.support.schemas import ROOT
@@ -58,6 +59,12 @@ def test_the_example_application_builds_before_ray_has_started(tmp_path):
 def test_a_failure_to_start_exits_with_its_cause(tmp_path, target, cause):
     config, _ = write_config(tmp_path, **{"model": "unused"} | target)
     assert cause in fail_to_serve(config)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is one")
+def test_a_missing_gpu_is_named(tmp_path):
+    config, _ = write_config(tmp_path, model="unused")
+    assert "no GPU was found" in fail_to_serve(config, "--device", "gpu")
 
 
 def test_a_port_in_use_is_named():

@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import pytest
 
 from deployments.config import ConfigError
 from tests.support.schemas import ROOT
 from treeserve.server_config import load_config
+
+CONFIGS = Path(__file__).parents[2] / "configs"
 
 LOCAL = (ROOT / "configs/local.yaml").read_text()
 
@@ -34,3 +38,14 @@ def test_a_missing_file_is_named(tmp_path):
 def test_the_host_is_loopback_unless_the_config_names_one(tmp_path):
     (tmp_path / "config.yaml").write_text(LOCAL.replace("host: 127.0.0.1", ""))
     assert load_config(tmp_path / "config.yaml").http_options.host == "127.0.0.1"
+
+
+def test_another_model_leaves_the_configs_drafter_and_parsers_behind():
+    [application] = load_config(CONFIGS / "gpu.yaml", model="other").applications
+    target = {"model": "other", "num_gpus": 0.8, "engine_args": {"max_model_len": 16384}}
+    assert application.args == {"target": target}
+
+
+def test_the_device_holds_for_target_and_drafter():
+    [application] = load_config(CONFIGS / "gpu.yaml", device="cpu").applications
+    assert [section["num_gpus"] for section in application.args.values()] == [0, 0]

@@ -4,9 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any, cast
 
-from mistral_common.integrations.chat_templates.chat_templates import (
-    convert_tokenizer_to_chat_template,
-)
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 from vllm.config import ModelConfig
@@ -25,7 +22,11 @@ def load_tokenizer(config: ModelConfig) -> PreTrainedTokenizerBase:
     if tekken := cached_file(
         name, "tekken.json", revision=revision, _raise_exceptions_for_missing_entries=False
     ):
-        tokenizer.chat_template = convert_tokenizer_to_chat_template(tekken)
+        from mistral_common.integrations.chat_templates import chat_templates
+
+        tokenizer.chat_template = chat_templates.convert_tokenizer_to_chat_template(
+            tekken, use_special_token_variables=False
+        )
     else:
         logger.warning("%s has no chat template, so it is prompted as a base model.", name)
     return tokenizer

@@ -29,6 +29,15 @@ def test_small_requests_return_to_the_replica_that_holds_their_prefix(app):
     assert all(usage["cached_tokens"] >= usage["prompt_tokens"] - 32 for usage in second)
 
 
+def test_a_tree_too_large_to_send_each_time_reaches_both_replicas(app):
+    schema = {f"{n}{n}{n}": {"type": "boolean"} for n in range(200)}
+    before = app.ask_all("Target", "count_scored")
+    response = app.decide(make_contexts(8), schema=schema, layout="question", trace=True)
+    after = app.ask_all("Target", "count_scored")
+    assert all(a != b for a, b in zip(sorted(after), sorted(before), strict=True))
+    assert_replays(response, HashScorer().next_logprobs)
+
+
 def test_greedy_rounds_cross_the_cluster(app):
     contexts = make_contexts(24)
     tree, greedy = (app.decide(contexts, mode=mode) for mode in ("tree", "greedy"))

@@ -4,6 +4,7 @@ from unittest.mock import Mock
 from ray.serve._private.common import DeploymentHandleSource, DeploymentID
 from ray.serve.request_router import ReplicaID
 
+from deployments.cluster.packing import ShardPacker
 from deployments.messages import ShardWork
 from deployments.router.placement import PrefixRouter, rank_replicas
 from tokentree import Shard
@@ -11,9 +12,13 @@ from tokentree import Shard
 IDLE = dict.fromkeys("abcd", 0)
 
 
+def pack(prefix):
+    return ShardPacker().pack(Shard(prefix, [], []))[0]
+
+
 def rank(prefix, queue_lengths=IDLE, number=0, **heavy_weights):
     return rank_replicas(
-        ShardWork(Shard([prefix], [], []), 0, 0, number=number), queue_lengths, heavy_weights
+        ShardWork(pack([prefix]), 0, 0, number=number), queue_lengths, heavy_weights
     )
 
 
@@ -45,7 +50,7 @@ async def test_once_one_call_has_met_a_dead_engine_all_wait_for_a_live_one():
     router = PrefixRouter(target, DeploymentHandleSource.REPLICA)
 
     async def choose(listed, failed=""):
-        work = ShardWork(Shard([], [], []), 0, 0, failed_replicas=frozenset(failed))
+        work = ShardWork(pack([]), 0, 0, failed_replicas=frozenset(failed))
         replicas = [Mock(replica_id=ReplicaID(name, target)) for name in listed]
         groups = await router.choose_replicas(replicas, Mock(args=[work]))
         return [replica.replica_id.unique_id for (replica,) in groups]
