@@ -4,12 +4,16 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
+from typing import Annotated
 
 import httpx
 import psutil
 import typer
+
+from benchmarks.workloads import Workload, load_workloads
 
 _REQUEST = Path(__file__).parents[1] / "examples/request.json"
 
@@ -23,7 +27,30 @@ def measure_gb(server: psutil.Process) -> float:
     return round(total / 1e9, 1)
 
 
-def main(port: int = 8000) -> None:
+def time_beside_bulk(url: str, tickets: Workload) -> dict[str, list[float]]:
+    """Seconds for one ticket, on the idle server and while a bulk job runs."""
+
+    def time_tickets(count: int) -> float:
+        body = {"schema": tickets.schema, "contexts": tickets.take(count)}
+        return round(
+            httpx.post(url, json=body, timeout=None).raise_for_status().elapsed.total_seconds(), 1
+        )
+
+    time_tickets(1)
+    times = {"idle_s": [time_tickets(1) for _ in range(3)], "beside_bulk_s": []}
+    with ThreadPoolExecutor() as threads:
+        bulk = threads.submit(time_tickets, 32)
+        while not wait([bulk], timeout=7).done:
+            times["beside_bulk_s"].append(time_tickets(1))
+    return times | {"bulk_s": [bulk.result()]}
+
+
+def main(
+    data: Annotated[
+        Path | None, typer.Argument(help="Banking77's train.csv, to also time ticket12.")
+    ] = None,
+    port: int = 8000,
+) -> None:
     command = [Path(sys.executable).with_name("treeserve"), "serve", f"--port={port}"]
     started = time.perf_counter()
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
@@ -33,6 +60,8 @@ def main(port: int = 8000) -> None:
             httpx.post(url, content=_REQUEST.read_bytes(), timeout=60).raise_for_status()
             seconds = round(time.perf_counter() - started)
             print(json.dumps({"first_answer_s": seconds, "memory_gb": measure_gb(server)}))
+            if data:
+                print(json.dumps(time_beside_bulk(url, load_workloads(data)["ticket12"])))
         finally:
             server.terminate()
 

@@ -15,7 +15,7 @@ from speculative import SpeculationOptions
 from treepass import SPECULATIVE_METHOD, register_speculation
 from treepass.obstacles import find_draft_obstacles
 from treepass.scheduler.planner import MAX_VERIFIED_ROWS
-from treepass.scheduler.tree import SHARED_STEP_KEY
+from treepass.scheduler.tree import SHARED_STEP_KEY, STEP_TIME_KEY
 
 IS_DRAFTER_KEY = "treeserve_is_drafter"
 
@@ -37,6 +37,8 @@ _RESERVED_ARGS = {"model", "worker_cls", "scheduler_cls", "logprobs_mode"}
 # A prefill this long takes about as long as two decode steps, whatever the model's size. On a GPU
 # it leaves the streams room in the largest CUDA graph, of 512 tokens.
 _SHARED_STEP_TOKENS, _CPU_SHARED_STEP_TOKENS = 384, 64
+# A full step can take a CPU minutes, which a new request would have to wait.
+_CPU_STEP_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ def build_config(
         args.additional_config |= {IS_DRAFTER_KEY: True}
     default_step = _CPU_SHARED_STEP_TOKENS if is_cpu else _SHARED_STEP_TOKENS
     args.additional_config |= {SHARED_STEP_KEY: features.shared_step_tokens or default_step}
+    is_step_set = "max_num_batched_tokens" in engine_args or args.enable_chunked_prefill is False
+    if is_cpu and not is_step_set:
+        args.additional_config |= {STEP_TIME_KEY: _CPU_STEP_S}
 
     config = deepcopy(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
     options = features.speculation

@@ -1,6 +1,8 @@
 import asyncio
 import heapq
 import itertools
+import math
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
@@ -23,10 +25,14 @@ class Budget:
 
     Jobs that fit the budget are small, and go before bulk jobs, smallest first. Waiting ages a
     context, by a clock that counts admitted tokens, so that none starves.
+
+    With `step_s`, bulk jobs get in only about as much as the engine does in two such steps.
     """
 
-    def __init__(self, max_tokens: int) -> None:
-        self.max_tokens = max_tokens
+    def __init__(self, max_tokens: int, step_s: float | None = None) -> None:
+        self.max_tokens, self._step_s = max_tokens, step_s
+        self._timely_tokens = 0.0 if step_s else math.inf
+        self._num_done = 0
         self.num_held = 0
         self._has_oversize = False
         self._small: list[_Waiter] = []  # a heap, as is the next
@@ -48,7 +54,12 @@ class Budget:
         self._admit()
         try:
             await admitted
+            started, num_done = time.monotonic(), self._num_done
             yield
+            self._num_done += cost
+            if self._step_s:
+                tokens_per_s = (self._num_done - num_done) / (time.monotonic() - started)
+                self._timely_tokens = 2 * self._step_s * tokens_per_s
         finally:
             if not admitted.cancelled():
                 self._release(cost)
@@ -58,7 +69,8 @@ class Budget:
         while lane := self._next_lane():
             _, _, cost, admitted = lane[0]
             if not admitted.cancelled():
-                limit = self.max_tokens * (_BULK_FILL if lane is self._bulk else 1)
+                bulk_limit = min(self.max_tokens * _BULK_FILL, self._timely_tokens)
+                limit = bulk_limit if lane is self._bulk else self.max_tokens
                 if self.num_held and self.num_held + cost > limit:
                     return
                 self._take(cost)

@@ -49,7 +49,7 @@ class ModelReplica:
         budget_tokens: int | None = None,
     ) -> None:
         self._engine = engine
-        self._budget = Budget(budget_tokens or max(1, engine.step_tokens // 2))
+        self._budget = Budget(budget_tokens or max(1, engine.step_tokens // 2), engine.step_s)
         weights, tokenizer_spec = engine.weights, engine.tokenizer_spec
         # A window that was fitted to the cache differs by card, so its settings stand for it.
         sizing = [engine_args.get(key) for key in _WINDOW_ARGS]

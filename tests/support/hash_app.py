@@ -61,7 +61,7 @@ class HashModel:
 class HashEngine(HashScorer):
     """Also its own scorer."""
 
-    step_tokens, dtype = 2048, "hash"
+    step_tokens, step_s, dtype = 2048, None, "hash"
 
     def __init__(self, model):
         super().__init__()

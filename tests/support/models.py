@@ -127,8 +127,9 @@ class TinyModel:
         config = AutoConfig.for_model(family, **deepcopy(settings))
         module = builder.from_config(config, attn_implementation="eager").eval()
         for weight in module.parameters():
-            weight.data = weight.bfloat16().float()  # as real checkpoints are, so CPUs pack them
+            weight.data = weight.bfloat16()  # as real checkpoints are, so CPUs pack them
         module.save_pretrained(folder)
+        module.float()
         byte_level().save_pretrained(folder)
         return cls(str(folder), module)
 

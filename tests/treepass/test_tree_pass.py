@@ -148,13 +148,19 @@ async def test_cancelled_requests_free_everything(engine, model):
 
 
 @pytest.mark.parametrize(
-    ("context_len", "query"),
-    [(740, random_query(15, 4)), (100, random_query(16, 600, 12))],
-    ids=["long context", "large tree"],
+    ("context_len", "query", "short_len"),
+    [
+        (740, random_query(15, 4), 30),
+        (100, random_query(16, 600, 12), 30),
+        (741, random_query(15, 4), 150),
+    ],
+    ids=["long context", "large tree", "over several steps"],
 )
-async def test_a_short_prompt_passes_long_ones_and_all_are_exact(engine, model, context_len, query):
+async def test_a_short_prompt_passes_long_ones_and_all_are_exact(
+    engine, model, context_len, query, short_len
+):
     cases = [(random_tokens(f"long {context_len} {n}", context_len), query) for n in range(3)]
-    short = random_tokens(f"short {context_len}", 30), random_query(17, 4)
+    short = random_tokens(f"short {context_len}", short_len), random_query(17, 4)
     await call_worker(engine, "record_starts")
     # The engine is kept busy until all have arrived.
     busy = asyncio.create_task(call_worker(engine, "compute_for", 1))
@@ -163,7 +169,7 @@ async def test_a_short_prompt_passes_long_ones_and_all_are_exact(engine, model, 
     assert_exact(await engine.scorer.score(*short), model, *short)
     batch, _ = await asyncio.gather(asyncio.gather(*calls), busy)
     starts = await call_worker(engine, "recorded_starts")
-    assert [length for _, length in starts].index(30 + len(short[1].tree)) < len(cases)
+    assert [length for _, length in starts].index(short_len + len(short[1].tree)) < len(cases)
     sample = TreeQuery(query.forks[:4])
     first = replace(batch[0], logprobs=batch[0].logprobs[: len(sample.choices)])
     assert_exact(first, model, cases[0][0], sample)

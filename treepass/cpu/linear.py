@@ -4,40 +4,76 @@ A CPU decodes as fast as it can read the weights, and FBGEMM widens them only in
 """
 
 import ctypes
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import psutil
 import torch
+from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase
 
 _SAMPLED_ROWS = slice(None, None, 61)
+# With this many, a product is bound by arithmetic, and can pay for widening its weights first.
+_MANY_ROWS = 128
+_WORTHWHILE_SPEEDUP = 1.2
+# Each thread holds one weight in float32.
+_MAX_PACKING_THREADS = 4
 
 
 def pack_weights(model: torch.nn.Module) -> None:
-    if "fbgemm" in torch.backends.quantized.supported_engines:
-        layers = [layer for layer in model.modules() if getattr(layer, "cpu_linear", None)]
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            list(threads.map(_pack, layers))
-        ctypes.CDLL(None).malloc_trim(0)  # or a small model's wide weights stay in the heap
+    layers = [layer for layer in model.modules() if getattr(layer, "cpu_linear", None)]
+    num_bytes = 2 * sum(layer.get_parameter("weight").numel() for layer in layers)
+    # oneDNN needs a second copy of the weights.
+    has_room = psutil.virtual_memory().available > 2 * num_bytes
+    pack = partial(_pack, uses_onednn=_can_pack() and has_room and is_onednn_faster())
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_PACKING_THREADS)) as threads:
+        list(threads.map(pack, layers))
 
 
-def _pack(layer: torch.nn.Module) -> None:
+def is_onednn_faster() -> bool:
+    """For many rows. That depends on the processor, so both are timed."""
+    weight, rows = torch.randn(2048, 2048).half(), torch.randn(2 * _MANY_ROWS, 2048)
+    packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
+    products = [partial(_multiply, packed, plain, rows, None, None) for plain in (None, weight)]
+    # They take turns, so that other work on the machine slows both.
+    times = [[timeit.timeit(product, number=1) for product in products] for _ in range(5)]
+    fbgemm_s, onednn_s = map(min, zip(*times, strict=True))
+    return bool(fbgemm_s > _WORTHWHILE_SPEEDUP * onednn_s)
+
+
+def _can_pack() -> bool:
+    return "fbgemm" in torch.backends.quantized.supported_engines
+
+
+def _pack(layer: torch.nn.Module, uses_onednn: bool) -> None:
     weight = layer.get_parameter("weight")
-    if weight.dtype == torch.float32 and _fits_half(weight):
+    weight.data = weight.float()
+    if _can_pack() and _fits_half(weight):
         layer.packed_weight = torch.ops.quantized.linear_prepack_fp16(weight, None)
-        layer.cpu_linear = partial(_multiply, layer.packed_weight)  # type: ignore[assignment]
+        plain = weight.half() if uses_onednn else None
+        layer.cpu_linear = partial(_multiply, layer.packed_weight, plain)  # type: ignore[assignment]
         if isinstance(layer, LinearBase):  # an output head may share its weight with the embedding
             weight.data = weight.new_empty(0)
+    ctypes.CDLL(None).malloc_trim(0)  # or a small model's wide weights stay in the heap
 
 
-def _fits_half(weight: torch.Tensor) -> bool:
+def _fits_half(weight: Tensor) -> bool:
     """Bfloat16 values do, but for a few so near zero that float32's own rounding is larger."""
     rows = weight[_SAMPLED_ROWS]
     return bool(rows.dist(rows.half()) < torch.finfo(rows.dtype).eps * rows.norm())
 
 
 def _multiply(
-    packed: torch.ScriptObject, rows: torch.Tensor, _weight: object, bias: torch.Tensor | None
-) -> torch.Tensor:
-    product: torch.Tensor = torch.ops.quantized.linear_dynamic_fp16(rows, packed)
+    packed: torch.ScriptObject,
+    plain: Tensor | None,
+    rows: Tensor,
+    _weight: object,
+    bias: Tensor | None,
+) -> Tensor:
+    product: Tensor
+    if plain is not None and len(rows) >= _MANY_ROWS:
+        product = torch.ops.mkldnn._linear_pointwise(rows, plain.float(), None, "none", [], "")
+    else:
+        product = torch.ops.quantized.linear_dynamic_fp16(rows, packed)
     return product if bias is None else product.add_(bias)

@@ -1,9 +1,13 @@
 import atexit
 import gc
+import mmap
+from contextlib import nullcontext
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker import utils
 from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
@@ -11,6 +15,7 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from treepass.config import IS_DRAFTER_KEY
 from treepass.cpu.attention import MaskedAttention
 from treepass.cpu.linear import pack_weights
+from treepass.cpu.loading import loading_narrow_weights
 from treepass.cpu.scan import TORCH_KERNELS
 from treepass.cpu.trace import TracedForward
 from treepass.obstacles import has_recurrent_layers
@@ -22,6 +27,10 @@ class CpuTreeRunner(DraftRunner):
     attention_class = MaskedAttention
     recurrence_kernels = TORCH_KERNELS
 
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        with patch.object(utils, "_allocate_kv_cache_buffer", _map_zeros):
+            super().initialize_kv_cache(*args, **kwargs)
+
     def _init_kv_zero_meta(self) -> None:
         self.kv_block_zeroer = CPUKVBlockZeroer(
             self.device,
@@ -30,6 +39,11 @@ class CpuTreeRunner(DraftRunner):
             self.compilation_config.static_forward_context,
             self.kv_cache_config.num_blocks,
         )
+
+
+def _map_zeros(size: int, _device: torch.device) -> torch.Tensor:
+    """Its pages take no memory until they are written."""
+    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.int8)
 
 
 class CpuTreeWorker(CPUWorker, TreeWorker):
@@ -52,10 +66,13 @@ class CpuTreeWorker(CPUWorker, TreeWorker):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         num_threads = torch.get_num_threads()
-        super().load_model(load_dummy_weights=load_dummy_weights)
+        is_float32 = self.model_config.dtype == torch.float32
+        with loading_narrow_weights() if is_float32 else nullcontext():
+            super().load_model(load_dummy_weights=load_dummy_weights)
         # Loading leaves one thread, which suits a GPU's host.
         torch.set_num_threads(max(1, num_threads // self.parallel_config.world_size))
-        pack_weights(self.model_runner.get_model())
+        if is_float32:
+            pack_weights(self.model_runner.get_model())
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()

@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import psutil
 from vllm.platforms import current_platform
@@ -22,6 +22,7 @@ from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.frontend.weights import identify_weights
+from treepass.scheduler.tree import STEP_TIME_KEY
 
 logger = logging.getLogger("treeserve")
 
@@ -92,6 +93,11 @@ class Engine:
     def step_tokens(self) -> int:
         """The most tokens in one forward pass."""
         return self.llm.vllm_config.scheduler_config.max_num_batched_tokens
+
+    @property
+    def step_s(self) -> float | None:
+        """How long a step is meant to take, where steps are sized by time."""
+        return cast(dict[str, float], self.llm.vllm_config.additional_config).get(STEP_TIME_KEY)
 
     @property
     def dtype(self) -> str:

@@ -1,12 +1,14 @@
-from typing import cast
+from typing import Any, cast
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from treepass.scheduler.caching import CachingScheduler
+from treepass.scheduler.step_timer import StepTimer
 
 SHARED_STEP_KEY = "treeserve_shared_step_tokens"
+STEP_TIME_KEY = "treeserve_step_s"
 # A prompt with fewer tokens left is about to end, and is not worth passing.
 _LONG_TOKENS = 512
 # Bounds the cache look-ups in one step.
@@ -16,50 +18,65 @@ _MAX_PASSING = 64
 class TreeScheduler(CachingScheduler):
     """Keeps long work from stalling short work."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._settings = cast(dict[str, Any], self.vllm_config.additional_config)
+        step_s = self._settings.get(STEP_TIME_KEY)
+        self._timer = StepTimer(step_s) if step_s else None
+
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         config = self.scheduler_config
         usual = self.max_num_scheduled_tokens, config.long_prefill_token_threshold
         streams = [r for r in self.running if r.max_tokens > 1 and not r.is_prefill_chunk]
-        self._keep_step_short(streams)
-        self._let_short_prompts_pass(streams)
+        if self._timer:
+            self._timer.stop()
+            self._limit_prefill(streams, self._timer.max_tokens)
+        if streams and any(r.max_tokens == 1 for r in self.requests.values()):
+            # Every stream waits for the whole step.
+            self._limit_prefill(streams, self._settings[SHARED_STEP_KEY])
+        self._share_step(self.max_num_scheduled_tokens - _count_decode_tokens(streams))
         step = super().schedule(throttle_prefills)
         self.max_num_scheduled_tokens, config.long_prefill_token_threshold = usual
+        if self._timer:
+            self._timer.start(step.total_num_scheduled_tokens)
         return step
 
-    def _keep_step_short(self, streams: list[Request]) -> None:
-        """Every stream waits for the whole step."""
-        if streams and any(r.max_tokens == 1 for r in self.requests.values()):
-            settings = cast(dict[str, int], self.vllm_config.additional_config)
-            step_tokens = _count_decode_tokens(streams) + settings[SHARED_STEP_KEY]
-            self.max_num_scheduled_tokens = min(self.max_num_scheduled_tokens, step_tokens)
+    def _limit_prefill(self, streams: list[Request], num_tokens: int) -> None:
+        step_tokens = _count_decode_tokens(streams) + num_tokens
+        self.max_num_scheduled_tokens = min(self.max_num_scheduled_tokens, step_tokens)
 
-    def _let_short_prompts_pass(self, streams: list[Request]) -> None:
+    def _share_step(self, room: int) -> None:
         """vLLM would give a long prompt every step until it ends. Short ones get up to half."""
-        chunks = [request for request in self.running if request.is_prefill_chunk]
-        if not (chunks and self.waiting and len(self.running) < self.max_num_running_reqs):
+        left = [r.num_tokens - r.num_computed_tokens for r in self.running if r.is_prefill_chunk]
+        if not left or max(left) <= min(room, _LONG_TOKENS):
             return
-        room = self.max_num_scheduled_tokens - _count_decode_tokens(streams)
-        if all(r.num_tokens - r.num_computed_tokens <= min(room, _LONG_TOKENS) for r in chunks):
-            return
+        # vLLM's one threshold cuts every prompt, so the passing ones get no more than that.
+        num_passing_tokens = self._let_short_prompts_pass(left, room // 2 // len(left))
+        if num_passing_tokens or len(left) > 1:
+            config = self.scheduler_config
+            threshold = max(1, (room - num_passing_tokens) // len(left))
+            config.long_prefill_token_threshold = min(
+                threshold, config.long_prefill_token_threshold or threshold
+            )
 
-        count_cached = self.kv_cache_manager.get_num_cached_tokens
+    def _let_short_prompts_pass(self, left: list[int], room: int) -> int:
+        """Moves them to the head of the queue, and gives the tokens that they will take."""
         newest = [r for r in self.waiting if r.status == RequestStatus.WAITING][-_MAX_PASSING:]
+        if not newest or len(self.running) >= self.max_num_running_reqs:
+            return 0
+        count_cached = self.kv_cache_manager.get_num_cached_tokens
         costs = {request: request.num_tokens - count_cached(request) for request in newest}
         passing, num_tokens = [], 0
         for request in sorted(newest, key=costs.__getitem__):
-            # vLLM's one threshold cuts every prompt, and a passing one must stay under it.
-            if num_tokens + costs[request] <= room // 2 // len(chunks):
+            # One at a time may take several steps, if it is far shorter than the running one.
+            is_far_shorter = len(left) == 1 and not passing and 2 * costs[request] < left[0]
+            if num_tokens + costs[request] <= room or is_far_shorter:
                 passing.append(request)
                 num_tokens += costs[request]
-        if not passing:
-            return
         self.waiting.remove_requests(passing)
         for request in reversed(passing):
             self.waiting.prepend_request(request)
-        config, threshold = self.scheduler_config, (room - num_tokens) // len(chunks)
-        config.long_prefill_token_threshold = min(
-            threshold, config.long_prefill_token_threshold or threshold
-        )
+        return min(num_tokens, room)
 
 
 def _count_decode_tokens(streams: list[Request]) -> int:

@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -10,8 +11,8 @@ from deployments.replicas.budget import Budget
 class Engine:
     """Finishes the oldest admitted context at each step."""
 
-    def __init__(self, max_tokens):
-        self.budget, self.admitted, self.running = Budget(max_tokens), [], []
+    def __init__(self, max_tokens, step_s=None):
+        self.budget, self.admitted, self.running = Budget(max_tokens, step_s), [], []
 
     async def submit(self, job, costs):
         async def run(cost):
@@ -35,6 +36,20 @@ class Engine:
 async def settle():
     for _ in range(5):
         await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize(("seconds", "num_running"), [(5, 1), (0.5, 4), (0.01, 8)])
+async def test_a_slow_engine_holds_two_steps_of_bulk_work(monkeypatch, seconds, num_running):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("deployments.replicas.budget.time", clock)
+    engine = Engine(100, step_s=1)
+    await engine.submit("bulk", [10] * 50)
+    assert len(engine.running) == 1
+    clock.monotonic = lambda: seconds
+    await engine.step()
+    assert len(engine.running) == num_running
+    await engine.submit("small", [10])
+    assert engine.admitted[-1] == "small"
 
 
 async def test_a_small_job_goes_before_bulk_jobs_that_came_first():

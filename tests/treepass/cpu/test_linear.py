@@ -37,6 +37,16 @@ def test_weights_beyond_the_range_of_float16_stay_as_they_are(weight, scale):
     assert load((scale * weight).bfloat16().float()).cpu_linear is linear
 
 
-def test_so_do_weights_of_other_types(weight):
+def test_so_do_weights_that_need_32_bits(weight):
     assert load(weight).cpu_linear is linear
-    assert load(weight.bfloat16()).cpu_linear is linear
+
+
+@pytest.mark.parametrize("is_faster", [False, True])
+def test_many_rows_go_to_onednn_where_it_is_faster(weight, monkeypatch, is_faster):
+    monkeypatch.setattr("treepass.cpu.linear.is_onednn_faster", lambda: is_faster)
+    weight, rows = weight.bfloat16(), torch.randn(200, 480)[:, :240]
+    layer = load(weight)
+    with torch.profiler.profile() as profile:
+        product = layer.cpu_linear(rows, None, None)
+    assert any("mkldnn" in event.name for event in profile.events()) == is_faster
+    torch.testing.assert_close(product, linear(rows, weight.float()))
