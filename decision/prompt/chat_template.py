@@ -3,6 +3,7 @@
 import re
 from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
+from unittest.mock import patch
 
 from jinja2 import TemplateError
 
@@ -53,14 +54,14 @@ def _render(tokenizer: "PreTrainedTokenizerBase", **turns: str) -> str | None:
 
     def apply(turns: dict[str, str], *, add_generation_prompt: bool) -> str:
         try:
-            text = tokenizer.apply_chat_template(
-                [{"role": role, "content": content} for role, content in turns.items()],
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                enable_thinking=False,
-                thinking=False,
-                strftime_now=_DATE.strftime,
-            )
+            with patch("transformers.utils.chat_template_utils.datetime", now=lambda: _DATE):
+                text = tokenizer.apply_chat_template(
+                    [{"role": role, "content": content} for role, content in turns.items()],
+                    tokenize=False,
+                    add_generation_prompt=add_generation_prompt,
+                    enable_thinking=False,
+                    thinking=False,
+                )
         except TemplateError:
             return ""
         return str(text)

@@ -11,7 +11,7 @@ from functools import partial
 import psutil
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 _SAMPLED_ROWS = slice(None, None, 61)
 # With this many, a product is bound by arithmetic, and can pay for widening its weights first.
@@ -26,7 +26,9 @@ def pack_weights(model: torch.nn.Module) -> None:
     num_bytes = 2 * sum(layer.get_parameter("weight").numel() for layer in layers)
     # oneDNN needs a second copy of the weights.
     has_room = psutil.virtual_memory().available > 2 * num_bytes
-    pack = partial(_pack, uses_onednn=_can_pack() and has_room and is_onednn_faster())
+    uses_onednn = _can_pack() and has_room and is_onednn_faster()
+    embeddings = {id(m.weight) for m in model.modules() if type(m) is VocabParallelEmbedding}
+    pack = partial(_pack, uses_onednn=uses_onednn, embeddings=embeddings)
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_PACKING_THREADS)) as threads:
         list(threads.map(pack, layers))
 
@@ -46,14 +48,14 @@ def _can_pack() -> bool:
     return "fbgemm" in torch.backends.quantized.supported_engines
 
 
-def _pack(layer: torch.nn.Module, uses_onednn: bool) -> None:
+def _pack(layer: torch.nn.Module, uses_onednn: bool, embeddings: set[int]) -> None:
     weight = layer.get_parameter("weight")
     weight.data = weight.float()
     if _can_pack() and _fits_half(weight):
         layer.packed_weight = torch.ops.quantized.linear_prepack_fp16(weight, None)
         plain = weight.half() if uses_onednn else None
         layer.cpu_linear = partial(_multiply, layer.packed_weight, plain)  # type: ignore[assignment]
-        if isinstance(layer, LinearBase):  # an output head may share its weight with the embedding
+        if id(weight) not in embeddings:  # an output head may share its weight with one
             weight.data = weight.new_empty(0)
     ctypes.CDLL(None).malloc_trim(0)  # or a small model's wide weights stay in the heap
 

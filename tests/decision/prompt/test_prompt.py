@@ -141,6 +141,11 @@ def test_thinking_is_switched_off_or_closed(thought):
     assert closing.endswith("assistant\n<think>\n\n</think>\n\n")
 
 
+def test_a_template_that_prints_the_date_always_gets_the_same():
+    frame = find_frame(byte_level("{{ strftime_now('%d %B %Y') }}" + CHATML))
+    assert frame.opening.startswith("01 January 2026<|im_start|>")
+
+
 def test_a_wide_range_is_described_and_a_narrow_one_listed():
     schema = {
         "wide": {"type": "integer", "minimum": 0, "maximum": 1000, "step": 5},
