@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
+import numpy as np
 from cachetools import LRUCache
 from vllm.v1.core.kv_cache_utils import BlockHash, get_request_block_hasher
 from vllm.v1.engine import core
@@ -29,7 +30,7 @@ def make_hasher(block_size: int, hash_function: Callable[[Any], bytes], lookahea
         num_blocks = min((prefix_len - lookahead) // block_size, _MAX_REMEMBERED_BLOCKS)
         if num_blocks <= 0 or request.block_hashes or request.lora_request or request.mm_features:
             return stock(request)
-        key = request.cache_salt, tuple(request.all_token_ids[:prefix_len])
+        key = request.cache_salt, np.asarray(request._all_token_ids)[:prefix_len].tobytes()
         if hashes := known.get(key):
             request.block_hashes += hashes  # vLLM's hasher goes on from the last
             return stock(request)

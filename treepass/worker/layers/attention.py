@@ -124,7 +124,7 @@ def attend_older_keys(run_backend: Callable[[], object], num_hidden_keys: Tensor
     finally:
         flash_attn.flash_attn_varlen_func = stock  # type: ignore[attr-defined]
     [found] = log_sums
-    return found  # type: ignore[no-any-return]
+    return found.contiguous()  # type: ignore[no-any-return]
 
 
 def _choose_tiling(layer: Attention, dtype: torch.dtype) -> Tiling:
