@@ -56,9 +56,9 @@ def compile_for(capability, shared_bytes):
         get_current_device=lambda: capability,
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        utils=SimpleNamespace(get_device_properties=lambda _: {"max_shared_mem": shared_bytes}),
     )
     triton.runtime.driver.set_active(driver)
-    attention_kernel._describe_device = lambda: (divmod(capability, 10), shared_bytes)
     attention_kernel.choose_tile.cache_clear()
     dtype = torch.bfloat16 if capability >= 80 else torch.float16
     attend(dtype, 64, fp8_format="e4m3", sinks=torch.zeros(8), soft_cap=5.0)

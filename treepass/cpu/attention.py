@@ -207,7 +207,7 @@ class MaskedAttention(TreeAttention):
         self._batch = batch
         self._metadata: dict[tuple[int, int | None], TorchMetadata] = {}
 
-    def _attend(  # type: ignore[override]
+    def _attend(
         self,
         stock: Callable[..., torch.Tensor],
         settings: AttentionSettings,

@@ -78,4 +78,6 @@ def _multiply(
         product = torch.ops.mkldnn._linear_pointwise(rows, plain.float(), None, "none", [], "")
     else:
         product = torch.ops.quantized.linear_dynamic_fp16(rows, packed)
-    return product if bias is None else product.add_(bias)
+    if bias is not None:
+        product += bias
+    return product

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 from vllm.config import ModelConfig
 from vllm.tokenizers import get_tokenizer
 

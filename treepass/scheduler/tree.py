@@ -66,7 +66,8 @@ class TreeScheduler(CachingScheduler):
             return 0
         count_cached = self.kv_cache_manager.get_num_cached_tokens
         costs = {request: request.num_tokens - count_cached(request) for request in newest}
-        passing, num_tokens = [], 0
+        passing: list[Request] = []
+        num_tokens = 0
         for request in sorted(newest, key=costs.__getitem__):
             # One at a time may take several steps, if it is far shorter than the running one.
             is_far_shorter = len(left) == 1 and not passing and 2 * costs[request] < left[0]

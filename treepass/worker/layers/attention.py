@@ -61,7 +61,7 @@ class KernelAttention(TreeAttention):
 
     def __init__(self, runner: GPUModelRunner, layers: list[Attention]) -> None:
         super().__init__(runner, layers)
-        tilings = {layer.layer_name: _choose_tiling(layer, runner.dtype) for layer in layers}
+        tilings = {layer.layer_name: _choose_tiling(layer) for layer in layers}
         limits = runner.max_num_reqs, runner.max_num_tokens, runner.device
         self._all_tiles = {tiling: TreeTiles(tiling, *limits) for tiling in set(tilings.values())}
         self._tiles = {name: self._all_tiles[tiling] for name, tiling in tilings.items()}
@@ -76,11 +76,11 @@ class KernelAttention(TreeAttention):
             async_tensor_h2d(counts, out=self._num_hidden_keys)
         super().prepare(batch, chunks)
 
-    def _attend(  # type: ignore[override]
+    def _attend(
         self,
         stock: Callable[..., Tensor],
         settings: AttentionSettings,
-        layer: Attention,
+        layer: Any,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -127,10 +127,10 @@ def attend_older_keys(run_backend: Callable[[], object], num_hidden_keys: Tensor
     return found.contiguous()  # type: ignore[no-any-return]
 
 
-def _choose_tiling(layer: Attention, dtype: torch.dtype) -> Tiling:
+def _choose_tiling(layer: Attention) -> Tiling:
     is_flash = type(layer.impl).__name__ == "FlashAttentionImpl"
     return Tiling(
         layer.num_heads // layer.num_kv_heads,
-        choose_tile(max(layer.head_size, layer.head_size_v), dtype).num_rows,
+        choose_tile(max(layer.head_size, layer.head_size_v), layer.dtype).num_rows,
         has_context_rows=is_flash and not AttentionSettings.of(layer).uses_distance,
     )

@@ -31,9 +31,9 @@ class Tile(NamedTuple):
 def choose_tile(head_size: int, dtype: torch.dtype) -> Tile:
     """The largest whose queries, with two stages of keys and values, fit the shared memory."""
     padded_size = _pad(head_size)
-    # A T4 has no 16-bit products in Triton, so it holds every operand in float32.
     capability, shared_bytes = _describe_device()
-    capacity = shared_bytes // (padded_size * (dtype.itemsize if capability >= (8, 0) else 4))
+    # A T4 has no 16-bit products in Triton, so it holds every operand in float32.
+    capacity = shared_bytes // (padded_size * (dtype.itemsize if capability >= 80 else 4))
     tiles = [Tile(64, 64), Tile(64, 32), Tile(32, 32), Tile(32, 16)]
     fitting = (
         tile
@@ -44,11 +44,13 @@ def choose_tile(head_size: int, dtype: torch.dtype) -> Tile:
     return next(fitting, Tile(16, 16))
 
 
-def _describe_device() -> tuple[tuple[int, int], int]:
+def _describe_device() -> tuple[int, int]:
+    """Its compute capability, such as 75, and the shared memory that a program may take."""
     if triton.knobs.runtime.interpret:
-        return (9, 0), 2**17
-    device = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return (device.major, device.minor), device.shared_memory_per_block_optin
+        return 90, 2**17
+    driver = triton.runtime.driver.active
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    return driver.get_current_target().arch, properties["max_shared_mem"]
 
 
 def _pad(size: int) -> int:
