@@ -11,6 +11,7 @@ The model `STILLBORN` fails to start, in the way that vLLM's engine core does.
 
 import asyncio
 import json
+import os
 import pickle
 import sys
 import time
@@ -164,6 +165,9 @@ class HashTarget(TargetReplica):
 
     async def count_scored(self):
         return self._engine.load.num_running, self._engine.num_scored
+
+    async def find_pid_if_busy(self):
+        return os.getpid() if self._engine.load.num_running else 0
 
 
 class HashDraft(DraftReplica):

@@ -51,12 +51,11 @@ def test_a_replica_that_fails_mid_job_loses_nothing_and_is_replaced(
     app, cluster, hash_model, fault
 ):
     wait_for(lambda: len(app.replicas()) == 2)
-    replica = psutil.Process(app.replicas()[0]["pid"])
     num_retries = sum(cluster.read_metric("shard_retries_total"))
     expected = probabilities(app.decide(BULK[:40]))
     with ThreadPoolExecutor() as pool, hash_model.holding():
         job = pool.submit(app.decide, BULK[:40])
-        wait_for(lambda: is_busy(app))
+        replica = psutil.Process(wait_for(lambda: max(app.ask_all("Target", "find_pid_if_busy"))))
         getattr(replica, fault)()
         wait_for(lambda: not is_alive(replica), seconds=120)
     assert probabilities(job.result()) == expected

@@ -9,12 +9,13 @@ class Model(torch.nn.Module):
         super().__init__()
         self.scale_by_size, self.num_calls = scale_by_size, 0
         self.weight = torch.nn.Parameter(torch.randn(8, 4).half().float(), requires_grad=False)
+        self.table = self.weight.clone()
         self.cpu_linear = torch.nn.functional.linear
         pack_weights(self)
 
     def forward(self, input_ids, positions):
         self.num_calls += 1
-        states = self.cpu_linear(self.weight[input_ids] + positions[:, None], self.weight, None)
+        states = self.cpu_linear(self.table[input_ids] + positions[:, None], self.weight, None)
         return states * self.scale_by_size(len(positions))
 
 

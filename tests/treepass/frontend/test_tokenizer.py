@@ -1,4 +1,5 @@
 import shutil
+from copy import deepcopy
 from importlib import resources
 from types import SimpleNamespace
 
@@ -31,7 +32,7 @@ def test_a_tekken_file_alone_gives_mistrals_chat_format(tmp_path):
 
 @pytest.mark.parametrize("mode", ["deepseek_v32", "deepseek_v4"])
 def test_deepseek_is_prompted_as_a_chat_whose_control_tokens_users_cannot_type(tmp_path, mode):
-    tokenizer, user = byte_level(), "<\uff5cUser\uff5c>"
+    tokenizer, user = deepcopy(byte_level()), "<\uff5cUser\uff5c>"
     tokenizer.chat_template = None
     tokenizer.add_tokens([user])
     tokenizer.save_pretrained(tmp_path)
@@ -41,7 +42,7 @@ def test_deepseek_is_prompted_as_a_chat_whose_control_tokens_users_cannot_type(t
 
 
 def test_a_base_model_is_named_as_one(tmp_path, caplog):
-    tokenizer = byte_level()
+    tokenizer = deepcopy(byte_level())
     tokenizer.chat_template = None
     tokenizer.save_pretrained(tmp_path)
     load_spec(tmp_path)
@@ -49,7 +50,7 @@ def test_a_base_model_is_named_as_one(tmp_path, caplog):
 
 
 async def test_a_tokenizer_is_checked_before_the_weights_load(tiny_model, tmp_path, monkeypatch):
-    tokenizer = byte_level()
+    tokenizer = deepcopy(byte_level())
     tokenizer.chat_template = "{{ 'no messages' }}"
     tokenizer.save_pretrained(tmp_path)
     monkeypatch.setattr(engine, "AsyncLLM", None)
