@@ -86,7 +86,7 @@ FAMILIES = {
         "mamba_chunk_size": 32,
         "num_local_experts": 0,
         "shared_intermediate_size": 128,
-        "head_dim": 16,
+        "num_attention_heads": 2,
     },
     # Mamba 2 with groups of heads, and experts that have no gate.
     "nemotron_h": {
@@ -104,7 +104,7 @@ FAMILIES = {
     "mamba2": {"num_heads": 8, "head_dim": 16, "state_size": 16, "n_groups": 1, "chunk_size": 32},
     "lfm2": {
         "layer_types": ["conv", "full_attention"],
-        "head_dim": 16,
+        "num_attention_heads": 2,
         "conv_dim": 64,
         "block_auto_adjust_ff_dim": False,
         "block_dim": 64,

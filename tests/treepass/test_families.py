@@ -112,6 +112,7 @@ async def test_scores_are_exact_after_preemption(tiny_model, family, num_blocks)
     cramped = {
         "async_scheduling": False,
         "max_model_len": 256,
+        "max_num_seqs": 8,
         "num_gpu_blocks_override": num_blocks,
         "long_prefill_token_threshold": 24,
         "scheduler_reserve_full_isl": False,
@@ -128,7 +129,7 @@ async def test_scores_are_exact_after_preemption(tiny_model, family, num_blocks)
 async def test_an_fp8_cache_gives_the_branch_scorers_results(tiny_model):
     """On a GPU, FlashAttention rounds the softmax's weights to FP8, and our kernel does not."""
     model, (context, query) = tiny_model("qwen3"), CASES[1]
-    precision, tolerance = ({"dtype": "float16"}, 0.3) if HAS_GPU else ({}, 0.02)
+    precision, tolerance = ({"dtype": "bfloat16"}, 0.3) if HAS_GPU else ({}, 0.02)
     async with running(model, **SMALL_STEPS, **precision, kv_cache_dtype="fp8") as engine:
         assert isinstance(engine.scorer, TreeScorer)
         tree = await engine.scorer.score(context, query)

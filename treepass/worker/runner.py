@@ -65,6 +65,16 @@ class TreeRunner(GPUModelRunner):
                     payload.tree, context_len, payload.wanted
                 )
 
+    def update_requests(self, scheduler_output: SchedulerOutput) -> None:
+        # A context that ends a hybrid's prefix inside a block copies that block. vLLM would copy
+        # a view whose axes are not in memory's order in thousands of pieces.
+        if scheduler_output.kv_cache_block_copies:
+            self.kv_caches = [
+                cache.permute(0, *sorted(range(1, cache.dim()), key=cache.stride, reverse=True))
+                for cache in self.kv_caches
+            ]
+        super().update_requests(scheduler_output)
+
     def _remove_request(self, req_id: str) -> bool:
         self.tree_requests.pop(req_id, None)
         return super()._remove_request(req_id)
