@@ -48,7 +48,7 @@ def recur(dtype):
     rows, gates = torch.zeros(3, 2, 128, dtype=dtype), torch.zeros(3, 2)
     inputs = ScanInputs(rows, rows, rows, gates, gates, is_delta_rule=True)
     slots = torch.zeros(1, dtype=torch.int32)
-    recurrence_kernels.scan(inputs, walks, torch.zeros(1, 2, 128, 128), slots, rows)
+    recurrence_kernels.scan(inputs, walks, torch.zeros(1, 2, 128, 128, dtype=dtype), slots, rows)
 
 
 def compile_for(capability, shared_bytes):

@@ -140,15 +140,22 @@ def _scan(
     tiles_per_head: tl.constexpr = (VALUE_SIZE + TILE_VALUES - 1) // TILE_VALUES
     level_stride: tl.constexpr = TILE_VALUES * PADDED_KEY_SIZE
     keys = tl.arange(0, PADDED_KEY_SIZE)[None, :]
-    stack = stacks + tl.program_id(0).to(tl.int64) * stack_stride
-    stack += tl.arange(0, TILE_VALUES)[:, None] * PADDED_KEY_SIZE + keys
+    flat = tl.arange(0, level_stride)
+    own_stack = stacks + tl.program_id(0).to(tl.int64) * stack_stride
+    stack = own_stack + tl.arange(0, TILE_VALUES)[:, None] * PADDED_KEY_SIZE + keys
     for tile in range(tl.program_id(0), num_tiles, tl.num_programs(0)):
         chunk, head = tile // tiles_per_head // NUM_HEADS, tile // tiles_per_head % NUM_HEADS
-        values = (tile % tiles_per_head * TILE_VALUES + tl.arange(0, TILE_VALUES))[:, None]
+        first_value = tile % tiles_per_head * TILE_VALUES
+        values = (first_value + tl.arange(0, TILE_VALUES))[:, None]
         is_key, is_value = keys < KEY_SIZE, values < VALUE_SIZE
         key_dims, value_dims = head // GROUP_SIZE * KEY_SIZE + keys, head * VALUE_SIZE + values
+        # Flat, or Triton would carry a 16-bit state's layout through the loop, beside its own.
+        flat_values, flat_keys = first_value + flat // PADDED_KEY_SIZE, flat % PADDED_KEY_SIZE
         context_state = states + tl.load(slots + chunk).to(tl.int64) * state_stride
-        context_state += value_dims * KEY_SIZE + keys
+        context_state += (head * VALUE_SIZE + flat_values) * KEY_SIZE + flat_keys
+        is_entry = (flat_values < VALUE_SIZE) & (flat_keys < KEY_SIZE)
+        tl.store(own_stack + flat, tl.load(context_state, is_entry, 0.0))
+        tl.debug_barrier()
 
         state = tl.zeros([TILE_VALUES, PADDED_KEY_SIZE], tl.float32)
         for node in range(tl.load(starts + chunk), tl.load(starts + chunk + 1)):
@@ -159,10 +166,8 @@ def _scan(
             v = tl.load(value + node * node_stride + value_dims, is_value, 0.0).to(tl.float32)
             decay = tl.exp(tl.load(log_decay + node * NUM_HEADS + head))
             node_rate = tl.load(rate + node * NUM_HEADS + head)
-            if load_level == 0:
-                state = tl.load(context_state, is_value & is_key, 0.0).to(tl.float32)
-            elif load_level > 0:
-                state = tl.load(stack + (load_level - 1) * level_stride)
+            if load_level >= 0:
+                state = tl.load(stack + load_level * level_stride)
 
             state *= decay
             if IS_DELTA_RULE:
@@ -173,5 +178,5 @@ def _scan(
             result = tl.sum(state * q, 1, keep_dims=True)
             tl.store(output + row * output_stride + value_dims, result, is_value & (row >= 0))
             if save_level > 0:
-                tl.store(stack + (save_level - 1) * level_stride, state)
+                tl.store(stack + save_level * level_stride, state)
                 tl.debug_barrier()

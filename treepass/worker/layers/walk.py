@@ -95,7 +95,7 @@ class Walks:
             taps=async_tensor_h2d(np.concatenate(taps), device),
             moves=async_tensor_h2d(all_moves, device),
             starts=async_tensor_h2d(np.cumsum([0, *map(len, moves)]), device),
-            stack_depth=max(1, int(all_moves[:, 2].max())),
+            stack_depth=1 + max(0, int(all_moves[:, 2].max())),
             resumed=[chunk.request for chunk in chunks if chunk.start],
             unfinished=unfinished,
         )
