@@ -8,6 +8,9 @@ class Probes:
     def count_tree_requests(self):
         return len(self.model_runner.tree_requests)
 
+    def has_mrope(self):
+        return self.model_runner.model_state.rope_state is not None
+
     def traced_sizes(self):
         return sorted(self.get_model().forward._checked_sizes)
 

@@ -54,6 +54,7 @@ async def assert_all_exact(engine, model, tolerance, cases=CASES):
 async def test_a_family_is_exact(tiny_model, family):
     model, (precision, tolerance) = tiny_model(family), choose_precision(family)
     async with running(model, EngineFeatures(TREE), **SMALL_STEPS, **precision) as engine:
+        assert await call_worker(engine, "has_mrope") == (family == "qwen3_5")
         await call_worker(engine, "record_chunks")
         for _ in range(2):
             batch = await assert_all_exact(engine, model, tolerance)

@@ -43,9 +43,7 @@ class CachingScheduler(Scheduler):
             for name in ("allocate_slots", "cache_blocks"):
                 setattr(cache, name, partial(self._end_at_checkpoint, getattr(cache, name)))
         for manager in self._sparse_managers:
-            if not isinstance(manager, MambaManager):
-                stock = manager.remove_skipped_blocks
-                manager.remove_skipped_blocks = partial(self._free_behind_window, stock)  # type: ignore[method-assign]
+            manager.remove_skipped_blocks = partial(self._free_passed_blocks, manager)  # type: ignore[method-assign]
 
     def add_request(self, request: Request) -> None:
         if payload := find_payload(request.sampling_params):
@@ -104,9 +102,13 @@ class CachingScheduler(Scheduler):
         request.num_prompt_tokens = prompt_len
         return result
 
-    def _free_behind_window(
-        self, stock: Callable[..., None], request_id: str, num_computed: int, *args: Any
+    def _free_passed_blocks(
+        self, manager: Any, request_id: str, num_computed: int, prompt_len: int | None = None
     ) -> None:
-        """A tree's last row may lie at its root, whose window reaches as far back as any."""
-        context = self._contexts.get(self.requests[request_id])
-        stock(request_id, min(num_computed, context.length) if context else num_computed, *args)
+        if context := self._contexts.get(self.requests[request_id]):
+            # Or vLLM would take the rows past the checkpoint for a reply, and hold a state for it.
+            prompt_len = None
+            if not isinstance(manager, MambaManager):
+                # A tree's last row may lie at its root, whose window reaches as far back as any.
+                num_computed = min(num_computed, context.length)
+        type(manager).remove_skipped_blocks(manager, request_id, num_computed, prompt_len)
