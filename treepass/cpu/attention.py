@@ -111,8 +111,9 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
                 for x, scale in ((key, layer._k_scale), (value, layer._v_scale))
             )
             kv_cache = kv_cache.view(torch.uint8)
-        is_kept, block_size = slots >= 0, kv_cache.shape[2]
-        slots, entries = slots[is_kept], torch.cat([key, value], -1)[: len(slots)][is_kept]
+        # Padding has slot -1, and goes to block 0, which no request reads.
+        slots, block_size = slots.clamp(min=0), kv_cache.shape[2]
+        entries = torch.cat([key, value], -1)[: len(slots)]
         kv_cache[slots // block_size, :, slots % block_size] = entries
 
     def forward(
@@ -137,12 +138,12 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         for span in spans[self.sliding_window]:
             blocks = kv_cache.transpose(1, 2).index_select(0, span.blocks)
             cached = blocks.flatten(0, 1)[: span.mask.shape[1]]
-            if self._fp8_dtype:
-                cached = cached.view(self._fp8_dtype).to(query.dtype)
             keys, values = cached.transpose(0, 1).split(self.head_size, -1)
             if self._fp8_dtype:
-                keys *= layer._k_scale.view(-1, 1, 1)
-                values *= layer._v_scale.view(-1, 1, 1)
+                keys, values = (
+                    x.view(self._fp8_dtype).to(query.dtype).mul_(scale.view(-1, 1, 1))
+                    for x, scale in ((keys, layer._k_scale), (values, layer._v_scale))
+                )
             queries = query[span.rows].transpose(0, 1)
             output[span.rows] = self._attend(queries, keys, values, span).transpose(0, 1)
         return output
