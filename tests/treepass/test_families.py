@@ -27,7 +27,7 @@ SMALL_STEPS = {"max_model_len": 512, "max_num_batched_tokens": 64}
 PREFIX = random_tokens("prefix", 150)
 # Longer than any window. The last has fewer tokens than a convolution reads, and paths that
 # outgrow the window.
-CASES = [(PREFIX + random_tokens(n, n), random_query(n, 20, 8)) for n in (1, 10, 130)]
+CASES = [(PREFIX + random_tokens(n, n), random_query(n, 20, 8)) for n in (130, 10, 1)]
 CASES.append(([5], random_query(3, 6, 40)))
 
 
@@ -56,11 +56,10 @@ async def test_a_family_is_exact(tiny_model, family):
     async with running(model, EngineFeatures(TREE), **SMALL_STEPS, **precision) as engine:
         assert await call_worker(engine, "has_mrope") == (family == "qwen3_5")
         await call_worker(engine, "record_chunks")
-        for _ in range(2):
-            batch = await assert_all_exact(engine, model, tolerance)
+        cold, _ = [await assert_all_exact(engine, model, tolerance) for _ in range(2)]
         assert any(start for _, start, _ in await call_worker(engine, "recorded_chunks"))
         if engine.llm.vllm_config.cache_config.enable_prefix_caching:
-            assert all(scores.num_cached_tokens >= 144 for scores in batch[:3])
+            assert [scores.num_cached_tokens for scores in cold] == [0, 144, 144, 0]
         await assert_trees_left_nothing(engine, model, tolerance)
         await assert_generates_and_verifies(engine, model)
 
