@@ -73,11 +73,9 @@ def _multiply(
     _weight: object,
     bias: Tensor | None,
 ) -> Tensor:
-    product: Tensor
-    if plain is not None and len(rows) >= _MANY_ROWS:
-        product = torch.ops.mkldnn._linear_pointwise(rows, plain.float(), None, "none", [], "")
-    else:
-        product = torch.ops.quantized.linear_dynamic_fp16(rows, packed)
-    if bias is not None:
-        product += bias
-    return product
+    product: Tensor = (
+        torch.ops.mkldnn._linear_pointwise(rows, plain.float(), None, "none", [], "")
+        if plain is not None and len(rows) >= _MANY_ROWS
+        else torch.ops.quantized.linear_dynamic_fp16(rows, packed)
+    )
+    return product if bias is None else product.add_(bias)

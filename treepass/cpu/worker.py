@@ -72,7 +72,7 @@ class CpuTreeWorker(CPUWorker, TreeWorker):
         # Loading leaves one thread, which suits a GPU's host.
         torch.set_num_threads(max(1, num_threads // self.parallel_config.world_size))
         if is_float32:
-            drafter = getattr(self.model_runner.speculator, "model", None)  # vLLM's own
+            drafter: Any = getattr(self.model_runner.speculator, "model", None)  # vLLM's own
             pack_weights(torch.nn.ModuleList([self.get_model(), drafter]))
 
     def compile_or_warm_up_model(self) -> Any:
