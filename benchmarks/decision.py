@@ -113,22 +113,23 @@ class Bench:
         }
 
 
-async def report(
-    bench: Bench, workloads: dict[str, Workload], counts: list[int], runs: int
+async def run(
+    engine_start: Awaitable[Engine],
+    methods: list[str],
+    workloads: dict[str, Workload],
+    counts: list[int],
+    runs: int,
 ) -> None:
-    for name, workload in workloads.items():
-        for count in counts:
-            figures = await bench.time_methods(workload, count, runs) if runs else {}
-            figures |= await bench.count_tokens(workload, count)
-            if "branch" in bench.methods:
-                figures |= await bench.compare_scorers(workload, count)
-            print(json.dumps({"workload": name, "contexts": count} | figures), flush=True)
-
-
-async def run(engine_start: Awaitable[Engine], methods: list[str], *settings: Any) -> None:
     engine = await engine_start
     try:
-        await report(Bench(engine, methods), *settings)
+        bench = Bench(engine, methods)
+        for name, workload in workloads.items():
+            for count in counts:
+                figures = await bench.time_methods(workload, count, runs) if runs else {}
+                figures |= await bench.count_tokens(workload, count)
+                if "branch" in methods:
+                    figures |= await bench.compare_scorers(workload, count)
+                print(json.dumps({"workload": name, "contexts": count} | figures), flush=True)
     finally:
         engine.shutdown()
 
@@ -137,7 +138,9 @@ def main(
     data: Annotated[Path, typer.Argument(help="Banking77's train.csv.")],
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     engine_args: Annotated[str, typer.Option(help="A JSON object.")] = "{}",
-    workload: Annotated[list[str] | None, typer.Option(help="All, if left out.")] = None,
+    workload: Annotated[
+        list[str] | None, typer.Option(help="By default, ticket12 and banking77.")
+    ] = None,
     beside: Annotated[
         list[str] | None, typer.Option(help=f"Of {METHODS}, beside the tree. By default, all.")
     ] = None,
@@ -148,7 +151,7 @@ def main(
     # Free whitespace would let a model with dummy weights pad its JSON without end.
     compact = {"backend": "xgrammar", "disable_any_whitespace": True}
     args = {"structured_outputs_config": compact} | json.loads(engine_args)
-    chosen = {name: workloads[name] for name in workload or workloads}
+    chosen = {name: workloads[name] for name in workload or ["ticket12", "banking77"]}
     methods = [name for name in METHODS if name in ["tree", *(beside or METHODS)]]
     asyncio.run(run(Engine.start(model, args, "tree"), methods, chosen, contexts or [1], runs))
 
