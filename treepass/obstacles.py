@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from treepass.worker.layers.recurrence import RECURRENT_LAYERS
+from treepass.worker.layers.settings import FP8_DTYPES
 
 # Their caches are all [blocks, KV heads, block, key + value].
 _KNOWN_BACKENDS = {
@@ -21,7 +22,7 @@ _KNOWN_BACKENDS = {
     "TRITON_FLASH_ATTN",
     "TRITON_FLASHINFER",
 }
-_KNOWN_CACHE_TYPES = {"auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"}
+_KNOWN_CACHE_TYPES = {"auto", "float16", "bfloat16", *FP8_DTYPES}
 
 
 def has_recurrent_layers(model: ModelConfig) -> bool:

@@ -25,7 +25,7 @@ def attend(dtype, head_size, has_older_keys=False, **features):
     query, ones = torch.zeros(16, 8, head_size, dtype=dtype), torch.ones(1)
     entries = torch.zeros(4, 2, 16, 2 * head_size, dtype=dtype)
     cache = attention_kernel.PagedCache(
-        entries.to(torch.uint8) if "fp8_format" in features else entries,
+        entries.to(torch.uint8) if "fp8_dtype" in features else entries,
         torch.zeros(1, 16, dtype=torch.int32),
         *3 * [ones],
     )
@@ -61,7 +61,7 @@ def compile_for(capability, shared_bytes):
     triton.runtime.driver.set_active(driver)
     attention_kernel.choose_tile.cache_clear()
     dtype = torch.bfloat16 if capability >= 80 else torch.float16
-    attend(dtype, 64, fp8_format="e4m3", sinks=torch.zeros(8), soft_cap=5.0)
+    attend(dtype, 64, fp8_dtype=torch.float8_e4m3fn, sinks=torch.zeros(8), soft_cap=5.0)
     attend(dtype, 128, has_older_keys=True)
     attend(dtype, 256, window=1024)
     attend(dtype, 512)

@@ -26,7 +26,7 @@ class Probes:
             prepared = type(runner).prepare_attn(runner, batch)
             self.chunks += [
                 (batch.req_ids[chunk.batch_index], chunk.start, chunk.stop)
-                for chunk in runner.tree_chunks
+                for chunk in runner.attention.chunks
             ]
             return prepared
 

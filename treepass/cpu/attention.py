@@ -21,13 +21,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from treepass.worker.batch import TreeChunk
 from treepass.worker.layers.attention import TreeAttention
-from treepass.worker.layers.settings import AttentionSettings
-
-_FP8_DTYPES = {
-    "fp8": torch.float8_e4m3fn,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-}
+from treepass.worker.layers.settings import FP8_DTYPES, AttentionSettings
 
 
 @dataclass(frozen=True)
@@ -94,7 +88,7 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         self.kv_cache_dtype = kv_cache_dtype
         self.logits_soft_cap = logits_soft_cap
         self.sinks = sinks
-        self._fp8_dtype = _FP8_DTYPES.get(kv_cache_dtype)
+        self._fp8_dtype = FP8_DTYPES.get(kv_cache_dtype)
 
     def do_kv_cache_update(
         self,

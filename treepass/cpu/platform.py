@@ -10,8 +10,6 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-_CACHE_DTYPES = (None, "auto", "fp8", "fp8_e4m3", "fp8_e5m2")
-
 
 class TorchCpuPlatform(CpuPlatform):
     """vLLM's CPU platform without the compiled operators that only its CPU build has.
@@ -46,11 +44,13 @@ class TorchCpuPlatform(CpuPlatform):
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
-        wanted = attn_selector_config
+        from treepass.worker.layers.settings import FP8_DTYPES
+
+        wanted, cache_dtypes = attn_selector_config, (None, "auto", *FP8_DTYPES)
         unsupported = {
             "latent attention": wanted.use_mla,
             "sparse attention": wanted.use_sparse,
-            f"a KV cache in {wanted.kv_cache_dtype}": wanted.kv_cache_dtype not in _CACHE_DTYPES,
+            f"a KV cache in {wanted.kv_cache_dtype}": wanted.kv_cache_dtype not in cache_dtypes,
             "non-causal attention": wanted.attn_type != "decoder" or wanted.use_non_causal,
         }
         if names := [name for name, is_wanted in unsupported.items() if is_wanted]:

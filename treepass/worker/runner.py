@@ -30,8 +30,6 @@ class TreeRunner(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.tree_requests: dict[str, TreeRequest] = {}
-        self.tree_chunks: list[TreeChunk] = []
-        """This step's rows that need a tree mask. A chain is plain text, and needs none."""
         self._all_chunks: list[TreeChunk] = []
         self._recurrence = TreeRecurrence(self, self.recurrence_kernels)
         self.obstacles: list[str] = []
@@ -99,6 +97,7 @@ class TreeRunner(GPUModelRunner):
         self._all_chunks = (
             find_chunks(input_batch, self.tree_requests) if self.tree_requests else []
         )
+        # A chain is plain text, and needs no mask.
         chunks = [chunk for chunk in self._all_chunks if not chunk.request.tree.is_chain]
         if chunks:
             place_by_depth(input_batch.positions, chunks)
@@ -107,7 +106,6 @@ class TreeRunner(GPUModelRunner):
         return prepared
 
     def _mask(self, batch: InputBatch, chunks: list[TreeChunk]) -> None:
-        self.tree_chunks = chunks
         self.attention.prepare(batch, chunks)
         self._recurrence.prepare(chunks)
 

@@ -13,7 +13,6 @@ from treepass.worker.layers.settings import AttentionSettings
 from treepass.worker.layers.tiles import Tiling, TreeTiles
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 PER_HEAD = torch.tensor([0.1, 3.0, 0.02, 0.5], device=DEVICE)
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs bfloat16 or FlashAttention")
 
@@ -44,11 +43,11 @@ class Step:
         self.query = wide[:, : self.num_heads]
         self.output = torch.full(self.query.shape, 7.0, **options)
         scales = torch.ones(3, 1, device=DEVICE)
-        if fp8 := FP8.get(self.settings.fp8_format):
+        if fp8 := self.settings.fp8_dtype:
             entries = entries.to(fp8)
             scales = torch.tensor([[1.0, 1.0], [0.5, 1.5], [0.3, 0.7]], device=DEVICE)
         if self.is_query_fp8:
-            self.query, scales[0] = self.query.to(FP8["e4m3"]), 0.6
+            self.query, scales[0] = self.query.to(torch.float8_e4m3fn), 0.6
         self.cache = PagedCache(entries, table, *scales)
 
     def attend_densely(self, chunk, nodes, num_hidden_keys=0):
@@ -117,8 +116,8 @@ FEATURES = {
     "plain": {},
     "soft cap": {"soft_cap": 2.0},
     "sinks": {"sinks": PER_HEAD.bfloat16()},
-    "e4m3": {"fp8_format": "e4m3"},
-    "e5m2": {"fp8_format": "e5m2"},
+    "e4m3": {"fp8_dtype": torch.float8_e4m3fn},
+    "e5m2": {"fp8_dtype": torch.float8_e5m2},
     "window": {"window": 24},
     "window shorter than a path": {"window": 3},
     "chunks": {"chunk_size": 18},

@@ -54,7 +54,7 @@ def _describe_device() -> tuple[int, int]:
 
 
 def _pad(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, int(triton.next_power_of_2(size)))
 
 
 def attend_tree(
@@ -76,7 +76,7 @@ def attend_tree(
     group_size, tile_rows, _ = tiles.tiling
     # Older cards have no FP8 type, so the kernel decodes bytes.
     is_query_fp8 = query.element_size() == 1
-    entries = cache.entries.view(torch.uint8) if settings.fp8_format else cache.entries
+    entries = cache.entries.view(torch.uint8) if settings.fp8_dtype else cache.entries
     # The grid depends on the shapes alone, as a CUDA graph needs. Programs share out the tiles.
     _attend[triton.cdiv(num_tokens * group_size, tile_rows), num_kv_heads](
         query.view(torch.uint8) if is_query_fp8 else query,
@@ -88,8 +88,8 @@ def attend_tree(
         settings.sinks,
         settings.alibi_slopes,
         cache.query_scale if is_query_fp8 else None,
-        cache.key_scale if settings.fp8_format else None,
-        cache.value_scale if settings.fp8_format else None,
+        cache.key_scale if settings.fp8_dtype else None,
+        cache.value_scale if settings.fp8_dtype else None,
         settings.scale,
         *query.stride()[:2],
         *output.stride()[:2],
@@ -99,7 +99,7 @@ def attend_tree(
         WINDOW=settings.window,
         CHUNK_SIZE=settings.chunk_size,
         SOFT_CAP=settings.soft_cap,
-        IS_E5M2=settings.fp8_format == "e5m2",
+        IS_E5M2=settings.fp8_dtype == torch.float8_e5m2,
         QUERY_SCALE_STRIDE=int(cache.query_scale.numel() > 1),
         CACHE_SCALE_STRIDE=int(cache.key_scale.numel() > 1),
         GROUP_SIZE=group_size,

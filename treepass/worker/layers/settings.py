@@ -3,6 +3,13 @@ from typing import Any, Self
 
 import torch
 
+FP8_DTYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+"""By vLLM's `kv_cache_dtype`."""
+
 
 @dataclass(frozen=True)
 class AttentionSettings:
@@ -16,12 +23,12 @@ class AttentionSettings:
     soft_cap: float | None = None
     sinks: torch.Tensor | None = None
     alibi_slopes: torch.Tensor | None = None
-    fp8_format: str | None = None
-    """Of the cache: `e4m3` or `e5m2`."""
+    fp8_dtype: torch.dtype | None = None
+    """Of the cache, which holds it as bytes."""
 
     @classmethod
     def of(cls, layer: Any) -> Self:
-        impl, cache_dtype = layer.impl.get_impl_variants()[0], layer.kv_cache_dtype
+        impl = layer.impl.get_impl_variants()[0]
         return cls(
             impl.scale,
             layer.sliding_window,
@@ -29,7 +36,7 @@ class AttentionSettings:
             impl.logits_soft_cap or None,
             impl.sinks,
             impl.alibi_slopes,
-            {"fp8": "e4m3", "fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"}.get(cache_dtype),
+            FP8_DTYPES.get(layer.kv_cache_dtype),
         )
 
     @property
