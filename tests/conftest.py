@@ -14,6 +14,7 @@ if not torch.cuda.is_available():
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 # Tiny models gain nothing from threads, whose busy waiting slows every other process.
 os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 # On a GPU, Triton would otherwise multiply float32 with 10 bits of mantissa.
 os.environ["TRITON_F32_DEFAULT"] = "ieee"
 # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.

@@ -13,22 +13,13 @@ from vllm.usage.usage_lib import UsageContext
 
 from speculative import SpeculationOptions
 from treepass import SPECULATIVE_METHOD, register_speculation
+from treepass.defaults import add_cpu_defaults, add_gpu_defaults
 from treepass.obstacles import find_draft_obstacles
 from treepass.scheduler.planner import MAX_VERIFIED_ROWS
 from treepass.scheduler.tree import SHARED_STEP_KEY, STEP_TIME_KEY
 
 IS_DRAFTER_KEY = "treeserve_is_drafter"
 
-_DEFAULTS = {
-    "max_logprobs": MAX_LOGPROB_TOKEN_IDS,
-    "max_model_len": -1,  # as much of the model's window as the cache holds
-}
-_CPU_DEFAULTS = {
-    # Most CPUs emulate bfloat16, several times slower.
-    "dtype": "float32",
-    "enforce_eager": True,
-    "kv_cache_memory_bytes": 2 * 2**30,
-}
 # Every context recomputes the prefix's last, partial block, so blocks should be small.
 _BLOCK_SIZE = 16
 # So does every draft, and on a CPU each of those rows costs time.
@@ -58,7 +49,10 @@ def build_config(
 ) -> tuple[VllmConfig, list[str]]:
     """Also gives all that stops the engine from verifying drafts."""
     is_cpu = current_platform.is_cpu()
-    args = _parse(model, {**_DEFAULTS, **(_CPU_DEFAULTS if is_cpu else {}), **engine_args})
+    if is_cpu:
+        args = _parse(model, add_cpu_defaults(engine_args))
+    else:
+        args = _parse(model, add_gpu_defaults(engine_args, features.speculation is not None))
     args.worker_cls = (
         "treepass.cpu.worker.CpuTreeWorker" if is_cpu else "treepass.worker.gpu_worker.TreeWorker"
     )

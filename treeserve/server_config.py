@@ -1,3 +1,4 @@
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,9 @@ from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDep
 
 from decision.errors import explain
 from deployments.config import AppConfig, ConfigError
+from treepass.cards import has_only_small_cards
 from treeserve.environment import Device
+from treeserve.terminal import warn
 
 BUILDERS = ("deployments.app:build_app", "deployments.app.build_app")
 
@@ -42,6 +45,18 @@ def load_config(
         config.http_options.host = "127.0.0.1"  # Serve's default is every interface
     if port:
         config.http_options.port = port
+    return config
+
+
+def load_default_config(
+    *, model: str | None = None, port: int | None = None, device: Device | None = None
+) -> ServeDeploySchema:
+    path = Path(str(resources.files("treeserve") / "local.yaml"))
+    config = load_config(path, model=model, port=port, device=device)
+    [application] = config.applications
+    if "draft" in application.args and device != "cpu" and has_only_small_cards():
+        warn("serving without the drafter, as a card of 8 GB or less has no room for two engines")
+        del application.args["draft"]
     return config
 
 

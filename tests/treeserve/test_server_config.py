@@ -4,7 +4,8 @@ import pytest
 
 from deployments.config import ConfigError
 from tests.support.schemas import ROOT
-from treeserve.server_config import load_config
+from treepass import cards
+from treeserve.server_config import load_config, load_default_config
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -49,3 +50,16 @@ def test_another_model_leaves_the_configs_drafter_and_parsers_behind():
 def test_the_device_holds_for_target_and_drafter():
     [application] = load_config(CONFIGS / "gpu.yaml", device="cpu").applications
     assert [section["num_gpus"] for section in application.args.values()] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "device", "has_drafter"),
+    [([], None, True), ([8], None, False), ([8], "cpu", True), ([8, 24], None, True)],
+)
+def test_the_default_leaves_its_drafter_off_a_small_card(
+    monkeypatch, capsys, gibibytes, device, has_drafter
+):
+    monkeypatch.setattr(cards, "_measure_cards", lambda: [size * 2**30 for size in gibibytes])
+    [application] = load_default_config(device=device).applications
+    assert ("draft" in application.args) == has_drafter
+    assert ("without the drafter" in capsys.readouterr().err) != has_drafter

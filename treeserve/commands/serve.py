@@ -1,4 +1,4 @@
-from importlib import resources
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -36,12 +36,12 @@ def serve(
     # Ray reads the environment as it is imported.
     from deployments.config import ConfigError
     from treeserve.server import StartError, run_server
-    from treeserve.server_config import load_config
+    from treeserve.server_config import load_config, load_default_config
 
+    load = partial(load_config, config) if config else load_default_config
     try:
-        path = config or Path(str(resources.files("treeserve") / "local.yaml"))
         run_server(
-            load_config(path, model=model, port=port, device=device),
+            load(model=model, port=port, device=device),
             metrics_port,
             on_ready=lambda url: typer.echo(f"treeserve is ready at {url} (API docs: {url}/docs)"),
             needs_gpu=device == "gpu",

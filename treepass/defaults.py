@@ -1,0 +1,40 @@
+"""The engine arguments that differ from vLLM's unless a user sets them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
+
+from treepass.cards import has_only_small_cards
+
+_EVERYWHERE = {
+    "max_logprobs": MAX_LOGPROB_TOKEN_IDS,
+    "max_model_len": -1,  # as much of the model's window as the cache holds
+}
+_ON_CPUS = {
+    # Most CPUs emulate bfloat16, several times slower.
+    "dtype": "float32",
+    "enforce_eager": True,
+    "kv_cache_memory_bytes": 2 * 2**30,
+}
+_GRAPH_ARGS = {"compilation_config", "cudagraph_capture_sizes", "max_cudagraph_capture_size"}
+
+
+def add_cpu_defaults(engine_args: Mapping[str, Any]) -> dict[str, Any]:
+    return {**_EVERYWHERE, **_ON_CPUS, **engine_args}
+
+
+def add_gpu_defaults(engine_args: Mapping[str, Any], takes_drafts: bool) -> dict[str, Any]:
+    defaults: dict[str, Any] = dict(_EVERYWHERE)
+    graphs = {}
+    if takes_drafts:
+        # With a limit, vLLM pads batches. It would otherwise capture nearly every size at every
+        # depth, and those hundreds of graphs take memory from the cache.
+        graphs["max_decode_cudagraph_capture_requests"] = 512
+    if has_only_small_cards():
+        # Its cache holds few sequences, and its longer steps are too slow to gain from a graph.
+        defaults["max_num_seqs"] = 32
+        graphs["max_prefill_cudagraph_capture_tokens"] = 64
+    if graphs and _GRAPH_ARGS.isdisjoint(engine_args):
+        defaults["compilation_config"] = graphs
+    return {**defaults, **engine_args}
