@@ -4,6 +4,7 @@ A CPU decodes as fast as it can read the weights, and FBGEMM widens them only in
 """
 
 import ctypes
+import math
 import timeit
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,27 +22,37 @@ _WORTHWHILE_SPEEDUP = 1.2
 _MAX_PACKING_THREADS = 4
 
 
-def pack_weights(model: torch.nn.Module) -> None:
+def pack_weights(model: torch.nn.Module, step_s: float = math.inf) -> None:
+    """`step_s` is how long the scheduler lets a forward pass take."""
     layers = [layer for layer in model.modules() if getattr(layer, "cpu_linear", None)]
-    num_bytes = 2 * sum(layer.get_parameter("weight").numel() for layer in layers)
-    # oneDNN needs a second copy of the weights.
-    has_room = psutil.virtual_memory().available > 2 * num_bytes
-    uses_onednn = _can_pack() and has_room and is_onednn_faster()
+    num_weights = sum(layer.get_parameter("weight").numel() for layer in layers)
+    uses_onednn = _can_pack() and _is_onednn_worthwhile(num_weights, step_s)
     embeddings = {id(m.weight) for m in model.modules() if type(m) is VocabParallelEmbedding}
     pack = partial(_pack, uses_onednn=uses_onednn, embeddings=embeddings)
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_PACKING_THREADS)) as threads:
         list(threads.map(pack, layers))
 
 
-def is_onednn_faster() -> bool:
-    """For many rows. That depends on the processor, so both are timed."""
+def _is_onednn_worthwhile(num_weights: int, step_s: float) -> bool:
+    """It needs a second copy of the weights, and gains only in steps of many rows."""
+    num_bytes = 2 * num_weights
+    if psutil.virtual_memory().available < 2 * num_bytes:
+        return False
+    fbgemm_s, onednn_s = _time_multiplication()
+    fits_step = _MANY_ROWS * num_weights * fbgemm_s < step_s
+    return fits_step and fbgemm_s > _WORTHWHILE_SPEEDUP * onednn_s
+
+
+def _time_multiplication() -> tuple[float, float]:
+    """FBGEMM's and oneDNN's seconds for each weight and row, which depend on the processor."""
     weight, rows = torch.randn(2048, 2048).half(), torch.randn(2 * _MANY_ROWS, 2048)
     packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
     products = [partial(_multiply, packed, plain, rows, None, None) for plain in (None, weight)]
     # They take turns, so that other work on the machine slows both.
     times = [[timeit.timeit(product, number=1) for product in products] for _ in range(5)]
+    size = len(rows) * weight.numel()
     fbgemm_s, onednn_s = map(min, zip(*times, strict=True))
-    return bool(fbgemm_s > _WORTHWHILE_SPEEDUP * onednn_s)
+    return fbgemm_s / size, onednn_s / size
 
 
 def _can_pack() -> bool:

@@ -1,5 +1,6 @@
 import atexit
 import gc
+import math
 import mmap
 from contextlib import nullcontext
 from typing import Any, cast
@@ -19,6 +20,7 @@ from treepass.cpu.loading import loading_narrow_weights
 from treepass.cpu.scan import TORCH_KERNELS
 from treepass.cpu.trace import TracedForward
 from treepass.obstacles import has_recurrent_layers
+from treepass.scheduler.tree import STEP_TIME_KEY
 from treepass.worker.draft_runner import DraftRunner
 from treepass.worker.gpu_worker import TreeWorker
 
@@ -73,7 +75,9 @@ class CpuTreeWorker(CPUWorker, TreeWorker):
         torch.set_num_threads(max(1, num_threads // self.parallel_config.world_size))
         if is_float32:
             drafter: Any = getattr(self.model_runner.speculator, "model", None)  # vLLM's own
-            pack_weights(torch.nn.ModuleList([self.get_model(), drafter]))
+            settings = cast(dict[str, Any], self.vllm_config.additional_config)
+            models = torch.nn.ModuleList([self.get_model(), drafter])
+            pack_weights(models, settings.get(STEP_TIME_KEY, math.inf))
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()

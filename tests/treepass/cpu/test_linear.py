@@ -9,10 +9,10 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def load(weight):
+def load(weight, **options):
     layer = torch.nn.Module()
     layer.weight, layer.cpu_linear = torch.nn.Parameter(weight, requires_grad=False), linear
-    pack_weights(layer)
+    pack_weights(layer, **options)
     return layer
 
 
@@ -41,12 +41,16 @@ def test_so_do_weights_that_need_32_bits(weight):
     assert load(weight).cpu_linear is linear
 
 
-@pytest.mark.parametrize("is_faster", [False, True])
-def test_many_rows_go_to_onednn_where_it_is_faster(weight, monkeypatch, is_faster):
-    monkeypatch.setattr("treepass.cpu.linear.is_onednn_faster", lambda: is_faster)
+@pytest.mark.parametrize(
+    ("fbgemm_s", "onednn_s", "is_used"),
+    [(2e-9, 1e-9, True), (1e-9, 1e-9, False), (2e-6, 1e-6, False)],
+    ids=["faster", "no faster", "steps too short"],
+)
+def test_many_rows_go_to_onednn_where_it_pays(weight, monkeypatch, fbgemm_s, onednn_s, is_used):
+    monkeypatch.setattr("treepass.cpu.linear._time_multiplication", lambda: (fbgemm_s, onednn_s))
     weight, rows = weight.bfloat16(), torch.randn(200, 480)[:, :240]
-    layer = load(weight)
+    layer = load(weight, step_s=1)
     with torch.profiler.profile() as profile:
         product = layer.cpu_linear(rows, None, None)
-    assert any("mkldnn" in event.name for event in profile.events()) == is_faster
+    assert any("mkldnn" in event.name for event in profile.events()) == is_used
     torch.testing.assert_close(product, linear(rows, weight.float()))
