@@ -52,12 +52,10 @@ KERNELS: dict[str, Any] = {
 
 
 def replace_kernels() -> None:
-    from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker.gpu.sample import sampler
 
     register_kernels(KERNELS)
     replace_recurrent_ops()
     replace_expert_ops()
-    # These two launch several kernels each, so the launchers are replaced whole.
+    # This launches several kernels, so the launcher is replaced whole.
     sampler.gumbel_sample = sampling_kernels.gumbel_sample  # type: ignore[attr-defined, assignment]
-    topk_topp_sampler.apply_top_k_top_p_triton = sampling_kernels.top_k_top_p  # type: ignore[attr-defined]

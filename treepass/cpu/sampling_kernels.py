@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample as interpreted_gumbel_sample
 
 from speculative.noise import gumbel_noise
@@ -41,10 +40,6 @@ def gumbel_sample(
             noise = gumbel_noise(int(seed[slot]), int(pos[row]), np.arange(len(scaled)))
             sampled[row] = (scaled + torch.from_numpy(noise)).argmax()
     return sampled
-
-
-def top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: object) -> Tensor:
-    return apply_top_k_top_p_pytorch(logits, k, p, allow_cpu_sync=True)
 
 
 def temperature(
