@@ -16,9 +16,7 @@ from treepass import SPECULATIVE_METHOD, register_speculation
 from treepass.defaults import add_cpu_defaults, add_gpu_defaults
 from treepass.obstacles import find_draft_obstacles
 from treepass.scheduler.planner import MAX_VERIFIED_ROWS
-from treepass.scheduler.tree import SHARED_STEP_KEY, STEP_TIME_KEY
-
-IS_DRAFTER_KEY = "treeserve_is_drafter"
+from treepass.settings import IS_DRAFTER_KEY, SHARED_STEP_KEY, STEP_TIME_KEY
 
 # Every context recomputes the prefix's last, partial block, so blocks should be small.
 _BLOCK_SIZE = 16

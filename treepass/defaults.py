@@ -1,4 +1,4 @@
-"""The engine arguments that differ from vLLM's unless a user sets them."""
+"""Our defaults for engine arguments, by device."""
 
 from collections.abc import Mapping
 from typing import Any

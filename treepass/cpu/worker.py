@@ -3,7 +3,7 @@ import gc
 import math
 import mmap
 from contextlib import nullcontext
-from typing import Any, cast
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -13,14 +13,13 @@ from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-from treepass.config import IS_DRAFTER_KEY
 from treepass.cpu.attention import MaskedAttention
 from treepass.cpu.linear import pack_weights
 from treepass.cpu.loading import loading_narrow_weights
 from treepass.cpu.scan import TORCH_KERNELS
 from treepass.cpu.trace import TracedForward
 from treepass.obstacles import has_recurrent_layers
-from treepass.scheduler.tree import STEP_TIME_KEY
+from treepass.settings import IS_DRAFTER_KEY, STEP_TIME_KEY, get_settings
 from treepass.worker.draft_runner import DraftRunner
 from treepass.worker.gpu_worker import TreeWorker
 
@@ -75,13 +74,12 @@ class CpuTreeWorker(CPUWorker, TreeWorker):
         torch.set_num_threads(max(1, num_threads // self.parallel_config.world_size))
         if is_float32:
             drafter: Any = getattr(self.model_runner.speculator, "model", None)  # vLLM's own
-            settings = cast(dict[str, Any], self.vllm_config.additional_config)
-            models = torch.nn.ModuleList([self.get_model(), drafter])
-            pack_weights(models, settings.get(STEP_TIME_KEY, math.inf))
+            step_s = get_settings(self.vllm_config).get(STEP_TIME_KEY, math.inf)
+            pack_weights(torch.nn.ModuleList([self.get_model(), drafter]), step_s)
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
-        settings, model = cast(dict[str, Any], self.vllm_config.additional_config), self.get_model()
+        settings, model = get_settings(self.vllm_config), self.get_model()
         is_traceable = not (has_recurrent_layers(self.model_config) or self.model_config.is_moe)
         if settings.get(IS_DRAFTER_KEY) and is_traceable:
             model.forward = TracedForward(model)

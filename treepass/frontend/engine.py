@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
 import psutil
 from vllm.platforms import current_platform
@@ -22,7 +22,7 @@ from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.frontend.weights import identify_weights
-from treepass.scheduler.tree import STEP_TIME_KEY
+from treepass.settings import STEP_TIME_KEY, get_settings
 
 logger = logging.getLogger("treeserve")
 
@@ -97,7 +97,7 @@ class Engine:
     @property
     def step_s(self) -> float | None:
         """How long a step is meant to take, where steps are sized by time."""
-        return cast(dict[str, float], self.llm.vllm_config.additional_config).get(STEP_TIME_KEY)
+        return get_settings(self.llm.vllm_config).get(STEP_TIME_KEY)
 
     @property
     def dtype(self) -> str:

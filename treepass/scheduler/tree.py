@@ -1,4 +1,4 @@
-from typing import Any, cast
+from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -6,9 +6,8 @@ from vllm.v1.request import Request, RequestStatus
 
 from treepass.scheduler.caching import CachingScheduler
 from treepass.scheduler.step_timer import StepTimer
+from treepass.settings import SHARED_STEP_KEY, STEP_TIME_KEY, get_settings
 
-SHARED_STEP_KEY = "treeserve_shared_step_tokens"
-STEP_TIME_KEY = "treeserve_step_s"
 # A prompt with fewer tokens left is about to end, and is not worth passing.
 _LONG_TOKENS = 512
 # Bounds the cache look-ups in one step.
@@ -20,7 +19,7 @@ class TreeScheduler(CachingScheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._settings = cast(dict[str, Any], self.vllm_config.additional_config)
+        self._settings = get_settings(self.vllm_config)
         step_s = self._settings.get(STEP_TIME_KEY)
         self._timer = StepTimer(step_s) if step_s else None
 
