@@ -17,6 +17,7 @@ import ray
 import typer
 from ray import serve
 from ray.serve.handle import DeploymentHandle
+from treepass.relay import DraftSource, Relay
 
 from benchmarks.workloads import make_file_edit
 from deployments.app import bind_draft
@@ -29,7 +30,6 @@ from treepass.config import EngineFeatures
 from treepass.frontend.engine import Engine
 from treepass.frontend.openai_api import Generator
 from treepass.frontend.usage import StepUsage
-from treepass.relay import DraftSource, Relay
 from treeserve.cluster import start_local_ray
 
 _DEPTH, _PATHS = 4, 8

@@ -27,7 +27,7 @@ def build_component(args: dict[str, Any]) -> Application:
 
 def bind_draft(draft: Reservation, config: AppConfig) -> Application:
     application: Application = _model("Draft", DraftReplica, draft, config).bind(
-        draft.config, draft.engine_args, draft.shares_card
+        draft.config, draft.engine_args, draft.shares_card, draft.has_own_device
     )
     return application
 
@@ -67,7 +67,7 @@ def _model(name: str, replica_class: type, reservation: Reservation, config: App
         health_check_period_s=2,
         # Three misses mark a frozen replica dead. A working one never blocks its event loop.
         health_check_timeout_s=10,
-        # The router logs each request; this would be a line for each shard and each draft.
+        # The router logs each request; this would be a line for each shard.
         logging_config={"enable_access_log": False},
         **_shared_options(config)
         | reservation.deployment_options

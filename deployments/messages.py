@@ -7,8 +7,6 @@ from typing import Literal
 from decision.calibration.profile import Weights
 from decision.prompt.tokenizer import TokenizerSpec
 from deployments.cluster.packing import PackedShard
-from deployments.replicas.draft_line import LineAddress
-from speculative import Draft, DraftRequest
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
 
@@ -104,17 +102,3 @@ class Refusal:
 
     reason: Literal["engine_died", "engine_was_dead", "other_model", "missing_parts", "failed"]
     replica_id: str
-
-
-@dataclass(frozen=True)
-class DraftCall:
-    requests: list[DraftRequest]
-    replica_id: str | None
-    """The replica that has these texts in its cache, if one does."""
-
-
-@dataclass(frozen=True)
-class DraftReply:
-    drafts: dict[str, Draft]
-    replica_id: str
-    line_address: LineAddress

@@ -17,15 +17,29 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Grammar:
+    """In the terms of vLLM's structured outputs."""
+
+    backend: str
+    kind: str
+    spec: str
+    stop_tokens: frozenset[int]
+    start: int
+    """Where in the text it begins to apply."""
+
+
+@dataclass(frozen=True)
 class DraftRequest:
-    """All that a drafter needs to continue one text, so that any replica can answer."""
+    """All that a drafter needs to open one sequence, so that any replica can take it over."""
 
     sequence_id: str
     text: Ints
     sampling: Sampling
     depth: int
+    """The longest draft that the sequence takes."""
     vocab_size: int
     """The target's. It may be padded otherwise than the drafter's."""
     paths: int = 1
     with_distribution: bool = False
     cache_salt: str | None = None
+    grammar: Grammar | None = None

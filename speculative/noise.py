@@ -1,18 +1,18 @@
 """The randomness of sampling, as a function of the seed and the position."""
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 
 def _rotate(words: np.ndarray, shift: int) -> np.ndarray:
     return np.asarray((words << shift) | (words >> (32 - shift)))
 
 
-def gumbel_noise(seed: int, position: int, token_ids: np.ndarray) -> NDArray[np.float32]:
-    """What vLLM adds to these tokens' logits: MurmurHash3 of the seed, the position and each."""
-    keys = np.array([[seed], [seed >> 32], [position]], np.int64).astype(np.uint32)
-    hashes = np.zeros(1, np.uint32)
-    for key in (*keys, token_ids.astype(np.uint32)):
+def gumbel_noise(seed: ArrayLike, position: ArrayLike, token_ids: ArrayLike) -> NDArray[np.float32]:
+    """What vLLM adds to these tokens' logits: MurmurHash3 of all three, which are broadcast."""
+    seed, hashes = np.asarray(seed, np.int64), np.zeros(1, np.uint32)
+    for part in (seed, seed >> 32, position, token_ids):
+        key = np.atleast_1d(part).astype(np.uint32)
         hashes = _rotate(hashes ^ _rotate(key * 0xCC9E2D51, 15) * 0x1B873593, 13) * 5 + 0xE6546B64
     hashes ^= 16  # the length in bytes
     hashes = (hashes ^ hashes >> 16) * 0x85EBCA6B

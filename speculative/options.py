@@ -15,6 +15,10 @@ class SpeculationOptions(BaseModel):
     verification: Literal["coupled", "rejection"] = "coupled"
     top_k: int = Field(32, ge=1, le=128)
     """With `rejection`, the drafter samples among this many tokens, and sends their logits."""
+    lookup: bool = True
+    """Draft text that repeats by looking it up in the prompt and the output so far."""
+    max_wait_ms: int | None = Field(None, gt=0, le=600_000)
+    """Wait this long for a drafter in any state, so that timing does not decide on drafts."""
 
     @model_validator(mode="after")
     def _check_verification(self) -> Self:

@@ -14,14 +14,12 @@ from vllm.usage.usage_lib import UsageContext
 from speculative import SpeculationOptions
 from treepass import SPECULATIVE_METHOD, register_speculation
 from treepass.defaults import add_cpu_defaults, add_gpu_defaults
-from treepass.obstacles import find_draft_obstacles
-from treepass.scheduler.planner import MAX_VERIFIED_ROWS
+from treepass.obstacles import find_draft_obstacles, has_recurrent_layers
 from treepass.settings import IS_DRAFTER_KEY, SHARED_STEP_KEY, STEP_TIME_KEY
+from treepass.step import MAX_VERIFIED_ROWS
 
 # Every context recomputes the prefix's last, partial block, so blocks should be small.
 _BLOCK_SIZE = 16
-# So does every draft, and on a CPU each of those rows costs time.
-_CPU_DRAFTER_BLOCK_SIZE = 2
 _RESERVED_ARGS = {"model", "worker_cls", "scheduler_cls", "logprobs_mode"}
 # A prefill this long takes about as long as two decode steps, whatever the model's size. On a GPU
 # it leaves the streams room in the largest CUDA graph, of 512 tokens.
@@ -55,7 +53,6 @@ def build_config(
         "treepass.cpu.worker.CpuTreeWorker" if is_cpu else "treepass.worker.gpu_worker.TreeWorker"
     )
     if features.is_drafter:
-        args.logprobs_mode = "processed_logprobs"
         args.additional_config |= {IS_DRAFTER_KEY: True}
     default_step = _CPU_SHARED_STEP_TOKENS if is_cpu else _SHARED_STEP_TOKENS
     args.additional_config |= {SHARED_STEP_KEY: features.shared_step_tokens or default_step}
@@ -69,22 +66,28 @@ def build_config(
     if not (options and options.max_depth):
         obstacles.append("a max_depth of 0")
     elif not obstacles:
+        if options.paths > 1 and has_recurrent_layers(config.model_config):
+            if features.drafter_args:
+                raise ValueError(
+                    "speculation.paths: recurrent layers take no trees; set paths to 1"
+                )
+            options = options.model_copy(update={"paths": 1})
         register_speculation()
         args.speculative_config = _speculative_config(options, config.scheduler_config.max_num_seqs)
         config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     if obstacles and features.drafter_args:
         raise ValueError(f"draft: the target cannot verify drafts with {', '.join(obstacles)}")
 
-    _choose_blocks(
-        config, _CPU_DRAFTER_BLOCK_SIZE if is_cpu and features.is_drafter else _BLOCK_SIZE
-    )
+    _choose_blocks(config)
     # vLLM has only now settled whether scheduling is asynchronous.
     prefix = "Async" if config.scheduler_config.async_scheduling else ""
-    config.scheduler_config.scheduler_cls = (
-        f"treepass.scheduler.tree.{prefix}TreeScheduler"
-        if obstacles
-        else f"treepass.scheduler.draft.{prefix}DraftScheduler"
-    )
+    if features.is_drafter:
+        scheduler = f"drafter.scheduler.{prefix}ReadingScheduler"
+    elif obstacles:
+        scheduler = f"scheduler.tree.{prefix}TreeScheduler"
+    else:
+        scheduler = f"scheduler.draft.{prefix}DraftScheduler"
+    config.scheduler_config.scheduler_cls = f"treepass.{scheduler}"
     return config, obstacles
 
 
@@ -105,16 +108,16 @@ def _parse(model: str, engine_args: dict[str, Any]) -> AsyncEngineArgs:
     return args
 
 
-def _choose_blocks(config: VllmConfig, size: int) -> None:
+def _choose_blocks(config: VllmConfig) -> None:
     cache, model = config.cache_config, config.model_config
     if cache.user_specified_block_size or model.use_mla:
         return
-    cache.block_size, cache.user_specified_block_size = size, True
+    cache.block_size, cache.user_specified_block_size = _BLOCK_SIZE, True
     # vLLM grows a hybrid's blocks to hundreds of tokens, which every context would compute again.
     # It can match less than a block, unless some layers have a window.
     can_match_less = model.is_hybrid and not model.get_sliding_window()
     if can_match_less and cache.enable_prefix_caching and not cache.prefix_match_unit:
-        cache.prefix_match_unit, cache.enable_mamba_shared_prefix_checkpoint = size, True
+        cache.prefix_match_unit, cache.enable_mamba_shared_prefix_checkpoint = _BLOCK_SIZE, True
 
 
 def _speculative_config(options: SpeculationOptions, max_batch_size: int) -> dict[str, Any]:

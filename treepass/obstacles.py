@@ -32,11 +32,25 @@ def has_recurrent_layers(model: ModelConfig) -> bool:
 def find_draft_obstacles(config: VllmConfig) -> list[str]:
     model, parallel = config.model_config, config.parallel_config
     checks = {
-        "recurrent layers": has_recurrent_layers(model),
+        "use_replayssm": config.cache_config.use_replayssm,
         "pipeline or context parallelism": parallel.world_size != parallel.tensor_parallel_size,
         "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
         "watermarking": config.watermark_config,
         "trace replay or sampling masks": model.enable_trace_replay or model.return_sampling_mask,
+        "vLLM's own speculation": config.speculative_config,
+    }
+    return [name for name, is_present in checks.items() if is_present]
+
+
+def find_drafter_obstacles(runner: GPUModelRunner) -> list[str]:
+    """What stops an engine from decoding into cache blocks of our choosing."""
+    config, state = runner.vllm_config, type(runner.model_state)
+    parallel = config.parallel_config
+    checks = {
+        state.__name__: state not in (DefaultModelState, MambaHybridModelState),
+        "pipeline or context parallelism": parallel.world_size != parallel.tensor_parallel_size
+        or parallel.decode_context_parallel_size > 1,
+        "use_replayssm": config.cache_config.use_replayssm,
         "vLLM's own speculation": config.speculative_config,
     }
     return [name for name, is_present in checks.items() if is_present]

@@ -2,7 +2,6 @@
 
 import hashlib
 import pickle
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
@@ -10,7 +9,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 from vllm import SamplingParams
 
-from speculative import Distribution, Sampling, SpeculationOptions
+from speculative import Distribution, Sampling
+from speculative.target.sequence import Speculation
 from tokentree import TokenTree, TreeQuery
 from tokentree.tree import Ints
 
@@ -32,17 +32,7 @@ class Choices(NamedTuple):
     distribution: Distribution | None
 
 
-class Rollout(NamedTuple):
-    """What the model samples after a chain's first row, in place of the others.
-
-    A row of results is the token. With `num_logprobs`, it goes on with as many likeliest tokens,
-    and then with the log-probabilities of all these.
-    """
-
-    num_logprobs: int
-
-
-Wanted: TypeAlias = Reads | Choices | Rollout
+Wanted: TypeAlias = Reads | Choices
 
 
 class TreePayload(NamedTuple):
@@ -53,18 +43,6 @@ class TreePayload(NamedTuple):
 
     def to_extra_args(self) -> dict[str, Any]:
         return {_CHOOSING: pickle.dumps(self)}
-
-
-@dataclass(frozen=True, eq=False)
-class Speculation:
-    """Where a generation's drafts come from: the prediction if it has one, or else the relay."""
-
-    options: SpeculationOptions
-    relay_address: str | None = None
-    prediction: Ints | None = None
-
-    def to_extra_args(self) -> dict[str, Any]:
-        return {_SPECULATION: pickle.dumps(self)}
 
 
 _speculations = WeakValueDictionary[bytes, Speculation]()
@@ -87,6 +65,10 @@ def choice_params(tree: TokenTree, choices: Choices) -> SamplingParams:
 def branch_args(context_len: int) -> dict[str, Any]:
     """For a prompt whose rest, after this many tokens, no other request is to share."""
     return {_BRANCH: context_len.to_bytes(4)}
+
+
+def speculation_args(speculation: Speculation) -> dict[str, Any]:
+    return {_SPECULATION: pickle.dumps(speculation)}
 
 
 def find_branch_start(params: SamplingParams | None) -> int | None:

@@ -2,20 +2,20 @@ from dataclasses import dataclass, field
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from speculative import Draft
+from speculative.target.sequence import Speculation
+
+MAX_VERIFIED_ROWS = 256
+"""In one step. Past about this, a forward pass is bound by arithmetic, and drafts are not free."""
 
 
 @dataclass
 class DraftStep(SchedulerOutput):
-    """A step as the ranks receive it, with each draft's tree and distribution."""
+    """A step whose draft tokens are placeholders. The ranks fill some, and drop the others."""
 
-    drafts: dict[str, Draft] = field(default_factory=dict)
-    depth: int = 0
-    """What the drafts were asked for."""
-
-
-def find_drafts(step: SchedulerOutput) -> dict[str, Draft]:
-    if isinstance(step, DraftStep):
-        return step.drafts
-    # vLLM's warm-up writes steps of its own.
-    return {id_: Draft.of([tokens]) for id_, tokens in step.scheduled_spec_decode_tokens.items()}
+    max_depth: int = 0
+    speculations: dict[str, Speculation] = field(default_factory=dict)
+    """Of the requests that start in this step, or start again."""
+    cache_salts: dict[str, str | None] = field(default_factory=dict)
+    """Of the same."""
+    grammar_starts: dict[str, int] = field(default_factory=dict)
+    """Where in each text its grammar applies from. That is known once any reasoning has ended."""

@@ -69,6 +69,11 @@ class Reservation:
         return 0 < self.gpus_per_rank < 1
 
     @property
+    def has_own_device(self) -> bool:
+        """Whole cards, or cores that it has reserved."""
+        return self.gpus_per_rank >= 1 if self.gpus_per_rank else self.num_cpus >= 1
+
+    @property
     def engine_args(self) -> dict[str, Any]:
         """vLLM has Ray actors as ranks on GPUs only; on CPUs they are the replica's processes."""
         several = "ray" if self.gpus_per_rank else "mp"

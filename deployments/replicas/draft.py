@@ -5,17 +5,15 @@ import ray
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.turns import taking_turns
 from deployments.config import DraftConfig
-from deployments.messages import DraftCall, DraftReply
-from deployments.replicas.draft_line import listen
 from deployments.replicas.model import ModelReplica
-from speculative import Draft, DraftRequest
+from speculative.protocol import DrafterAddress
 
 
 class DraftReplica(ModelReplica):
-    """One replica of the draft model. Its engine batches the calls of every target."""
+    """One replica of the draft model. Its engine drafts for every target in one batch."""
 
     async def __init__(  # type: ignore[misc]
-        self, config: DraftConfig, engine_args: dict[str, Any], shares_card: bool
+        self, config: DraftConfig, engine_args: dict[str, Any], shares_card: bool, runs_ahead: bool
     ) -> None:
         super().__init__()
         from treepass.config import EngineFeatures
@@ -26,24 +24,17 @@ class DraftReplica(ModelReplica):
             features = EngineFeatures(is_drafter=True)
             engine = await Engine.start(config.model, engine_args, features=features)
         self._take_engine(engine, engine_args, config.model)
-        self._drafter = await Drafter.start(engine)
-        self._sequences = Peak()
-        self._server, self._address = await listen(ray.util.get_node_ip_address(), self._draft_all)
+        self._drafter = await Drafter.start(engine, ray.util.get_node_ip_address(), runs_ahead)
+        self._callers = Peak()
 
-    async def draft(self, call: DraftCall) -> DraftReply:
-        await self.check_health()
-        return DraftReply(await self._draft_all(call.requests), self._replica_id, self._address)
-
-    async def _draft_all(self, requests: list[DraftRequest]) -> dict[str, Draft]:
-        with self._sequences.add(len(requests)):
-            try:
-                return await self._drafter.draft_all(requests)
-            except Exception as error:
-                # vLLM's exceptions do not all survive pickling.
-                raise RuntimeError(f"drafting failed with {type(error).__name__}") from None
+    async def locate(self) -> DrafterAddress | None:
+        # A target that is generating keeps a drafter awake, even while it takes no drafts.
+        with self._callers.add(1):
+            await self.check_health()
+            return self._drafter.address
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {
             "queued_tokens": self._queued_tokens.take(),
-            "running_sequences": self._sequences.take(),
+            "running_sequences": max(self._callers.take(), await self._drafter.count_sequences()),
         }

@@ -1,5 +1,5 @@
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -34,7 +34,6 @@ class TargetReplica(ModelReplica):
         from treepass.config import EngineFeatures
         from treepass.frontend.engine import Engine
         from treepass.frontend.openai_api import Generator
-        from treepass.relay import Relay
 
         features = EngineFeatures(speculation, drafter_args, config.shared_step_tokens)
         with taking_turns(shares_card):
@@ -43,7 +42,7 @@ class TargetReplica(ModelReplica):
         self._generations = Peak()
         metrics = TargetMetrics()
         self._speculation = speculation
-        self._relay = Relay(DraftPool(draft).draft_all) if draft else None
+        self._drafters = DraftPool(draft, engine.add_drafter) if draft else None
         self._generator = Generator(
             engine,
             config.served_name,
@@ -56,9 +55,10 @@ class TargetReplica(ModelReplica):
         return await self._guard(lambda: self._verify(work.request))
 
     async def generate(self, work: GenerationWork) -> AsyncGenerator[str | Refusal | DecisionError]:
-        address = self._relay.address if self._relay else None
-        chunks = self._generator.generate(work.generation, self._speculation, address)
-        with self._generations.add(1):
+        generation, drafters = work.generation, self._drafters
+        chunks = self._generator.generate(generation, self._speculation, drafters and drafters.NAME)
+        is_drafted = generation.speculation is not False and not generation.prediction
+        with self._generations.add(1), drafters.use() if drafters and is_drafted else nullcontext():
             async with aclosing(chunks):
                 while chunk := await self._guard(lambda: anext(chunks, "")):
                     yield chunk

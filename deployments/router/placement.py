@@ -15,7 +15,7 @@ from ray.serve.request_router import (
     RunningReplica,
 )
 
-from deployments.messages import DraftCall, Work
+from deployments.messages import Work
 
 SHARDS_PER_BUDGET = 2
 """A replica that has this many more calls than another counts as busy."""
@@ -71,11 +71,9 @@ class PrefixRouter(FIFOMixin, RequestRouter):
         call = next(iter(pending_request.args), None)
         if isinstance(call, Work):
             return self._rank(call, candidate_replicas)
-        if isinstance(call, DraftCall):
-            # Between rounds a drafter's queue is empty, so its length says nothing of its load.
-            replicas = random.sample(candidate_replicas, len(candidate_replicas))
-            replicas.sort(key=lambda replica: replica.replica_id.unique_id != call.replica_id)
-            return [[replica] for replica in replicas]
+        if pending_request.metadata.call_method == "locate":
+            # A target is to learn of every drafter.
+            return [[r] for r in random.sample(candidate_replicas, len(candidate_replicas))]
         return [candidate_replicas]
 
     def _rank(self, work: Work, candidates: list[RunningReplica]) -> list[list[RunningReplica]]:

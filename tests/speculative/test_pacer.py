@@ -3,7 +3,6 @@
 import random
 
 import pytest
-
 from speculative.acceptance import Acceptance
 from speculative.pacer import Pacer
 

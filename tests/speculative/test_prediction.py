@@ -1,5 +1,4 @@
 import pytest
-
 from speculative.prediction import Prediction
 
 LINES = [f"total = total + row[{n}]\n" for n in range(60)]

@@ -1,9 +1,10 @@
-"""A target and a drafter in this process, joined by the real relay."""
+"""A target and a drafter in this process, joined by their real sockets."""
 
 import asyncio
 import json
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from uuid import uuid4
 
 import pytest
 
@@ -13,12 +14,13 @@ from speculative.request import VerifyRequest
 from speculative.validation import validate_draft
 from treepass.frontend.openai_api import Generator
 from treepass.frontend.verify_api import answer_verify
-from treepass.relay import Relay
 
 # A tiny drafter is no faster than a tiny target, so an adaptive depth would be zero.
-CHAIN = SpeculationOptions(max_depth=4, adaptive=False)
-TREE = SpeculationOptions(max_depth=4, paths=6, adaptive=False)
-REJECTION = SpeculationOptions(max_depth=4, verification="rejection", adaptive=False)
+# The long wait makes the drafts independent of timing.
+_FIXED = {"max_depth": 4, "adaptive": False, "max_wait_ms": 120_000}
+CHAIN = SpeculationOptions(**_FIXED)
+TREE = SpeculationOptions(**_FIXED, paths=6)
+REJECTION = SpeculationOptions(**_FIXED, verification="rejection")
 
 _JSON_SCHEMA = {
     "type": "object",
@@ -85,30 +87,26 @@ async def verify(engine, **keys):
 
 @dataclass
 class Pair:
-    """`source` may be swapped for a faulty one. `rounds` has each request with its draft."""
+    """A target, and the drafters that `connect` last gave it."""
 
     engine: object
-    source: object
     tool_parser: str | None = "hermes"
-    rounds: list = field(default_factory=list)
+    pool: str | None = None
     steps: list = field(default_factory=list)
 
     def __post_init__(self):
         self.generator = Generator(self.engine, "tiny", self.steps.append, self.tool_parser)
-        self.relay = Relay(self._draft_all)
 
-    async def _draft_all(self, requests):
-        drafts = await self.source(requests)
-        self.rounds += [
-            (request, drafts[request.sequence_id])
-            for request in requests
-            if request.sequence_id in drafts
-        ]
-        return drafts
+    async def connect(self, *addresses):
+        self.pool = uuid4().hex
+        async with asyncio.timeout(60):
+            for address in addresses:
+                while not await self.engine.add_drafter(self.pool, address):  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
 
     def stream(self, body, options=CHAIN):
         generation = Generation.from_data(body, is_chat="messages" in body)
-        return aclosing(self.generator.generate(generation, options, self.relay.address))
+        return aclosing(self.generator.generate(generation, options, self.pool))
 
     async def generate(self, body, options=CHAIN):
         async with self.stream(body, options) as chunks:

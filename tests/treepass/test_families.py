@@ -2,12 +2,10 @@
 
 import asyncio
 from collections import Counter
-from contextlib import closing
 
 import numpy as np
 import pytest
 
-from speculative import Draft
 from tests.support.engines import (
     HAS_GPU,
     assert_exact,
@@ -19,6 +17,7 @@ from tests.support.engines import (
 )
 from tests.support.generation import CHAIN, TREE, Pair, completion, count_drafts, tokens, verify
 from tests.support.models import FAMILIES
+from tests.support.scripted import ScriptedModel, following, serving
 from treepass.config import EngineFeatures
 from treepass.frontend.engine import Engine
 from treepass.frontend.scorers import BranchScorer, TreeScorer
@@ -75,21 +74,20 @@ async def assert_trees_left_nothing(engine, model, tolerance):
 
 
 async def assert_generates_and_verifies(engine, model):
-    """With drafts whose right path comes second, where the model can take them."""
+    """With drafts that go wrong in places. A tree has the right token as an alternative there."""
     text = list(PREFIX)
     for _ in range(20):
         text.append(int(model.next_logprobs(text).argmax()))
     truth = text[len(PREFIX) :]
 
-    async def draft(requests):
-        paths = {r.sequence_id: text[len(r.text) :][: r.depth] for r in requests}
-        return {id_: Draft.of([[path[0] ^ 1], path]) for id_, path in paths.items()}
-
-    with closing((pair := Pair(engine, draft, tool_parser=None)).relay):
-        body = completion(prompt=PREFIX, temperature=0, max_tokens=20)
-        response = await pair.generate(body, TREE)
+    pair = Pair(engine, tool_parser=None)
+    with serving(ScriptedModel(following(text, mistakes={153, 154, 161}))) as loop:
+        await pair.connect(loop.address)
+        response = await pair.generate(
+            completion(prompt=PREFIX, temperature=0, max_tokens=20), TREE
+        )
     assert tokens(response) == truth
-    assert bool(count_drafts(response)[0]) == ("recurrent layers" not in engine.draft_obstacles)
+    assert min(count_drafts(response)) > 0
     await call_worker(engine, "record_starts")
     paths = [[truth[0], truth[1] ^ 1], truth[:4]]
     verdict = await verify(engine, prompt_token_ids=PREFIX, paths=paths, temperature=0)

@@ -10,6 +10,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from decision import DecisionRequest
 from decision.pipeline import decide
 from speculative import SpeculationOptions
+from speculative.target.sequence import Speculation
 from tests.support.engines import (
     HAS_GPU,
     assert_exact,
@@ -26,7 +27,7 @@ from tokentree import Fork, TreeQuery
 from treepass.config import EngineFeatures
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.watchdog import StallLimits
-from treepass.payload import Speculation
+from treepass.payload import speculation_args
 
 STEP_TOKENS = 256
 
@@ -200,7 +201,7 @@ SAMPLING = [
     {"top_k": 20, "top_p": 0.8, "logprob_token_ids": [8, 9]},
     {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": -1.0, "logprobs": 1},
     {"structured_outputs": StructuredOutputsParams(regex="[a-z]{30}"), "logprobs": 1},
-    {"extra_args": DRAFTED.to_extra_args(), "presence_penalty": 0.5, "logprobs": 1},
+    {"extra_args": speculation_args(DRAFTED), "presence_penalty": 0.5, "logprobs": 1},
 ]
 
 

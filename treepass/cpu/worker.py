@@ -26,6 +26,7 @@ from treepass.worker.gpu_worker import TreeWorker
 
 class CpuTreeRunner(DraftRunner):
     attention_class = MaskedAttention
+    steps_overlap = False
     recurrence_kernels = TORCH_KERNELS
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:

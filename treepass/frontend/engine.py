@@ -1,6 +1,7 @@
 import asyncio
 import logging
 import os
+import pickle
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
 from decision.scoring.executor import LocalExecutor
 from decision.scoring.model import Model
+from speculative.protocol import DrafterAddress
 from tokentree import Fork, TreeQuery
 from treepass.config import EngineFeatures, build_config
 from treepass.frontend.load import EngineLoad
@@ -80,6 +82,11 @@ class Engine:
         _report_window(tokenizer_spec.max_tokens, llm.model_config.max_model_len)
         tokenizer_spec = replace(tokenizer_spec, max_tokens=chosen.max_tokens)
         return cls(llm, chosen, tokenizer_spec, load, draft_obstacles, watchdog, watching)
+
+    async def add_drafter(self, pool: str, address: DrafterAddress) -> bool:
+        """Gives whether it is connected. An address may be added again and again."""
+        replies = await self.llm.collective_rpc("add_drafter", args=(pool, pickle.dumps(address)))
+        return any(replies)
 
     @property
     def weights(self) -> Weights:

@@ -26,11 +26,12 @@ from decision.errors import explain
 from decision.prompt.encoder import Encoder
 from speculative import SpeculationOptions
 from speculative.generation import Generation
+from speculative.target.sequence import Speculation
 from tokentree.tree import Ints
 from treepass.frontend.chat_text import keep_chat_as_text
 from treepass.frontend.engine import Engine
 from treepass.frontend.usage import RequestUsage, StepUsage, UsageTracker
-from treepass.payload import Speculation
+from treepass.payload import speculation_args
 
 
 class Generator:
@@ -65,10 +66,13 @@ class Generator:
             logging.getLogger(serving.__module__).addFilter(_hide_callers_text)
 
     async def generate(
-        self, generation: Generation, options: SpeculationOptions, relay_address: str | None
+        self, generation: Generation, options: SpeculationOptions, pool: str | None
     ) -> AsyncGenerator[str]:
-        """The response's JSON, or each chunk's. Raises `DecisionError`."""
-        speculation = await self._admit(generation, options, relay_address)
+        """The response's JSON, or each chunk's. Raises `DecisionError`.
+
+        `pool` names the drafters to use, as they were given to `Engine.add_drafter`.
+        """
+        speculation = await self._admit(generation, options, pool)
         with self._tracker.open() as counts:
             reply = await self._start(generation, counts, speculation)
             if isinstance(reply, BaseModel):
@@ -83,19 +87,20 @@ class Generator:
                         yield _add_usage(chunk, counts) if '"usage":{' in chunk else chunk
 
     async def _admit(
-        self, generation: Generation, options: SpeculationOptions, relay_address: str | None
+        self, generation: Generation, options: SpeculationOptions, pool: str | None
     ) -> Speculation | None:
         obstacles = [*generation.undraftable_options, *self._engine.draft_obstacles]
-        if not (relay_address or generation.prediction):
+        # A lookup drafts only some texts, so it does not meet a demand for drafts.
+        if not (pool or generation.prediction or (options.lookup and not generation.speculation)):
             obstacles.append("a server that has no drafter")
         if generation.speculation and obstacles:
             raise InvalidRequestError(f"speculation cannot go with {'; '.join(obstacles)}")
         if obstacles or generation.speculation is False:
             return None
         if not generation.prediction:
-            return Speculation(options, relay_address)
+            return Speculation(options, pool)
         prediction = await asyncio.to_thread(self._encode_prediction, generation.prediction)
-        return Speculation(options, relay_address, prediction)
+        return Speculation(options, prediction=prediction)
 
     def _encode_prediction(self, text: str) -> Ints:
         window = self._engine.llm.model_config.max_model_len
@@ -109,7 +114,10 @@ class Generator:
     async def _start(
         self, generation: Generation, counts: RequestUsage, speculation: Speculation | None
     ) -> BaseModel | AsyncGenerator[str]:
-        ours = {"request_id": counts.id, "vllm_xargs": speculation and speculation.to_extra_args()}
+        ours = {
+            "request_id": counts.id,
+            "vllm_xargs": speculation and speculation_args(speculation),
+        }
         request = _parse(generation).model_copy(update=ours)
         reply: BaseModel | AsyncGenerator[str]
         try:

@@ -30,15 +30,19 @@ class TreeScheduler(CachingScheduler):
         if self._timer:
             self._timer.stop()
             self._limit_prefill(streams, self._timer.max_tokens)
-        if streams and any(r.max_tokens == 1 for r in self.requests.values()):
+        if self._is_shared(streams):
             # Every stream waits for the whole step.
             self._limit_prefill(streams, self._settings[SHARED_STEP_KEY])
         self._share_step(self.max_num_scheduled_tokens - _count_decode_tokens(streams))
         step = super().schedule(throttle_prefills)
         self.max_num_scheduled_tokens, config.long_prefill_token_threshold = usual
         if self._timer:
-            self._timer.start(step.total_num_scheduled_tokens)
+            num_placeholders = sum(map(len, step.scheduled_spec_decode_tokens.values()))
+            self._timer.start(step.total_num_scheduled_tokens - num_placeholders)
         return step
+
+    def _is_shared(self, streams: list[Request]) -> bool:
+        return bool(streams) and any(r.max_tokens == 1 for r in self.requests.values())
 
     def _limit_prefill(self, streams: list[Request], num_tokens: int) -> None:
         step_tokens = _count_decode_tokens(streams) + num_tokens

@@ -1,48 +1,142 @@
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from treepass.obstacles import list_layers
-from treepass.step import find_drafts
+from speculative.proposal import Proposal
+from treepass.obstacles import has_recurrent_layers, list_layers
+from treepass.step import DraftStep
 from treepass.worker.batch import TreeRequest
+from treepass.worker.drafting import Drafting
 from treepass.worker.runner import TreeRunner
 from treepass.worker.speculator import RelayedSpeculator
 from treepass.worker.verifier import Verifier
 
+_Shared = TypeVar("_Shared")
+
 
 class DraftRunner(TreeRunner):
-    """Feeds each step the drafts that the scheduler sent, and keeps their accepted paths."""
+    """Puts drafts into steps, and keeps their accepted paths.
+
+    A draft continues the last step's tokens. So that a GPU does not idle while the next step is
+    prepared, only the number of its rows is fixed at first, and the tokens are written last.
+    """
+
+    steps_overlap = True
+    drafting: Drafting | None = None
+    """On the first rank."""
+    _verifier: Verifier | None = None
+    _is_draft_due = False
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        if isinstance(self.speculator, RelayedSpeculator):
-            assert self.sampler is not None
-            assert self.speculative_config is not None
-            self.rejection_sampler = Verifier(self.sampler, self.speculative_config, self.device)
+        if not isinstance(self.speculator, RelayedSpeculator):
+            return
+        assert self.sampler is not None
+        assert self.speculative_config is not None
+        self._verifier = Verifier(self.sampler, self.speculative_config, self.device)
+        self.rejection_sampler = self._verifier
+        state = self.model_state
+        state.prepare_attn = partial(self._end_preparing, state.prepare_attn)  # type: ignore[method-assign]
+        if get_tp_group().is_first_rank:
+            self.drafting = Drafting(self.vocab_size, self.max_model_len, self.steps_overlap)
+
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        if self._verifier:
+            scheduler_output = self._fit_to_drafts(scheduler_output, self._verifier)
+        return super().execute_model(scheduler_output, *args, **kwargs)
+
+    def _fit_to_drafts(self, step: SchedulerOutput, verifier: Verifier) -> SchedulerOutput:
+        takes_trees = not (self.obstacles or has_recurrent_layers(self.model_config))
+        num_rows = self.drafting.plan(step, takes_trees) if self.drafting else {}
+        verifier.proposals = {}
+        # vLLM's warm-up writes steps of its own.
+        if not (isinstance(step, DraftStep) and (room := step.scheduled_spec_decode_tokens)):
+            return step
+        # A tree's shape decides how a step is prepared. On a CPU, each row costs time.
+        may_branch = bool(self.drafting and self.drafting.may_branch)
+        num_rows, is_early = _share((num_rows, may_branch or not self.steps_overlap))
+        if num_rows and is_early:
+            verifier.proposals = self._propose()
+            num_rows = {id_: len(p.tokens) for id_, p in verifier.proposals.items() if p.chain}
+        self._is_draft_due = bool(num_rows) and not is_early
+        counts = dict(step.num_scheduled_tokens)
+        for request_id, placeholders in room.items():
+            counts[request_id] += num_rows.get(request_id, 0) - len(placeholders)
+        return replace(
+            step,
+            num_scheduled_tokens=counts,
+            total_num_scheduled_tokens=sum(counts.values()),
+            scheduled_spec_decode_tokens={id_: [-1] * count for id_, count in num_rows.items()},
+        )
+
+    def _propose(self) -> dict[str, Proposal]:
+        return _share(self.drafting.propose() if self.drafting else {})
 
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
-        """The one place where drafts, of any source and shape, become a step's inputs."""
         super().update_requests(scheduler_output)
-        verifier = self.rejection_sampler
-        if not (isinstance(verifier, Verifier) and scheduler_output.scheduled_spec_decode_tokens):
-            return
-        verifier.drafts = drafts = find_drafts(scheduler_output)
-        slots = [self.req_states.req_id_to_index[request_id] for request_id in drafts]
-        tokens = np.full((len(drafts), self.num_speculative_steps), -1)
-        for row, slot, (request_id, draft) in zip(tokens, slots, drafts.items(), strict=True):
-            row[: len(draft.tree)] = draft.tree.tokens
-            if not draft.tree.is_chain:
-                # The text's last token is computed in this same step, as a plain row.
-                text_len = int(self.req_states.num_computed_tokens_np[slot]) + 1
-                self.tree_requests[request_id] = TreeRequest(draft.tree, text_len)
-        rows = async_tensor_h2d(slots, self.device, torch.int64)
-        self.req_states.draft_tokens[rows] = async_tensor_h2d(tokens, self.device, torch.int64)
+        for request_id, proposal in self._verifier.proposals.items() if self._verifier else ():
+            if proposal.alternatives:
+                # The scheduler's count takes the last step's room for accepted tokens. The text's
+                # last token is computed in this same step, as a plain row.
+                slot = self.req_states.req_id_to_index[request_id]
+                self.req_states.num_computed_tokens_np[slot] = proposal.text_len - 1
+                self.tree_requests[request_id] = TreeRequest(proposal.draft.tree, proposal.text_len)
+
+    def _end_preparing(
+        self, prepare_attn: Callable[..., Any], batch: InputBatch, *args: Any, **kwargs: Any
+    ) -> Any:
+        """This is the last that vLLM prepares before it reads the step's tokens."""
+        metadata = prepare_attn(batch, *args, **kwargs)
+        verifier = cast(Verifier, self._verifier)
+        if batch.num_draft_tokens:
+            if self._is_draft_due:
+                verifier.proposals, self._is_draft_due = self._propose(), False
+            self._write_drafts(batch, verifier.proposals)
+        return metadata
+
+    def _write_drafts(self, batch: InputBatch, proposals: dict[str, Proposal]) -> None:
+        """Rows that a draft leaves empty get token 0, and are never accepted."""
+        assert batch.num_draft_tokens_per_req is not None
+        rows: list[int] = []
+        tokens: list[int] = []
+        ends, counts = (
+            batch.query_start_loc_np[1:].tolist(),
+            batch.num_draft_tokens_per_req.tolist(),
+        )
+        for request_id, end, count in zip(batch.req_ids, ends, counts, strict=False):
+            drafted = proposal.tokens if (proposal := proposals.get(request_id)) else []
+            rows += range(end - count, end)
+            tokens += drafted + [0] * (count - len(drafted))
+        places, values = async_tensor_h2d(np.array([rows, tokens], np.int32), self.device)
+        batch.input_ids[places] = values
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        """For the masks of grammars, between a step's forward pass and its sampling."""
+        if not self._verifier:
+            return super().take_draft_token_ids()
+        proposals = self._verifier.proposals
+        return DraftTokenIds(list(proposals), [list(p.tokens) for p in proposals.values()])
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
+        output = super().sample_tokens(grammar_output)
+        if self._verifier and self.drafting and isinstance(output, AsyncOutput):
+            self.drafting.follow(output)
+            result, proposals = output.model_runner_output, self._verifier.proposals
+            counts = [len(p.tokens) if (p := proposals.get(id_)) else 0 for id_ in result.req_ids]
+            result.num_drafted_tokens_per_req = result.num_verified_tokens_per_req = counts
+        return output
 
     def sample(
         self,
@@ -51,26 +145,19 @@ class DraftRunner(TreeRunner):
         grammar_output: GrammarOutput | None,
     ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
         sampled = super().sample(hidden_states, input_batch, grammar_output)
-        verifier = self.rejection_sampler
-        if isinstance(verifier, Verifier) and input_batch.num_draft_tokens:
-            moves = [
-                (index, text_len + row, text_len + row - offset)
-                for index, (text_len, verdict) in enumerate(
-                    zip(input_batch.num_computed_tokens_np + 1, verifier.verdicts, strict=False)
-                )
-                for row, offset in zip(verdict.rows, verdict.kv_offsets, strict=True)
-                if offset
+        if (verifier := self._verifier) and input_batch.num_draft_tokens:
+            trees = [
+                (index, proposal.text_len - 1)
+                for index, id_ in enumerate(input_batch.req_ids)
+                if (proposal := verifier.proposals.get(id_)) and self.tree_requests.pop(id_, None)
             ]
-            if moves:
-                self._move_kv(np.array(moves).T)
-            for request_id in verifier.drafts:
-                self.tree_requests.pop(request_id, None)
+            if trees:
+                requests, starts = async_tensor_h2d(np.array(trees).T.copy(), self.device)
+                self._move_kv(requests, starts + verifier.last_moves[:, requests])
         return sampled
 
-    def _move_kv(self, moves: np.ndarray) -> None:
-        """`moves` holds requests of this step, their tokens to move, and where to move them."""
-        on_device = async_tensor_h2d(moves, self.device, torch.int64)
-        requests, tokens = on_device[0], on_device[1:]
+    def _move_kv(self, requests: torch.Tensor, tokens: torch.Tensor) -> None:
+        """For some requests of this step, `tokens` holds one to move, and then where to."""
         places: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         for layer in list_layers(self):
             if isinstance(layer, Attention) and not layer.kv_sharing_target_layer_name:
@@ -79,3 +166,8 @@ class DraftRunner(TreeRunner):
                     places[key] = table[requests, tokens // cache.shape[2]], tokens % cache.shape[2]
                 (from_blocks, to_blocks), (from_slots, to_slots) = places[key]
                 cache[to_blocks, :, to_slots] = cache[from_blocks, :, from_slots]
+
+
+def _share(value: _Shared) -> _Shared:
+    """The first rank's."""
+    return cast(_Shared, get_tp_group().broadcast_object(value))

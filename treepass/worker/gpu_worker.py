@@ -1,4 +1,5 @@
 import os
+import pickle
 import socket
 from typing import Any, cast
 from unittest.mock import patch
@@ -6,7 +7,11 @@ from unittest.mock import patch
 from vllm.v1.worker.gpu import warmup
 from vllm.v1.worker.gpu_worker import Worker
 
-from treepass.scheduler.planner import MAX_VERIFIED_ROWS
+from speculative.protocol import DrafterAddress
+from treepass.drafter.rollout import Rollout, RolloutResult
+from treepass.obstacles import find_drafter_obstacles
+from treepass.step import MAX_VERIFIED_ROWS
+from treepass.worker.decoder import roll_out
 from treepass.worker.draft_runner import DraftRunner
 from treepass.worker.speculator import RelayedSpeculator
 
@@ -28,6 +33,18 @@ class TreeWorker(Worker):
 
     def list_obstacles(self) -> list[str]:
         return cast(DraftRunner, self.model_runner).obstacles
+
+    def add_drafter(self, pool: str, pickled_address: bytes) -> bool:
+        """Gives whether it is connected."""
+        address: DrafterAddress = pickle.loads(pickled_address)
+        drafting = cast(DraftRunner, self.model_runner).drafting
+        return bool(drafting and drafting.add_drafter(pool, address))
+
+    def list_drafter_obstacles(self) -> list[str]:
+        return find_drafter_obstacles(self.model_runner)  # type: ignore[arg-type]
+
+    def roll_out(self, rollout: Rollout) -> RolloutResult:
+        return roll_out(cast(DraftRunner, self.model_runner), rollout)
 
     def locate(self) -> tuple[str, int]:
         return socket.gethostname(), os.getpid()

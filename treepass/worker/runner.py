@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,16 +9,16 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
 from treepass.obstacles import find_obstacles, list_layers
-from treepass.payload import Rollout, find_payload
+from treepass.payload import find_payload
 from treepass.worker.batch import TreeChunk, TreeRequest, find_chunks, place_by_depth
 from treepass.worker.graphs import TreeGraphs
 from treepass.worker.layers.attention import KernelAttention, TreeAttention
 from treepass.worker.layers.recurrence import RECURRENT_LAYERS, TreeRecurrence
 from treepass.worker.layers.recurrence_kernels import TRITON_KERNELS
 from treepass.worker.readout import read_chunks
-from treepass.worker.rollout import roll_out
 
 
 class TreeRunner(GPUModelRunner):
@@ -31,6 +31,7 @@ class TreeRunner(GPUModelRunner):
         super().__init__(vllm_config, device)
         self.tree_requests: dict[str, TreeRequest] = {}
         self._all_chunks: list[TreeChunk] = []
+        self._ordered_caches: list[torch.Tensor] | None = None
         self._recurrence = TreeRecurrence(self, self.recurrence_kernels)
         self.obstacles: list[str] = []
         """All that stops it from running the tree pass exactly."""
@@ -64,14 +65,24 @@ class TreeRunner(GPUModelRunner):
                 )
 
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
-        # A context that ends a hybrid's prefix inside a block copies that block. vLLM would copy
-        # a view whose axes are not in memory's order in thousands of pieces.
+        # A context that ends a hybrid's prefix inside a block copies that block.
         if scheduler_output.kv_cache_block_copies:
-            self.kv_caches = [
+            self._order_cache_axes()
+        super().update_requests(scheduler_output)
+
+    def copy_blocks(self, copies: Sequence[Sequence[int]]) -> None:
+        """Each is a source and a destination."""
+        if copies:
+            self._order_cache_axes()
+            copy_kv_cache_blocks_inplace(self.kv_caches, self.kv_cache_config.num_blocks, copies)  # type: ignore[arg-type]
+
+    def _order_cache_axes(self) -> None:
+        """vLLM would copy a view whose axes are not in memory's order in thousands of pieces."""
+        if self.kv_caches is not self._ordered_caches:
+            self.kv_caches = self._ordered_caches = [
                 cache.permute(0, *sorted(range(1, cache.dim()), key=cache.stride, reverse=True))
                 for cache in self.kv_caches
             ]
-        super().update_requests(scheduler_output)
 
     def _remove_request(self, req_id: str) -> bool:
         self.tree_requests.pop(req_id, None)
@@ -102,10 +113,10 @@ class TreeRunner(GPUModelRunner):
         if chunks:
             place_by_depth(input_batch.positions, chunks)
             self._restore_windows(input_batch, [chunk for chunk in chunks if chunk.start])
-        self._mask(input_batch, chunks)
+        self.mask_trees(input_batch, chunks)
         return prepared
 
-    def _mask(self, batch: InputBatch, chunks: list[TreeChunk]) -> None:
+    def mask_trees(self, batch: InputBatch, chunks: list[TreeChunk]) -> None:
         self.attention.prepare(batch, chunks)
         self._recurrence.prepare(chunks)
 
@@ -151,10 +162,6 @@ class TreeRunner(GPUModelRunner):
         """Send finished trees' results down vLLM's channel for prompt log-probabilities."""
         finished = stock_readout(compute_logits, hidden_states, batch, *args)
         read_chunks(self._all_chunks, hidden_states, compute_logits)
-        first_chunks = (chunk for chunk in self._all_chunks if not chunk.start)
-        if rollouts := [c for c in first_chunks if isinstance(c.request.wanted, Rollout)]:
-            self._mask(batch, [])
-            roll_out(self, rollouts, hidden_states, batch)
         for chunk in self._all_chunks:
             if chunk.is_last and chunk.request.results is not None:
                 finished[batch.req_ids[chunk.batch_index]] = chunk.request.results

@@ -1,4 +1,4 @@
-"""The speculative method that vLLM sees. It proposes nothing: drafts come through the scheduler."""
+"""The speculative method that vLLM sees. It proposes nothing: the runner fetches drafts."""
 
 from typing import Any
 

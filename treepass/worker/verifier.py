@@ -1,8 +1,6 @@
 """Takes the place of vLLM's rejection sampler, which assumes a chain, and is biased by drafts
 that were sampled with the target's own noise."""
 
-from itertools import pairwise
-
 import numpy as np
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
@@ -12,54 +10,57 @@ from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from speculative import Draft, Verdict
+from speculative.proposal import Proposal
 from treepass.worker.sampling import steer_by_rejection
 
-_NO_DRAFT = Draft.of([()])
+_NO_DRAFT = Proposal(0, [])
 
 
 class Verifier(RejectionSampler):
-    """Samples the target at every row, and keeps the path on which the draft agrees."""
+    """Samples the target at every row, and keeps the path on which the draft agrees.
 
-    drafts: dict[str, Draft]
+    It never waits for the device.
+    """
+
+    proposals: dict[str, Proposal] = {}  # noqa: RUF012
     """This step's, set by the runner."""
-    verdicts: list[Verdict]
-    """Left for the runner, in the batch's order."""
+    last_moves: torch.Tensor
+    """For the runner, [2, request]: the last accepted row, and its place in the accepted path.
+    Both count from the text's last token. The path's other rows are in place."""
 
     def __call__(
         self, logits: torch.Tensor, input_batch: InputBatch, draft_logits: object = None
     ) -> SamplerOutput:
-        batch, device = input_batch, logits.device
-        drafts = [self.drafts.get(request_id, _NO_DRAFT) for request_id in batch.req_ids]
-        spans = list(pairwise(batch.cu_num_logits_np.tolist()))
-        choices = self._choose(logits, batch, drafts, spans)
-        # The next drafts wait for this step's tokens anyway, so the walk can be on the host.
-        chosen = choices.tolist()
-        self.verdicts = [d.verify(chosen[a:b]) for d, (a, b) in zip(drafts, spans, strict=True)]
+        batch = input_batch
+        proposals = [self.proposals.get(request_id, _NO_DRAFT) for request_id in batch.req_ids]
+        choices = self._choose(logits, batch, proposals)
 
-        sampled = np.zeros((len(spans), 1 + self.num_speculative_steps), np.int64)
-        for row, verdict in zip(sampled, self.verdicts, strict=True):
-            row[: len(verdict.tokens)] = verdict.tokens
+        path_rows, path_tokens = async_tensor_h2d(self._list_paths(proposals), logits.device)
+        firsts = batch.cu_num_logits[:-1].long()
+        chosen = choices[firsts[:, None, None] + path_rows]
+        num_accepted, best = (chosen == path_tokens).cumprod(2).sum(2).max(1)
+        requests = torch.arange(batch.num_reqs, device=logits.device)
         num_sampled, num_rejected = get_num_sampled_and_rejected(
-            async_tensor_h2d([len(v.tokens) for v in self.verdicts], device, torch.int32),
+            (num_accepted + 1).int(),
             batch.seq_lens,
             batch.cu_num_logits,
             batch.idx_mapping,
             self.sampler.req_states.prefill_len.gpu,
         )
-        output = SamplerOutput(
-            async_tensor_h2d(sampled, device), None, None, num_sampled, num_rejected
-        )
+        output = SamplerOutput(chosen[requests, best], None, None, num_sampled, num_rejected)
+        has_trees = path_rows.shape[1] > 1
+        if has_trees:
+            self.last_moves = torch.stack([path_rows[requests, best, num_accepted], num_accepted])
         if dims := self.sampler.get_logprobs_dims(batch.idx_mapping_np):
-            # vLLM reads a request's tokens from the first of its rows.
-            order = np.arange(len(logits))
-            for (first, _), verdict in zip(spans, self.verdicts, strict=True):
-                order[first + 1 :][: len(verdict.rows)] += np.array(verdict.kv_offsets, np.int64)
-            rows = async_tensor_h2d(order, device)
+            if has_trees:
+                # vLLM reads a request's tokens from the first of its rows.
+                order = torch.arange(len(logits), device=logits.device)
+                order[firsts + num_accepted] = firsts + self.last_moves[0]
+                logits, choices = logits[order], choices[order]
             output.logprobs_tensors = compute_topk_scores(
-                logits[rows],
+                logits,
                 dims[0],
-                choices[rows],
+                choices,
                 batch.cu_num_logits_np.tolist(),
                 self.sampler.logprob_token_ids_state,
                 batch.expanded_idx_mapping,
@@ -67,12 +68,20 @@ class Verifier(RejectionSampler):
             )
         return output
 
+    def _list_paths(self, proposals: list[Proposal]) -> np.ndarray:
+        """[2, request, path, depth]: the row to sample at, and the token that must come of it."""
+        num_paths = 1 + max(len(proposal.alternatives) for proposal in proposals)
+        paths = np.zeros((2, len(proposals), num_paths, 1 + self.num_speculative_steps), np.int64)
+        paths[1] = -1
+        for index, proposal in enumerate(proposals):
+            tokens = proposal.tokens
+            for number, rows in enumerate(proposal.path_rows):
+                paths[0, index, number, 1 : 1 + len(rows)] = [1 + row for row in rows]
+                paths[1, index, number, : len(rows)] = [tokens[row] for row in rows]
+        return paths
+
     def _choose(
-        self,
-        logits: torch.Tensor,
-        batch: InputBatch,
-        drafts: list[Draft],
-        spans: list[tuple[int, int]],
+        self, logits: torch.Tensor, batch: InputBatch, proposals: list[Proposal]
     ) -> torch.Tensor:
         states, positions = self.sampler.sampling_states, batch.positions[batch.logits_indices]
         processed = self.sampler.apply_sampling_params(
@@ -85,17 +94,17 @@ class Verifier(RejectionSampler):
             batch.expanded_local_pos,
             batch.seq_lens_cpu_upper_bound.numpy(),
         )
-        for index, (draft, (first, stop)) in enumerate(zip(drafts, spans, strict=True)):
-            if draft.distribution:
+        for index, proposal in enumerate(proposals):
+            if proposal.distribution:
                 if processed is logits:  # which log-probabilities are still to be read from
                     processed = logits.to(torch.float32, copy=True)
-                count, position = stop - first - 1, int(batch.num_computed_tokens_np[index])
+                first, count = int(batch.cu_num_logits_np[index]), len(proposal.chain)
                 processed[first : first + count] = steer_by_rejection(
                     processed[first : first + count],
-                    draft.tree.tokens[:count],
-                    draft.distribution[:count],
+                    np.array(proposal.chain),
+                    proposal.distribution,
                     int(states.seeds.np[batch.idx_mapping_np[index]]),
-                    range(position, position + count),
+                    range(proposal.text_len - 1, proposal.text_len - 1 + count),
                 )
         return sampling.gumbel_sample(  # type: ignore[attr-defined]
             processed,

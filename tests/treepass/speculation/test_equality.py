@@ -5,8 +5,8 @@ import asyncio
 import numpy as np
 import pytest
 
-from speculative import Draft, SpeculationOptions
-from tests.support.engines import HAS_GPU, assert_exact, random_query, random_tokens
+from speculative import SpeculationOptions
+from tests.support.engines import assert_exact, random_query, random_tokens
 from tests.support.generation import (
     CHAIN,
     REJECTION,
@@ -17,6 +17,7 @@ from tests.support.generation import (
     count_drafts,
     tokens,
 )
+from tests.support.scripted import ScriptedModel, following, serving
 from tests.support.tokenizers import byte_level
 
 shapes = pytest.mark.parametrize("options", [CHAIN, TREE], ids=["chain", "tree"])
@@ -34,23 +35,19 @@ async def test_every_sampling(pair, options, sampling):
 async def test_a_mixed_batch(pair, options):
     bodies = [completion(**keys, seed=n, logprobs=2) for n, keys in enumerate(SAMPLINGS.values())]
     bodies[1]["speculation"] = False
-    if HAS_GPU:
-        # The drafter's first such batch compiles kernels, for longer than a target waits.
-        await pair.compare_together(bodies, options)
     accepted = [count_drafts(r)[0] for r in await pair.compare_together(bodies, options)]
     assert [count > 0 for count in accepted] == [True, False, *[True] * (len(bodies) - 2)]
 
 
 async def test_greedy_trees_follow_transformers_and_take_other_paths_than_the_first(pair, model):
     prompt = random_tokens("trees", 21)
-    text = prompt + tokens(await pair.generate(completion(prompt=prompt, temperature=0), TREE))
+    body = completion(prompt=prompt, temperature=0)
+    text = prompt + tokens(await pair.generate(body, TREE))
     assert text[21:] == [model.next_logprobs(text[:n]).argmax() for n in range(21, len(text))]
-
-    def takes_an_alternative(request, draft):
-        paths = [draft.tree.tokens[rows].tolist() for rows in draft.path_rows[1:]]
-        return any(text[len(request.text) :][: len(path)] == path for path in paths)
-
-    assert sum(takes_an_alternative(*round_) for round_ in pair.rounds) >= 2
+    # Only its alternatives can save steps over the same chains.
+    num_tree_steps = len(pair.steps)
+    await pair.generate(body | {"cache_salt": "chain"}, CHAIN)
+    assert num_tree_steps <= len(pair.steps) - num_tree_steps - 2
     # The blocks that those paths were moved into are now in the prefix cache.
     query = random_query(0)
     scores = await pair.engine.scorer.score(text, query)
@@ -87,15 +84,13 @@ async def test_chat_with_no_top_logprobs(pair):
 
 
 @pytest.mark.parametrize("cause", ["end_of_text", "stop_string", "max_tokens"])
-async def test_a_stop_inside_an_accepted_run(pair, cause):
+async def test_a_stop_inside_an_accepted_run(pair, exit_stack, cause):
     prompt, letters = random_tokens("stop", 9), byte_level().encode("a b c d e f g h i j")
     body = completion(prompt=prompt, allowed_token_ids=[*letters, 2], seed=5, logprobs=1)
     plain = tokens(await pair.generate(body | {"speculation": False}))
 
-    async def perfect(requests):
-        return {a.sequence_id: Draft.of([plain[len(a.text) - 9 :][: a.depth]]) for a in requests}
-
-    pair.source = perfect
+    perfect = ScriptedModel(lambda text: following(prompt + plain)(text))
+    await pair.connect(exit_stack.enter_context(serving(perfect)).address)
     num_cut = 0
     for n in range(8, 14):
         keys = {"max_tokens": n}
@@ -148,11 +143,7 @@ async def test_decisions_and_generation_interleaved_are_each_as_alone(pair, mode
 
 
 async def test_an_adaptive_depth_varies_and_changes_nothing(pair):
-    async def instant(requests):
-        return {request.sequence_id: Draft.of([range(request.depth)]) for request in requests}
-
-    pair.source = instant
-    await pair.compare(completion(max_tokens=200), SpeculationOptions(max_depth=4))
+    await pair.compare(completion(max_tokens=200), SpeculationOptions(max_wait_ms=120_000))
     assert {step.num_drafted for step in pair.steps[201:]} > {0}
 
 
@@ -165,8 +156,43 @@ async def test_a_prediction_needs_no_drafter_and_survives_edits(pair):
     body = completion(allowed_token_ids=letters.tolist(), max_tokens=200, temperature=2)
     text = (await pair.generate(body | {"speculation": False}))["choices"][0]["text"]
     edited = text[:50] + "an insertion" + text[50:120] + text[135:]
+    pair.pool = None
     response = await pair.compare(body | {"prediction": {"type": "content", "content": edited}})
     accepted, rejected = count_drafts(response)
     assert accepted > 100
     assert rejected > 0
-    assert pair.rounds == []
+
+
+async def test_repeats_are_looked_up_without_a_drafter(pair):
+    pair.pool = None
+    body = completion(allowed_token_ids=[70, 71], max_tokens=100)
+    plain = await pair.generate(body | {"speculation": False})
+    looked_up = await pair.generate(body)
+    assert_same_output(looked_up, plain)
+    assert min(count_drafts(looked_up)) > 10
+    without = await pair.generate(body, CHAIN.model_copy(update={"lookup": False}))
+    assert count_drafts(without) == (0, 0)
+
+
+async def test_drafts_keep_to_the_grammar(pair):
+    """The random model would hardly ever guess the one token that is allowed."""
+    body = completion(structured_outputs={"regex": "(0[12]!){16}"}, max_tokens=48)
+    accepted, rejected = count_drafts(await pair.compare(body))
+    assert accepted > 3 * rejected
+
+
+@pytest.mark.parametrize("options", [CHAIN, TREE, REJECTION], ids=["chain", "tree", "rejection"])
+async def test_a_drafter_that_runs_ahead_changes_nothing(pair, drafter_ahead, options):
+    await pair.connect(drafter_ahead.address)
+    greedy = {"temperature": 0} if options is REJECTION else {}
+    bodies = [completion(**keys | greedy, seed=n) for n, keys in enumerate(SAMPLINGS.values())]
+    assert all(count_drafts(r)[0] for r in await pair.compare_together(bodies, options))
+
+
+async def test_running_ahead_keeps_most_of_what_waiting_gains(pair, drafter_ahead):
+    """Without the corrections, every rejection would cost a step with no draft."""
+    body = completion(max_tokens=200)
+    waiting, _ = count_drafts(await pair.compare(body))
+    await pair.connect(drafter_ahead.address)
+    ahead, _ = count_drafts(await pair.compare(body))
+    assert ahead > 0.9 * waiting

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import threading
 
 import pytest
 
@@ -8,40 +9,84 @@ from speculative import SpeculationOptions
 from speculative.generation import Generation
 from tests.support.engines import eventually, random_query, random_tokens
 from tests.support.generation import CHAIN, completion, count_drafts, tokens
+from tests.support.scripted import ScriptedModel, following, serving
 from tests.support.tokenizers import byte_level, sentencepiece
 from treepass.frontend.tokenizer import check_same_vocabulary
 
+IMPATIENT = SpeculationOptions(max_depth=4, adaptive=False, lookup=False)
 
-async def test_a_stalled_drafter_costs_speed_only_and_drafting_resumes(pair, drafter):
-    awake, calls = asyncio.Event(), []
 
-    async def stalled(requests):
-        calls.append(requests)
-        await awake.wait()
-        return await drafter.draft_all(requests)
+async def script_drafter(pair, exit_stack, body, runs_ahead=False):
+    """One that knows the plain text. Also gives an event that stalls it until it is set."""
+    text = body["prompt"] + tokens(await pair.generate(body | {"speculation": False}))
+    awake = threading.Event()
+    model = ScriptedModel(lambda start: awake.wait() and following(text)(start))
+    await pair.connect(exit_stack.enter_context(serving(model, runs_ahead)).address)
+    exit_stack.callback(awake.set)
+    return model, awake
 
-    pair.source = stalled
-    assert count_drafts(await pair.compare(completion())) == (0, 0)
-    assert len(calls) == 1
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+async def test_a_stalled_drafter_costs_speed_only_and_drafting_resumes(
+    pair, exit_stack, runs_ahead
+):
+    body = completion(prompt=[5, 6, 7])
+    model, awake = await script_drafter(pair, exit_stack, body, runs_ahead)
+    assert count_drafts(await pair.compare(body, IMPATIENT)) == (0, 0)
+    assert len(model.rollouts) <= 1
     awake.set()
-    assert count_drafts(await pair.compare(completion()))[0] > 0
+    async with asyncio.timeout(60):
+        while not count_drafts(await pair.compare(body, IMPATIENT))[0]:
+            pass
 
 
-async def test_a_drafter_that_raises_costs_speed_only(pair):
-    async def broken(_):
-        raise RuntimeError
+async def test_a_text_that_the_drafter_is_reading_holds_up_nobody(pair, exit_stack):
+    body = completion(prompt=[5, 6, 7])
+    model, awake = await script_drafter(pair, exit_stack, body)
+    awake.set()
+    model.is_reading_held = True
+    assert count_drafts(await pair.compare(body, IMPATIENT)) == (0, 0)
+    assert (model.num_reads, model.rollouts) == (1, [])
 
-    pair.source = broken
-    assert count_drafts(await pair.compare(completion(max_tokens=8))) == (0, 0)
+
+async def test_drafting_resumes_after_an_error_in_the_drafter(pair, exit_stack):
+    body = completion(prompt=[5, 6, 7])
+    model, awake = await script_drafter(pair, exit_stack, body)
+    awake.set()
+    guess = model.guess
+    model.guess = lambda text: 1 / 0 if len(model.rollouts) == 2 else guess(text)
+    assert count_drafts(await pair.compare(body))[0] > 30
+    assert model.num_reads == 2
 
 
-async def test_leaving_a_stream_frees_both_engines(pair, engines):
+async def test_a_sequence_moves_on_when_its_drafter_goes(pair, drafter):
+    body = completion(prompt=[5, 6, 7], max_tokens=200)
+    plain = tokens(await pair.generate(body | {"speculation": False}))
+    # No draft of the first is ever accepted.
+    wrong = ScriptedModel(following([5, 6, 7, *(token ^ 1 for token in plain)]))
+    with serving(wrong) as loop:
+        await pair.connect(loop.address)
+        generating = asyncio.ensure_future(pair.generate(body))
+        await eventually(lambda: len(wrong.rollouts) > 3)
+        await pair.engine.add_drafter(pair.pool, drafter.address)
+    response = await generating
+    assert tokens(response) == plain
+    assert count_drafts(response)[0] > 20
+
+
+async def test_leaving_a_stream_frees_both_engines(pair, engines, drafter):
     async with pair.stream(completion(stream=True, max_tokens=400)) as chunks:
         async for _ in chunks:
-            if len(pair.rounds) > 3:
+            if len(pair.steps) > 3:
                 break
-    await eventually(lambda: all(e.load.cache_use == e.load.num_running == 0 for e in engines))
-    assert sum(step.num_tokens for step in pair.steps) < 100
+        assert await drafter.count_sequences() == 1
+    await eventually(lambda: engines[0].load.cache_use == engines[0].load.num_running == 0)
+    assert sum(step.num_tokens for step in pair.steps) < 200
+    async with asyncio.timeout(60):
+        while await drafter.count_sequences():
+            pass
+    # It succeeds only if no block is in use.
+    assert await drafter.llm.reset_prefix_cache()
 
 
 async def test_decisions_leave_steps_short_while_text_is_generated(pair):

@@ -1,0 +1,1 @@
+"""In the target: who gets a draft, from which source, and how deep."""

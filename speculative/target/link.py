@@ -1,0 +1,93 @@
+import math
+import time
+
+import zmq
+
+from speculative.protocol import DrafterAddress, Reply, Round, SequenceState
+from speculative.sockets import connect
+from speculative.target.sequence import DraftedSequence
+
+# A reply may have been lost with a connection, so a late drafter is asked again.
+_REMINDER_S = 1.0
+
+
+class DrafterLink:
+    """A target's connection to one drafter. Only `wait` blocks."""
+
+    def __init__(self, address: DrafterAddress) -> None:
+        self.runs_ahead = address.runs_ahead
+        self._socket = connect(address)
+        self.sequences: dict[str, DraftedSequence] = {}
+        self.round = Round(1)
+        """What is to be sent next."""
+        self._num_answered = 0
+        self._sent_at = self.last_up_at = time.monotonic()
+        self.is_up = False
+        self.is_late = False
+        """It missed a deadline, and has not answered since."""
+
+    def open(self, sequence: DraftedSequence) -> None:
+        self.sequences[sequence.id] = sequence
+        self.round.opened.append(sequence.open())
+
+    def release(self, sequence: DraftedSequence) -> None:
+        if self.sequences.pop(sequence.id, None):
+            self.round.opened = [r for r in self.round.opened if r.sequence_id != sequence.id]
+            self.round.closed.append(sequence.id)
+            sequence.state = SequenceState.UNKNOWN
+
+    def send(self) -> None:
+        round_ = self.round
+        is_reminder_due = self.is_late and time.monotonic() > self._sent_at + _REMINDER_S
+        if not (round_.commits or round_.opened or round_.closed or is_reminder_due):
+            return
+        self.round, self._sent_at = Round(round_.number + 1), time.monotonic()
+        try:
+            self._socket.send_pyobj(round_, zmq.NOBLOCK)
+        except zmq.Again:
+            self._hang_up()
+
+    def poll(self) -> None:
+        while (events := self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:  # type: ignore[operator]
+            self._take(self._socket.recv_pyobj())
+        if events & zmq.POLLOUT:  # type: ignore[operator]
+            self.is_up, self.last_up_at = True, time.monotonic()
+        else:
+            self._hang_up()
+
+    def wait(self, deadline: float) -> None:
+        """Until all rounds are answered, or the drafter is gone."""
+        while self.is_up and not self._is_answered:
+            if (left_s := deadline - time.monotonic()) <= 0:
+                self.is_late = True
+                return
+            self._socket.poll(math.ceil(1000 * min(left_s, 0.1)))
+            self.poll()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    @property
+    def _is_answered(self) -> bool:
+        return self._num_answered >= self.round.number - 1
+
+    def _take(self, reply: Reply) -> None:
+        self._num_answered = max(self._num_answered, reply.number)
+        self.is_late = False
+        for sequence_id, offer in reply.offers.items():
+            if sequence := self.sequences.get(sequence_id):
+                sequence.offer = offer
+        for sequence_id, state in reply.states.items():
+            if sequence := self.sequences.get(sequence_id):
+                sequence.state = state
+                if state is SequenceState.UNKNOWN:
+                    del self.sequences[sequence_id]
+
+    def _hang_up(self) -> None:
+        """Its sequences are opened again, here or elsewhere."""
+        for sequence in self.sequences.values():
+            sequence.state = SequenceState.UNKNOWN
+        self.sequences.clear()
+        self.round = Round(self.round.number)
+        self._num_answered = self.round.number - 1
+        self.is_up = self.is_late = False

@@ -1,0 +1,161 @@
+"""Decides who gets a draft in each step, and fetches the drafts."""
+
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from speculative.proposal import Proposal
+from speculative.protocol import SequenceState
+from speculative.target.acceptance import Acceptance
+from speculative.target.drafters import Drafters
+from speculative.target.exchange import Terms, exchange_drafts
+from speculative.target.link import DrafterLink
+from speculative.target.lookup import MATCH_LENGTHS
+from speculative.target.pacer import PLAIN, Pace, Pacer
+from speculative.target.sequence import DraftedSequence
+from speculative.target.stopwatch import Stopwatch
+
+_LOOKUP_PRIORS = dict(zip(MATCH_LENGTHS, (0.3, 0.5, 0.8), strict=True))
+# On a CPU, one more draft token costs about this much of a token's time.
+_MIN_CHANCE = 0.4
+
+_Sources: TypeAlias = dict[DraftedSequence, Acceptance]
+
+
+@dataclass
+class StepPlan:
+    """Made before the last step's tokens are known. One depth serves all, as only batches of one
+    width replay a decode's CUDA graph."""
+
+    pace: Pace = PLAIN
+    sources: _Sources = field(default_factory=dict)
+    links: dict[DrafterLink, list[DraftedSequence]] = field(default_factory=dict)
+
+
+class DraftPlanner:
+    def __init__(self, steps_overlap: bool) -> None:
+        """Steps overlap on a GPU, where a draft's rows cost the same however few are filled."""
+        self._min_chance = 0.0 if steps_overlap else _MIN_CHANCE
+        self.sequences: dict[str, DraftedSequence] = {}
+        self.pools: dict[str, Drafters] = defaultdict(Drafters)
+        self._lookups = {length: Acceptance(prior) for length, prior in _LOOKUP_PRIORS.items()}
+        self._pacers: dict[int, Pacer] = defaultdict(Pacer)
+        self._pacer = self._pacers[0]
+        self._stopwatch = Stopwatch(steps_overlap)
+        self._step = 0
+        self._last_plan = self._plan = StepPlan()
+
+    def add(self, sequence: DraftedSequence) -> None:
+        self.sequences[sequence.id] = sequence
+        if sequence.pool and (pool := self.pools[sequence.pool]).is_in_use:
+            # The drafter then reads the prompt while the target does.
+            pool.poll()
+            pool.open(sequence)
+
+    def remove(self, sequence_id: str) -> None:
+        if sequence := self.sequences.pop(sequence_id, None):
+            self.release(sequence)
+
+    def release(self, sequence: DraftedSequence) -> None:
+        """From its drafter. It is opened again when it is next drafted."""
+        if sequence.pool:
+            self.pools[sequence.pool].release(sequence)
+
+    def plan(
+        self, sequences: list[DraftedSequence], batch_size: int, max_depth: int, is_decode: bool
+    ) -> StepPlan:
+        """For every step. `sequences` are those of the batch that could take a draft."""
+        now = time.perf_counter()
+        if is_decode:
+            self._stopwatch.stop(now)
+        self._step += 1
+        self._pacer = self._pacers[(batch_size - 1).bit_length()]
+        for pool in self.pools.values():
+            pool.poll()
+        plan = self._choose(sequences, batch_size, max_depth) if sequences else StepPlan()
+        self._last_plan, self._plan = self._plan, plan
+
+        links = [link for pool in self.pools.values() for link in pool.links]
+        for link in links:
+            link.send()
+        is_timed = is_decode and sequences and not any(map(_slows_the_target, links))
+        self._stopwatch.start((self._pacer, plan.pace) if is_timed else None, now)
+        return plan
+
+    def propose(self, num_rows: dict[str, int]) -> dict[str, Proposal]:
+        """The drafts for the last plan, once the texts are up to date. Each fits its rows."""
+        plan, pace = self._plan, self._plan.pace
+        depths = {s: min(pace.depth, s.room, num_rows[s.id]) for s in plan.sources}
+        terms = Terms(pace.depth, self._min_chance, *map(self._pacer.get_seconds, (PLAIN, pace)))
+        proposals = exchange_drafts(plan.links, depths, num_rows, terms)
+        # A drafter that runs ahead has nothing for a sequence's first round.
+        cold = {
+            sequence
+            for link, sequences in plan.links.items()
+            if link.runs_ahead
+            for sequence in set(sequences).difference(self._last_plan.links.get(link, ()))
+        }
+        for sequence, acceptance in plan.sources.items():
+            if sequence.id not in proposals:
+                proposals[sequence.id] = sequence.propose_locally(depths[sequence])
+            if sequence not in cold and sequence.state is not SequenceState.READING:
+                sequence.trial = acceptance, depths[sequence]
+        return proposals
+
+    def _choose(
+        self, sequences: list[DraftedSequence], batch_size: int, max_depth: int
+    ) -> StepPlan:
+        local = {
+            sequence: acceptance
+            for sequence in sequences
+            if (acceptance := sequence.prediction_acceptance or self._lookups.get(sequence.match()))
+        }
+        available = {name: pool for name, pool in self.pools.items() if pool.is_available}
+        remote = {s: available[s.pool].acceptance for s in sequences if s.pool in available}
+        pace = self._choose_pace(local, remote, batch_size, max_depth)
+        for name in {sequence.pool for sequence in remote if sequence.pool}:
+            available[name].is_in_use = name in pace.pools
+        if not pace.pools:
+            return StepPlan(pace, local if pace.depth else {})
+
+        links = defaultdict(list)
+        for sequence in remote:
+            pool = available[str(sequence.pool)]
+            pool.open(sequence)
+            is_ready = sequence.state is SequenceState.READY or sequence.options.max_wait_ms
+            if is_ready and (link := pool.find_link(sequence)) and not link.is_late:
+                links[link].append(sequence)
+        ready = {sequence: remote[sequence] for group in links.values() for sequence in group}
+        if len(ready) < len(remote):
+            pace = self._choose_pace(local, ready, batch_size, max_depth)
+        if not pace.pools:
+            return StepPlan(pace, local if pace.depth else {})
+        return StepPlan(pace, local | ready, links)
+
+    def _choose_pace(
+        self, local: _Sources, remote: _Sources, batch_size: int, max_depth: int
+    ) -> Pace:
+        if not (sources := local | remote):
+            return PLAIN
+        pools = frozenset(sequence.pool for sequence in remote if sequence.pool)
+        depth = min(max_depth, *(sequence.options.max_depth for sequence in sources))
+        if not any(sequence.options.adaptive for sequence in sources):
+            return Pace(depth, pools)
+        choices = {frozenset[str](): local, pools: sources}
+        return self._pacer.choose(
+            {key: self._count_tokens(s, batch_size, depth) for key, s in choices.items() if s}
+        )
+
+    def _count_tokens(self, sources: _Sources, batch_size: int, max_depth: int) -> list[float]:
+        """What a round is expected to yield at each depth."""
+        tokens = [float(batch_size)] * (max_depth + 1)
+        for acceptance, count in Counter(sources.values()).items():
+            gains = acceptance.estimate(max_depth, self._step)
+            tokens = [total + count * gain for total, gain in zip(tokens, gains, strict=True)]
+        return tokens
+
+
+def _slows_the_target(link: DrafterLink) -> bool:
+    states = (sequence.state for sequence in link.sequences.values())
+    return not link.runs_ahead and SequenceState.READING in states

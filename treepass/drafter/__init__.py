@@ -1,0 +1,1 @@
+"""In the engine core of a drafter: the draft loop, and the cache blocks of its sequences."""

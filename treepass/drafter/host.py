@@ -1,0 +1,57 @@
+"""Runs the draft loop in vLLM's engine core, between the engine's own steps."""
+
+import socket
+from contextlib import suppress
+from typing import Any, cast
+
+import zmq
+from vllm.v1.engine.core import EngineCoreProc
+
+from speculative.drafter.loop import DraftLoop
+from speculative.protocol import SequenceState
+from treepass.drafter.model import EngineModel
+from treepass.drafter.scheduler import ReadingScheduler
+
+_IDLE_POLL_MS = 1000
+
+
+class LoopHost:
+    """An idle core sleeps on a queue. Here it sleeps on the targets' socket, which saves each
+    round a hand-over between threads, and the queue wakes it through a socket of its own."""
+
+    def __init__(self, core: EngineCoreProc, host: str, runs_ahead: bool) -> None:
+        self._core, self._scheduler = core, cast(ReadingScheduler, core.scheduler)
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        self.model = EngineModel(core, self._wake)
+        self.loop = DraftLoop(self.model, host, runs_ahead)
+        self._poller = zmq.Poller()
+        self._poller.register(self.loop.socket, zmq.POLLIN)
+        self._poller.register(self._alarm.fileno(), zmq.POLLIN)
+
+        self._stock_put, self._take_input = core.input_queue._put, core._process_input_queue
+        core.input_queue._put = self._put  # type: ignore[method-assign]
+        core._process_input_queue = self._take_turn  # type: ignore[method-assign]
+        core.process_input_queue_block = False
+        core.count_sequences = self.loop.__len__  # type: ignore[attr-defined]
+
+    def _take_turn(self) -> None:
+        core = self._core
+        is_idle = not core.has_work() and core.input_queue.empty() and not self.model.has_read
+        if self._alarm.fileno() in dict(self._poller.poll(_IDLE_POLL_MS if is_idle else 0)):
+            self._alarm.recv(4096)
+        if self._scheduler.is_stuck:
+            self._scheduler.is_stuck = False
+            if ready := [s for s in self.loop.sequences if s.state is SequenceState.READY]:
+                self.model.forget(ready[0])
+        self.loop.serve()
+        self._scheduler.has_sequences = bool(self.loop)
+        self._take_input()
+
+    def _put(self, item: Any) -> None:
+        self._stock_put(item)
+        self._wake()
+
+    def _wake(self) -> None:
+        with suppress(BlockingIOError):
+            self._bell.send(b"!")
