@@ -4,7 +4,7 @@ Messages are pickles, so only a peer with the drafter's key gets one through. Th
 public half of a CURVE pair, which the handshake proves and never sends.
 """
 
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import zmq
 
@@ -33,6 +33,11 @@ def connect(address: DrafterAddress) -> Socket:
     socket.immediate = True  # so it is writable only while it is connected
     socket.connect(address.endpoint)
     return socket
+
+
+def get_events(socket: Socket) -> int:
+    """Quicker than a poll."""
+    return cast(int, socket.getsockopt(zmq.EVENTS))
 
 
 def _open(kind: int) -> Socket:

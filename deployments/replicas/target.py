@@ -56,7 +56,8 @@ class TargetReplica(ModelReplica):
 
     async def generate(self, work: GenerationWork) -> AsyncGenerator[str | Refusal | DecisionError]:
         generation, drafters = work.generation, self._drafters
-        chunks = self._generator.generate(generation, self._speculation, drafters and drafters.NAME)
+        pool = drafters.NAME if drafters else None
+        chunks = self._generator.generate(generation, self._speculation, pool)
         is_drafted = generation.speculation is not False and not generation.prediction
         with self._generations.add(1), drafters.use() if drafters and is_drafted else nullcontext():
             async with aclosing(chunks):

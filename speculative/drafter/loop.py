@@ -10,7 +10,7 @@ import zmq
 from speculative.drafter.model import DraftModel
 from speculative.drafter.sequence import OpenSequence
 from speculative.protocol import Commit, Reply, Round, SequenceState
-from speculative.sockets import listen
+from speculative.sockets import get_events, listen
 
 logger = logging.getLogger("treeserve")
 
@@ -62,7 +62,7 @@ class DraftLoop:
         """Answers all that has arrived. A drafter that has fallen behind skips to the latest."""
         started = time.monotonic()
         try:
-            while self.socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+            while get_events(self.socket) & zmq.POLLIN:
                 peer, message = self.socket.recv_multipart()
                 self._take(self._get_target(peer), pickle.loads(message), started)
             self._read()

@@ -27,7 +27,8 @@ def exchange_drafts(
     num_rows: Mapping[str, int],
     terms: Terms,
 ) -> dict[str, Proposal]:
-    started, proposals = time.monotonic(), {}
+    started = time.monotonic()
+    proposals: dict[str, Proposal] = {}
     for link, sequences in links.items():
         if not link.runs_ahead:
             _ask(link, dict.fromkeys(sequences, 0), terms)

@@ -4,7 +4,7 @@ import time
 import zmq
 
 from speculative.protocol import DrafterAddress, Reply, Round, SequenceState
-from speculative.sockets import connect
+from speculative.sockets import connect, get_events
 from speculative.target.sequence import DraftedSequence
 
 # A reply may have been lost with a connection, so a late drafter is asked again.
@@ -48,9 +48,9 @@ class DrafterLink:
             self._hang_up()
 
     def poll(self) -> None:
-        while (events := self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:  # type: ignore[operator]
+        while (events := get_events(self._socket)) & zmq.POLLIN:
             self._take(self._socket.recv_pyobj())
-        if events & zmq.POLLOUT:  # type: ignore[operator]
+        if events & zmq.POLLOUT:
             self.is_up, self.last_up_at = True, time.monotonic()
         else:
             self._hang_up()

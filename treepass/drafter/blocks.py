@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from speculative.drafter.sequence import Branch, OpenSequence
 from tokentree.tree import Ints
@@ -33,10 +33,12 @@ class BranchBlocks:
         self._pool = scheduler.kv_cache_manager.block_pool
         self._needs_zeroing = scheduler.needs_kv_cache_zeroing
         self._has_checkpoints = scheduler.cache_config.enable_prefix_caching
-        specs = [group.kv_cache_spec for group in scheduler.kv_cache_config.kv_cache_groups]
-        sizes = {group: spec.block_size for group, spec in enumerate(specs)}
-        self._recurrent = {g: size for g, size in sizes.items() if isinstance(specs[g], MambaSpec)}
-        self._attention = {g: size for g, size in sizes.items() if g not in self._recurrent}
+        self._recurrent: dict[int, int] = {}
+        self._attention: dict[int, int] = {}
+        """The block size of each group."""
+        for index, group in enumerate(scheduler.kv_cache_config.kv_cache_groups):
+            is_recurrent = issubclass(group.manager_cls, MambaManager)
+            (self._recurrent if is_recurrent else self._attention)[index] = group.block_size
         self._held: dict[OpenSequence, _Held] = {}
 
     @property

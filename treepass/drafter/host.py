@@ -1,6 +1,7 @@
 """Runs the draft loop in vLLM's engine core, between the engine's own steps."""
 
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -29,7 +30,8 @@ class LoopHost:
         self._poller.register(self.loop.socket, zmq.POLLIN)
         self._poller.register(self._alarm.fileno(), zmq.POLLIN)
 
-        self._stock_put, self._take_input = core.input_queue._put, core._process_input_queue
+        self._stock_put = core.input_queue._put
+        self._take_input: Callable[[], None] = core._process_input_queue
         core.input_queue._put = self._put  # type: ignore[method-assign]
         core._process_input_queue = self._take_turn  # type: ignore[method-assign]
         core.process_input_queue_block = False

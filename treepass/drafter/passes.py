@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,12 +10,16 @@ from speculative.drafter.sequence import Branch
 from treepass.drafter.blocks import BranchBlocks
 from treepass.drafter.rollout import Pass
 
+_Row: TypeAlias = tuple[int, int, int]
+"""A branch, a position and a token."""
+
 
 def plan_passes(
     branches: Sequence[Branch], depth: int, blocks: BranchBlocks, max_rows: int, vocab_size: int
 ) -> tuple[list[Pass], list[Pass]]:
     """Those that compute the tokens that a branch is behind by, and those that sample."""
-    last, behind = [], []
+    last: list[_Row] = []
+    behind: list[tuple[int, _Row]] = []
     for index, branch in enumerate(branches):
         # Token 0 stands in for padding ids that only the target has.
         tokens = [token if token < vocab_size else 0 for token in branch.uncomputed]

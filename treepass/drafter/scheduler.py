@@ -22,7 +22,7 @@ class ReadingScheduler(TreeScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # vLLM has no other hook in the engine core. Its client can call any method of this class.
-        EngineCoreProc.start_drafting = _start_drafting  # type: ignore[attr-defined]
+        EngineCoreProc.start_drafting = _start_drafting
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         step = super().schedule(throttle_prefills)

@@ -43,7 +43,7 @@ class Drafter:
     async def count_sequences(self) -> int:
         if not self.address:
             return 0
-        return int(await self.llm.engine_core.call_utility_async("count_sequences"))  # type: ignore[attr-defined]
+        return int(await self.llm.engine_core.call_utility_async("count_sequences"))
 
 
 def _warm_up(address: DrafterAddress, vocab_size: int) -> None:

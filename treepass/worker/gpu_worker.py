@@ -41,7 +41,7 @@ class TreeWorker(Worker):
         return bool(drafting and drafting.add_drafter(pool, address))
 
     def list_drafter_obstacles(self) -> list[str]:
-        return find_drafter_obstacles(self.model_runner)  # type: ignore[arg-type]
+        return find_drafter_obstacles(self.model_runner)
 
     def roll_out(self, rollout: Rollout) -> RolloutResult:
         return roll_out(cast(DraftRunner, self.model_runner), rollout)
