@@ -15,6 +15,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
+from vllm.model_executor.layers.mamba.short_conv import ShortConv
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
 from treepass.cpu.scan import Scan
@@ -25,7 +26,9 @@ def replace_recurrent_ops() -> None:
     replacements = [
         (gdn_attention, "cpu_gdn_attention_core", _call_forward_core),
         (QwenGatedDeltaNetAttention, "_forward_core", gated_delta_net),
-        (causal_conv1d, "causal_conv1d_update_cpu_vec", convolve_step),
+        (causal_conv1d, "causal_conv1d_update_cpu", convolve_step),
+        # vLLM's own for CPUs knows nothing of drafts.
+        (ShortConv, "forward_native", ShortConv.forward_cuda),
         (_cpu_ops, "mamba_chunk_scan_fwd_cpu", mamba_scan),
         (_cpu_ops, "selective_state_update_cpu", mamba_step),
     ]
@@ -50,30 +53,26 @@ def gated_delta_net(
     batch: Any = context.attn_metadata[layer.prefix]
     conv_states, states = layer.kv_cache[:2]
     conv_states = conv_states.mT if is_conv_state_dim_first() else conv_states
-    weight = layer.conv1d.weight
-    history = weight.shape[-1] - 1
-    for rows, slots, num_accepted in _list_sequences(batch):
-        earlier = conv_states[slots[0], max(0, num_accepted - 1) :][:history]
+    conv = layer.conv1d
+    for sequence in _list_sequences(batch):
+        rows, slots, num_accepted = sequence
         state = states[slots[num_accepted - 1]].to(torch.float32, copy=True)
         if not num_accepted:
-            earlier, state = torch.zeros_like(earlier), state.zero_()
-        unmixed = torch.cat([earlier.to(mixed_qkv.dtype), mixed_qkv[rows]])
-        mixed = silu(conv1d(unmixed.T, weight, layer.conv1d.bias, groups=len(weight))).T
-        scan = Scan(make_delta_net_inputs(layer, mixed, b[rows], a[rows]))
+            state.zero_()
+        mixed = _convolve(mixed_qkv[rows], conv_states[slots[0]], conv.weight, conv.bias, sequence)
+        scan = Scan(make_delta_net_inputs(layer, silu(mixed), b[rows], a[rows]))
         for token, row in enumerate(rows):
             core_attn_out[row] = scan.advance(state, token)
             if len(slots) > 1:
                 states[slots[token]] = state
-        if len(slots) > 1:
-            conv_states[slots[0], : len(unmixed) - 1] = unmixed[1:]
-        else:
-            states[slots[0]], conv_states[slots[0], :history] = state, unmixed[-history:]
+        if len(slots) == 1:
+            states[slots[0]] = state
 
 
 class _Sequence(NamedTuple):
     rows: list[int]
     slots: list[int]
-    """One, or under vLLM's own speculation one for each token, as any may be the last accepted."""
+    """One, or under speculation one for each token, as any may be the last accepted."""
     num_accepted: int
     """Of its last step's tokens: 1 without speculation, and 0 if it had no step."""
 
@@ -94,6 +93,28 @@ def _list_sequences(batch: Any) -> Iterator[_Sequence]:
         yield from map(_Sequence, rows, slots.tolist(), counts)
 
 
+def _list_decodes(
+    slots: Tensor, starts: Tensor | None, num_accepted: Tensor | None
+) -> Iterator[_Sequence]:
+    """Without speculation, each has one row."""
+    ends = range(len(slots) + 1) if starts is None else starts.tolist()
+    rows = (list(range(*pair)) for pair in pairwise(ends))
+    counts = repeat(1) if num_accepted is None else num_accepted.tolist()
+    return map(_Sequence, rows, slots.reshape(len(slots), -1).tolist(), counts)
+
+
+def _convolve(
+    x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, sequence: _Sequence
+) -> Tensor:
+    """`state` is [token, channel]. It keeps the inputs that any accepted row would need."""
+    history = weight.shape[-1] - 1
+    earlier = state[max(0, sequence.num_accepted - 1) :][:history].to(x.dtype)
+    unmixed = torch.cat([earlier if sequence.num_accepted else torch.zeros_like(earlier), x])
+    kept = unmixed[1:] if len(sequence.slots) > 1 else unmixed[-history:]
+    state[: len(kept)] = kept
+    return conv1d(unmixed.T, weight.view(len(weight), 1, -1), bias, groups=len(weight)).T
+
+
 def convolve_step(
     x: Tensor,
     conv_states: Tensor,
@@ -101,14 +122,18 @@ def convolve_step(
     bias: Tensor | None,
     activation: str | None,
     slots: Tensor,
-    *_: object,
+    starts: Tensor | None,
+    _null_slot: int | None,
+    num_accepted_tokens: Tensor | None = None,
+    **_: object,
 ) -> Tensor:
-    """One new token for each request."""
-    slots = slots.reshape(len(x), -1)[:, 0]
-    state = conv_states[slots]
-    output = causal_conv1d.causal_conv1d_update_torch(x[..., None], state, weight, bias, activation)
-    conv_states[slots] = state
-    return output[..., 0]
+    output = torch.cat(
+        [
+            _convolve(x[decode.rows], conv_states[decode.slots[0]].T, weight, bias, decode)
+            for decode in _list_decodes(slots, starts, num_accepted_tokens)
+        ]
+    )
+    return silu(output) if activation else output
 
 
 def mamba_scan(
@@ -137,9 +162,7 @@ def mamba_scan(
             result[token] = scan.advance(state, token)
             if chunk_states is not None and token + 1 in chunk_ends:
                 chunk_states[chunk_ends.index(token + 1)] = state
-    if d is not None:
-        result += x * d.reshape(len(d), -1)
-    output.copy_(result if z is None else result * silu(z))
+    output.copy_(_skip_and_gate(result, x, d, z))
 
 
 def mamba_step(
@@ -154,14 +177,26 @@ def mamba_step(
     dt_bias: Tensor,
     is_dt_softplus: bool,
     slots: Tensor,
-    target_slots: Tensor | None,
+    _target_slots: Tensor | None,
     _null_slot: int,
     output: Tensor,
-    *_: object,
+    num_accepted: Tensor | None,
+    starts: Tensor | None,
 ) -> None:
-    """One new token for each request. vLLM hands over each head's scalars broadcast."""
+    """vLLM hands over each head's scalars broadcast."""
     dt = (dt.float() + dt_bias)[..., 0]
-    state = states[slots.flatten()].float()
     dt = softplus(dt) if is_dt_softplus else dt
-    mamba_scan(output, state, x, dt, a[:, 0, 0], b, c, d, z, torch.arange(len(x) + 1))
-    states[(slots if target_slots is None else target_slots).flatten()] = state.to(states.dtype)
+    scan = Scan(ScanInputs(c, b, x, log_decay=dt * a[:, 0, 0], rate=dt, is_delta_rule=False))
+    result = torch.empty(x.shape)
+    for rows, own_slots, count in _list_decodes(slots, starts, num_accepted):
+        state = states[own_slots[count - 1]].to(torch.float32, copy=True)
+        for row, slot in zip(rows, own_slots, strict=False):
+            result[row] = scan.advance(state, row)
+            states[slot] = state
+    output.copy_(_skip_and_gate(result, x, d, z))
+
+
+def _skip_and_gate(scanned: Tensor, x: Tensor, d: Tensor | None, z: Tensor | None) -> Tensor:
+    if d is not None:
+        scanned += x * d.reshape(len(d), -1)
+    return scanned if z is None else scanned * silu(z)

@@ -1,9 +1,12 @@
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from vllm.v1.outputs import ModelRunnerOutput
@@ -36,6 +39,21 @@ class DraftScheduler(TreeScheduler):
         # vLLM itself would keep room for every request.
         self.dynamic_sd_lookup = [0] * len(self._max_depths)
         self._drafted: dict[str, _Drafted] = {}
+        cache = self.kv_cache_manager
+        managers = cache.coordinator.single_type_managers
+        self._num_draft_states = {
+            m: m.num_speculative_blocks for m in managers if isinstance(m, MambaManager)
+        }
+        if self._num_draft_states:
+            cache.allocate_slots = partial(self._allocate, cache.allocate_slots)  # type: ignore[method-assign]
+
+    def _allocate(
+        self, stock: Callable[..., object], request: Request, *args: Any, **kwargs: Any
+    ) -> object:
+        """vLLM holds a recurrent state for each draft token, which a decision has no use for."""
+        for manager, count in self._num_draft_states.items():
+            manager.num_speculative_blocks = count if request.max_tokens > 1 else 0
+        return stock(request, *args, **kwargs)
 
     def add_request(self, request: Request) -> None:
         params = request.sampling_params

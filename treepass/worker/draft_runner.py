@@ -129,6 +129,12 @@ class DraftRunner(TreeRunner):
         proposals = self._verifier.proposals
         return DraftTokenIds(list(proposals), [list(p.tokens) for p in proposals.values()])
 
+    def _get_num_drafted_and_verified(self, input_batch: InputBatch) -> Any:
+        """vLLM would count its own drafts, on the device."""
+        if self._verifier:
+            return None, None
+        return super()._get_num_drafted_and_verified(input_batch)
+
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
         output = super().sample_tokens(grammar_output)
         if self._verifier and self.drafting and isinstance(output, AsyncOutput):
