@@ -187,15 +187,15 @@ async def test_an_obstacle_is_logged_and_the_branch_scorer_is_exact(tiny_model, 
 @pytest.mark.parametrize(
     ("family", "engine_args", "obstacle"),
     [
-        ("lfm2", {}, "recurrent layers"),
+        ("lfm2", {}, "recurrent layers take no trees"),
         (
             "qwen3",
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-            "vLLM's own speculation",
+            "cannot verify drafts with vLLM's own speculation",
         ),
     ],
 )
 async def test_a_drafter_is_refused_at_start(tiny_model, family, engine_args, obstacle):
-    features = EngineFeatures(CHAIN, drafter_args={"model": "unused"})
-    with pytest.raises(ValueError, match=f"cannot verify drafts with {obstacle}"):
+    features = EngineFeatures(TREE, drafter_args={"model": "unused"})
+    with pytest.raises(ValueError, match=obstacle):
         await Engine.start(tiny_model(family).path, engine_args, features=features)

@@ -181,17 +181,16 @@ async def test_drafts_keep_to_the_grammar(pair):
     assert accepted > 3 * rejected
 
 
-@pytest.mark.parametrize("options", [CHAIN, TREE, REJECTION], ids=["chain", "tree", "rejection"])
+@shapes
 async def test_a_drafter_that_runs_ahead_changes_nothing(pair, drafter_ahead, options):
     await pair.connect(drafter_ahead.address)
-    greedy = {"temperature": 0} if options is REJECTION else {}
-    bodies = [completion(**keys | greedy, seed=n) for n, keys in enumerate(SAMPLINGS.values())]
+    bodies = [completion(**keys, seed=n) for n, keys in enumerate(SAMPLINGS.values())]
     assert all(count_drafts(r)[0] for r in await pair.compare_together(bodies, options))
 
 
 async def test_running_ahead_keeps_most_of_what_waiting_gains(pair, drafter_ahead):
     """Without the corrections, every rejection would cost a step with no draft."""
-    body = completion(max_tokens=200)
+    body = completion(max_tokens=200, top_k=8)
     waiting, _ = count_drafts(await pair.compare(body))
     await pair.connect(drafter_ahead.address)
     ahead, _ = count_drafts(await pair.compare(body))

@@ -152,7 +152,7 @@ async def test_control_tokens_in_a_chat_stay_text(pair, key):
     assert prompt.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
 
 
-def test_a_drafter_with_another_tokenizer_is_refused(pair, tmp_path):
+def test_a_drafter_with_another_tokenizer_is_refused(tmp_path):
     sentencepiece().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="has another tokenizer than the target"):
         check_same_vocabulary(byte_level(), {"model": str(tmp_path)})
