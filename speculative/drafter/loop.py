@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import zmq
 
 from speculative.drafter.model import DraftModel
+from speculative.drafter.rounds import draft_ahead, draft_in_turn
 from speculative.drafter.sequence import OpenSequence
 from speculative.protocol import Commit, Reply, Round, SequenceState
 from speculative.sockets import get_events, listen
@@ -67,7 +68,7 @@ class DraftLoop:
                 self._take(self._get_target(peer), pickle.loads(message), started)
             self._read()
             due = [target for target in self._targets.values() if not _must_wait(target)]
-            passes_s = self._draft(due)
+            passes_s = self._draft(due) * self._model.pass_s
         except Exception:
             logger.exception("Drafting failed. The targets will open their sequences again.")
             due, passes_s = list(self._targets.values()), 0.0
@@ -125,8 +126,8 @@ class DraftLoop:
             if sequence.state is SequenceState.READY:
                 self._unready.remove(sequence.id)
 
-    def _draft(self, targets: list[_Target]) -> float:
-        """Gives the time of its passes."""
+    def _draft(self, targets: list[_Target]) -> int:
+        """Gives the number of passes that it fitted into the targets' step."""
         rounds = [target.round for target in targets if target.round]
         depths = {
             sequence: min(target.round.depth, sequence.request.depth)
@@ -135,37 +136,12 @@ class DraftLoop:
             if target.round and sequence.state is SequenceState.READY
         }
         if not depths:
-            return 0.0
-        if self.address.runs_ahead:
-            return self._run_ahead(depths, min(round_.budget_s for round_ in rounds))
-        needs = {s.chain: depth - len(s.chain.tokens) for s, depth in depths.items()}
-        num_passes = max(needs.values())
-        last = self._model.max_len - num_passes
-        if chains := [chain for chain, need in needs.items() if need > 0 and chain.length <= last]:
-            self._model.roll_out(chains, num_passes, min(round_.min_chance for round_ in rounds))
-        return 0.0
-
-    def _run_ahead(self, depths: dict[OpenSequence, int], budget_s: float) -> float:
-        """Drafts for after the step that the targets have just begun, however it may end."""
-        model = self._model
-        # The first token of each draft must foresee the target's own.
-        num_passes = max(depths.values()) + 1
-        if model.pass_s:
-            fitting = (_BUDGET_SHARE * budget_s - self._overhead_s) / model.pass_s
-            num_passes = int(max(1, min(num_passes, fitting)))
-        sequences = [s for s in depths if s.chain.length + num_passes <= model.max_len]
-        num_forks = model.count_free_rows(sequences) // len(sequences) - 1 if sequences else 0
-        branches = []
-        for sequence in sequences:
-            sequence.fork(num_forks)
-            # One token more than that gives the next round the corrections of its last one.
-            if len(sequence.chain.tokens) < sequence.num_verifying + depths[sequence] + 2:
-                branches.append(sequence.chain)
-            branches += sequence.corrections
-        if not branches:
-            return 0.0
-        model.roll_out(branches, num_passes, 0.0)
-        return num_passes * model.pass_s
+            return 0
+        if not self.address.runs_ahead:
+            draft_in_turn(self._model, depths, min(round_.min_chance for round_ in rounds))
+            return 0
+        budget_s = _BUDGET_SHARE * min(round_.budget_s for round_ in rounds) - self._overhead_s
+        return draft_ahead(self._model, depths, budget_s)
 
     def _answer(self, target: _Target) -> None:
         del self._targets[target.peer]

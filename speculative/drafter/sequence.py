@@ -44,13 +44,14 @@ class Branch:
             chances = np.concatenate([self.chances[-num_kept:], chances])
         self.candidates, self.chances = candidates, chances
 
-    def rank_alternatives(self, end: int, count: int) -> list[Alternative]:
-        """Those before depth `end` that the target is likeliest to take. They cost no pass."""
-        if not self.tokens or self.candidates is None or self.chances is None:
+    def rank_alternatives(self, depths: range, count: int) -> list[Alternative]:
+        """Those at these depths that the target is likeliest to take. They cost no pass."""
+        if count <= 0 or self.candidates is None or self.chances is None:
             return []
-        first = max(0, len(self.tokens) - len(self.chances))
-        rows = slice(max(0, len(self.chances) - len(self.tokens)), None)
-        own, others = self.chances[rows][: end - first, 0], self.chances[rows][: end - first, 1:]
+        offset = len(self.chances) - len(self.tokens)
+        first = max(depths.start, -offset)
+        rows = slice(first + offset, max(first, depths.stop) + offset)
+        own, others = self.chances[rows, 0], self.chances[rows, 1:]
         reach = own.cumprod() / np.maximum(own, 1e-30)
         chances = (reach[:, None] * others).ravel()
         best = [i for i in (-chances).argsort()[:count].tolist() if chances[i] > 0]
@@ -94,13 +95,14 @@ class OpenSequence:
         """Drops all guesses."""
         self.chain, self.corrections = Branch(self, [], num_computed), []
 
-    def fork(self, count: int) -> None:
+    def fork(self, count: int, first_depth: int = 0) -> None:
         """Starts branches at the likeliest corrections of the draft that is being verified."""
         # Choosing among guesses by their outcome would bias rejection sampling.
-        if count > 0 and not self.request.with_distribution:
-            self.corrections = [
+        if not self.request.with_distribution:
+            depths = range(first_depth, self.num_verifying + 1)
+            self.corrections += [
                 Branch(self, [*self.chain.tokens[:depth], token], len(self.text) + depth)
-                for depth, token in self.chain.rank_alternatives(self.num_verifying + 1, count)
+                for depth, token in self.chain.rank_alternatives(depths, count)
             ]
 
     def make_offer(self) -> Offer:
@@ -110,7 +112,8 @@ class OpenSequence:
         alternatives = None
         if request.paths > 1:
             # Twice as many, as the target can use only those beside the part that it takes.
-            alternatives = [b.rank_alternatives(b.length, 2 * request.paths) for b in branches]
+            count = 2 * request.paths
+            alternatives = [b.rank_alternatives(range(len(b.tokens)), count) for b in branches]
         return Offer(len(self.text), [branch.tokens for branch in branches], alternatives)
 
     def _offer_with_distribution(self) -> Offer:

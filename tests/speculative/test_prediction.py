@@ -1,5 +1,6 @@
 import pytest
-from speculative.prediction import Prediction
+
+from speculative.target.prediction import Prediction
 
 LINES = [f"total = total + row[{n}]\n" for n in range(60)]
 FILE = "".join(LINES)

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.engines import (
     HAS_GPU,
@@ -17,8 +18,10 @@ from tests.support.engines import (
 )
 from tests.support.generation import CHAIN, TREE, Pair, completion, count_drafts, tokens, verify
 from tests.support.models import FAMILIES
+from tests.support.rounds import assert_drafts_follow
 from tests.support.scripted import ScriptedModel, following, serving
 from treepass.config import EngineFeatures
+from treepass.frontend.drafter import Drafter
 from treepass.frontend.engine import Engine
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 
@@ -93,6 +96,47 @@ async def assert_generates_and_verifies(engine, model):
     verdict = await verify(engine, prompt_token_ids=PREFIX, paths=paths, temperature=0)
     assert (verdict.token_ids, verdict.best_path) == (truth[:5], 1)
     assert len(await call_worker(engine, "recorded_starts")) == 1
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gemma4_text", "gpt_oss", "qwen3_5", "nemotron_h", "mamba2", "lfm2"]
+)
+async def test_a_family_drafts_exactly(tiny_model, family):
+    model, (precision, tolerance) = tiny_model(family), choose_precision(family)
+    features = EngineFeatures(is_drafter=True)
+    async with running(model, features, **SMALL_STEPS, **precision) as engine:
+        drafter = await Drafter.start(engine, "127.0.0.1", runs_ahead=True)
+        for _ in ("cold", "cached"):
+            await assert_drafts_follow(model, drafter, [PREFIX[:70], PREFIX[:13]], tolerance)
+        assert await engine.llm.reset_prefix_cache()
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text", "granitemoehybrid"])
+async def test_long_texts_with_a_drafter_of_the_same_family(tiny_model, tmp_path, family):
+    """They cross the blocks at which recurrent states are kept, with drafts of every length."""
+    model, (precision, tolerance) = tiny_model(family), choose_precision(family)
+    small = model.imitate(tmp_path)
+    args = SMALL_STEPS | precision
+    async with (
+        running(model, EngineFeatures(CHAIN, {"model": small.path}), **args) as engine,
+        running(small, EngineFeatures(is_drafter=True), **args) as drafting,
+    ):
+        pair = Pair(engine, tool_parser=None)
+        await pair.connect((await Drafter.start(drafting, "127.0.0.1", runs_ahead=True)).address)
+        prompts = [PREFIX, PREFIX[:9], PREFIX[:60]]
+        bodies = [completion(prompt=p, temperature=0, max_tokens=150) for p in prompts]
+        bodies[2]["speculation"] = False
+        *responses, _ = await asyncio.gather(
+            *map(pair.generate, bodies), assert_all_exact(engine, model, tolerance)
+        )
+        texts = [prompt + tokens(r) for prompt, r in zip(prompts, responses, strict=True)]
+        # What the drafted steps left in the prefix cache.
+        await assert_all_exact(engine, model, tolerance, [(t, random_query(1)) for t in texts])
+    assert all(min(count_drafts(response)) > 10 for response in responses[:2])
+    for prompt, text in zip(prompts, texts, strict=True):
+        logits = model.module(torch.tensor([text])).logits[0, len(prompt) - 1 : -1]
+        chosen = logits.gather(1, torch.tensor(text[len(prompt) :])[:, None])[:, 0]
+        assert (logits.amax(1) - chosen).max() < tolerance
 
 
 @pytest.mark.skipif(HAS_GPU, reason="takes two cards")

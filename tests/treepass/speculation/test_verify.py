@@ -85,11 +85,16 @@ async def test_a_draft_from_the_target_itself_is_accepted_whole_across_chunks(pa
     assert (await verify(pair.engine, **keys, draft_logits=logits.numpy())).accepted == 300
 
 
-async def test_generation_by_rejection_sampling_keeps_the_targets_distribution(pair, model):
+@pytest.mark.parametrize("runs_ahead", [False, True])
+async def test_generation_by_rejection_sampling_keeps_the_targets_distribution(
+    pair, model, drafter_ahead, runs_ahead
+):
+    if runs_ahead:
+        await pair.connect(drafter_ahead.address)
     bodies = [completion(prompt=PROMPT[:8], top_k=4, seed=n, max_tokens=80) for n in range(16)]
     responses = await asyncio.gather(*(pair.generate(body, REJECTION) for body in bodies))
     assert all(min(count_drafts(response)) > 0 for response in responses)
-    assert all(draft.distribution for _, draft in pair.rounds)
+    assert tokens(responses[0]) != tokens(await pair.generate(bodies[0] | {"speculation": False}))
     # Each token's place in its own distribution is uniform, if it was drawn from that.
     places, rng = [], np.random.default_rng(0)
     for output in map(tokens, responses):

@@ -8,9 +8,9 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from speculative import Distribution, DraftRequest, Sampling
+from speculative import Distribution
 from speculative.noise import acceptance_draw, gumbel_noise, independent_seed
-from speculative.proposal import propose
+from speculative.proposal import Proposal
 from treepass.worker.sampling import steer_by_rejection
 
 TOKENS = np.arange(4)
@@ -64,10 +64,8 @@ def walk_a_tree(seed, leniency):
         chain = [text[-1]]
         for depth in range(2):
             chain.append(sample(DRAFTER[chain[-1]], seed, len(text) - 1 + depth))
-        steps = [dict(enumerate(np.log(DRAFTER[token]))) for token in chain[:-1]]
-        draft = propose(
-            DraftRequest("", np.array(text), Sampling(seed), 2, 4, paths=3), chain[1:], steps
-        )
+        others = [(depth, (token + 1) % 4) for depth, token in enumerate(chain[1:])]
+        draft = Proposal(len(text), chain[1:], others).draft
         rows = [(text[-1], -1), *zip(draft.tree.tokens, draft.tree.depths, strict=True)]
         choices = [sample(TARGET[token], seed, len(text) + depth) for token, depth in rows]
         if acceptance_draw(seed, len(text)) < leniency:
