@@ -24,9 +24,6 @@ def extend_branches(
         chances = estimate_chances(samplings, starts, candidates, logprobs)
         if exact := [index for index, r in enumerate(requests) if r.with_distribution]:
             chances[exact] = np.exp(_drop_repeats(candidates[exact], logprobs[exact]))
-    # Token 0 stands in for padding ids that only the drafter has.
-    vocab_sizes = np.array([request.vocab_size for request in requests])
-    candidates = candidates * (candidates < vocab_sizes[:, None, None])
     for branch, own_candidates, own_chances in zip(branches, candidates, chances, strict=True):
         width = 1 + branch.sequence.num_candidates
         branch.extend(own_candidates[:, :width], own_chances[:, :width])

@@ -10,6 +10,7 @@ import numpy as np
 from speculative import DraftRequest, Sampling
 from speculative.protocol import Commit, Round
 from speculative.sockets import connect
+from tests.support.models import VOCAB_SIZE
 
 GREEDY = Sampling(0, temperature=0)
 
@@ -23,7 +24,7 @@ class Caller:
     def open(self, text, sampling=GREEDY, **keys):
         id_ = uuid4().hex
         self.texts[id_] = list(text)
-        request = DraftRequest(id_, np.array(text, np.int32), sampling, 8, 512, **keys)
+        request = DraftRequest(id_, np.array(text, np.int32), sampling, 8, VOCAB_SIZE, **keys)
         self._next.opened.append(request)
         return id_
 
@@ -58,10 +59,12 @@ class Caller:
 def calling(address):
     with connect(address) as socket:
         caller = Caller(socket)
-        yield caller
-        for id_ in list(caller.texts):
-            caller.close(id_)
-        caller.ask()
+        try:
+            yield caller
+        finally:
+            for id_ in list(caller.texts):
+                caller.close(id_)
+            caller.ask()
 
 
 async def assert_drafts_follow(model, drafter, prompts, tolerance=1e-4):
@@ -79,8 +82,8 @@ async def assert_drafts_follow(model, drafter, prompts, tolerance=1e-4):
                 for tokens in (chain, *corrections):
                     fork = next((n + 1 for n, t in enumerate(tokens) if t != chain[n]), 0)
                     for n in range(fork, len(tokens)):
-                        logprobs = model.next_logprobs(text + tokens[:n])[:512]
-                        assert tokens[n] == 0 or logprobs[tokens[n]] > logprobs.max() - tolerance
+                        logprobs = model.next_logprobs(text + tokens[:n])[:VOCAB_SIZE]
+                        assert logprobs[tokens[n]] > logprobs.max() - tolerance
                 num_corrections += len(corrections)
                 # All of it, a rejection, a foreseen correction, and more than was drafted.
                 kinds = [chain[:3], [chain[0], 9], offers[id_].chains[-1][:3], [*chain[:3], 7, 8]]

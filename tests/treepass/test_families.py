@@ -132,7 +132,9 @@ async def test_long_texts_with_a_drafter_of_the_same_family(tiny_model, tmp_path
         texts = [prompt + tokens(r) for prompt, r in zip(prompts, responses, strict=True)]
         # What the drafted steps left in the prefix cache.
         await assert_all_exact(engine, model, tolerance, [(t, random_query(1)) for t in texts])
-    assert all(min(count_drafts(response)) > 10 for response in responses[:2])
+    accepted, rejected = zip(*map(count_drafts, responses[:2]), strict=True)
+    assert min(accepted) > 10
+    assert sum(rejected) > 0
     for prompt, text in zip(prompts, texts, strict=True):
         logits = model.module(torch.tensor([text])).logits[0, len(prompt) - 1 : -1]
         chosen = logits.gather(1, torch.tensor(text[len(prompt) :])[:, None])[:, 0]

@@ -132,6 +132,7 @@ class EngineModel:
             self._blocks.make_tables(branches, depth, work),
             *plan_passes(branches, depth, self._blocks, self._max_rows, self._vocab_size),
             samplings,
+            min(branch.sequence.request.vocab_size for branch in branches),
             max(branch.sequence.num_candidates for branch in branches),
             min_chance,
             penalised={

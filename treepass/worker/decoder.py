@@ -38,6 +38,7 @@ def roll_out(runner: TreeRunner, rollout: Rollout) -> RolloutResult:
     for pass_ in rollout.sampled:
         states = decoder.forward(pass_, tokens)[:size]
         logits = runner.model.compute_logits(states)  # type: ignore[operator]
+        logits = logits[:, : rollout.vocab_size].contiguous()
         # Made only now, while the device is busy.
         sampler = sampler or DraftSampler(rollout, logits)
         tokens = sampler.sample(logits, runner.input_buffers.positions[:size])

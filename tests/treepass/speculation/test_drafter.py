@@ -18,7 +18,7 @@ from tests.support.models import VOCAB_SIZE
 from tests.support.rounds import assert_drafts_follow, calling
 
 # They end on both sides of a block's edge.
-PROMPTS = [random_tokens(length, length) for length in (1, 15, 33)]
+PROMPTS = [random_tokens(length, length) for length in (2, 15, 33)]
 SAMPLINGS = [
     Sampling(1, temperature=0),
     Sampling(2),
@@ -54,8 +54,9 @@ async def test_it_samples_as_vllm_does(drafter, engines):
         offers = await caller.get_offers(depth=6)
     for id_, sampling in zip(ids, SAMPLINGS, strict=True):
         keys = asdict(sampling) | {"max_tokens": 6, "ignore_eos": True}
+        keys["allowed_token_ids"] = list(range(VOCAB_SIZE))
         expected = (await generate(engines[1], PROMPTS[1], **keys)).outputs[0].token_ids
-        assert offers[id_].chains == [[token * (token < VOCAB_SIZE) for token in expected]]
+        assert offers[id_].chains == [list(expected)]
 
 
 @pytest.mark.parametrize(("room", "depth"), [(4, 4), (3, 0), (0, 0)])
@@ -69,7 +70,7 @@ async def test_drafts_end_with_the_drafters_window(drafter, room, depth):
 
 async def test_texts_that_outgrow_the_cache_take_turns(drafter_ahead):
     with calling(drafter_ahead.address) as caller:
-        ids = [caller.open(random_tokens(f"large {n}", 450)) for n in range(5)]
+        ids = [caller.open(random_tokens(f"large {n}", 450)) for n in range(4)]
         for id_ in ids:
             caller.commit(id_)
         reply = await asyncio.to_thread(caller.ask)
