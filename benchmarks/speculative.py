@@ -1,129 +1,137 @@
-"""Times generation with and without drafts. The target runs here, and requests a real draft replica
-through a Serve handle, as a target replica does."""
+"""Times generation with and without drafts. Each model is an engine in a process of its own, and
+they talk over their real sockets. Serve carries no drafts, so it is left out."""
 
 import asyncio
 import json
-import random
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from copy import deepcopy
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import cycle, islice, starmap
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from uuid import uuid4
 
-import ray
 import typer
-from ray import serve
-from ray.serve.handle import DeploymentHandle
-from treepass.relay import DraftSource, Relay
 
-from benchmarks.workloads import make_file_edit
-from deployments.app import bind_draft
-from deployments.cluster.resources import Reservation
+from benchmarks.drafters import RealDrafter
+from benchmarks.hit_rates import HitRates
+from benchmarks.stand_in import StandIn
+from benchmarks.workloads import SMALL_DRAFT, SMALL_TARGET, make_file_edit, read_prompts
 from deployments.config import AppConfig
-from deployments.replicas.draft_pool import DraftPool
-from speculative import Draft, DraftRequest, SpeculationOptions
+from speculative import SpeculationOptions
 from speculative.generation import Generation
 from treepass.config import EngineFeatures
 from treepass.frontend.engine import Engine
 from treepass.frontend.openai_api import Generator
 from treepass.frontend.usage import StepUsage
-from treeserve.cluster import start_local_ray
+from treeserve.environment import keep_local
 
 _DEPTH, _PATHS = 4, 8
 _FIXED = {"max_depth": _DEPTH, "adaptive": False}
+_NO_DRAFTS = {"speculation": False}
+# The pacer starts by trying each depth, which a server does once in its life.
+_WARM_UP_TOKENS = 128
 
 
 @dataclass(frozen=True)
 class Method:
+    drafter: Literal["in turn", "ahead", "stand-in"] | None = None
     options: dict[str, Any] = field(default_factory=dict)
     keys: dict[str, Any] = field(default_factory=dict)
     is_useless: bool = False
     is_edit: bool = False
 
-    @property
-    def is_adaptive(self) -> bool:
-        return self.options.get("adaptive", True) and self.keys.get("speculation", True)
-
 
 METHODS = {
-    "plain": Method(keys={"speculation": False}),
-    "ours": Method(),
-    "ours-tree": Method({"paths": _PATHS // 2}),
-    "chain": Method(_FIXED),
-    "tree": Method(_FIXED | {"paths": _PATHS}),
-    "sampled-coupled": Method(_FIXED, {"temperature": 1}),
-    "sampled-rejection": Method(_FIXED | {"verification": "rejection"}, {"temperature": 1}),
-    "useless": Method(is_useless=True),
-    "edit-plain": Method(keys={"speculation": False}, is_edit=True),
+    "plain": Method(keys=_NO_DRAFTS),
+    "ours": Method("in turn"),
+    "ours-tree": Method("in turn", {"paths": _PATHS // 2}),
+    "chain": Method("in turn", _FIXED),
+    "tree": Method("in turn", _FIXED | {"paths": _PATHS}),
+    "sampled-coupled": Method("in turn", _FIXED, {"temperature": 1}),
+    "sampled-rejection": Method(
+        "in turn", _FIXED | {"verification": "rejection"}, {"temperature": 1}
+    ),
+    "useless": Method("in turn", is_useless=True),
+    "ahead": Method("ahead"),
+    "modelled": Method("stand-in"),
+    "lookup": Method(),
+    "edit-plain": Method(keys=_NO_DRAFTS, is_edit=True),
+    "edit-lookup": Method(keys={"prediction": None}, is_edit=True),
     "edit-prediction": Method(is_edit=True),
-    "built-in": Method(keys={"speculation": False}),
+    "built-in": Method(keys=_NO_DRAFTS),
 }
+_DEFAULT_METHODS = ["plain", "ours", "useless", "built-in"]
 
 
-@dataclass
-class Spoiler:
-    """Lets each token of the real drafts through with the chance `acceptance`."""
-
-    source: DraftSource
-    acceptance: float = 1.0
-
-    async def draft_all(self, requests: list[DraftRequest]) -> dict[str, Draft]:
-        drafts = await self.source(requests)
-        if self.acceptance == 1:
-            return drafts
-        drafts = deepcopy(drafts)  # Ray's arrays are read-only
-        for draft in drafts.values():
-            draft.tree.tokens[[random.random() >= self.acceptance for _ in draft.tree.tokens]] ^= 1
-        return drafts
+@dataclass(frozen=True)
+class Traffic:
+    prompts: list[str]
+    keys: dict[str, Any]
+    streams: list[int]
+    acceptance: float
+    min_batches: int
 
 
 class Bench:
-    def __init__(self, engine: Engine, prompts: list[str], keys: dict[str, Any]) -> None:
-        self._prompts, self._keys = prompts, keys
+    def __init__(self, engine: Engine, traffic: Traffic) -> None:
+        self._engine, self._traffic = engine, traffic
         self._steps: list[StepUsage] = []
         self._generator = Generator(engine, "target", self._steps.append)
+        self.drafters: dict[str | None, RealDrafter | StandIn] = {}
 
-    async def compare(self, relays: dict[str, str | None], streams: int) -> None:
+    async def compare(self, names: Sequence[str], streams: int) -> None:
         """The methods take turns on each batch of prompts, so that a machine's drift hits all."""
-        for name, address in relays.items():
-            # An adaptive depth starts by trying each one, which a server does once in its life.
-            warm_up = _ask("Tell a long story.") | {"ignore_eos": True}
-            warm_up["max_tokens"] = 64 if METHODS[name].is_adaptive else 8
-            await self._run(name, address, [warm_up] * streams)
-        steps: dict[str, list[StepUsage]] = {name: [] for name in relays}
-        prompts = cycle(self._prompts)
-        for number in range(max(2, len(self._prompts) // streams)):
+        traffic, prompts = self._traffic, cycle(self._traffic.prompts)
+        warm_up = _ask("Tell a long story.") | {"ignore_eos": True, "max_tokens": _WARM_UP_TOKENS}
+        await self._take_turns(names, [warm_up] * streams)
+        steps: dict[str, list[StepUsage]] = {name: [] for name in names}
+        edits = [name for name in names if METHODS[name].is_edit]
+        for _ in range(max(traffic.min_batches, len(traffic.prompts) // streams)):
             batch = [_ask(prompt) for prompt in islice(prompts, streams)]
-            for name, address in relays.items():
-                if not METHODS[name].is_edit:
-                    steps[name] += await self._run(name, address, batch)
-                elif number == 0:
-                    steps[name] += await self._run(name, address, [_ask_for_edit()] * streams)
-        for name in relays:
-            print(
-                json.dumps({"method": name, "streams": streams} | _sum_up(steps[name])), flush=True
-            )
+            turns = await self._take_turns([name for name in names if name not in edits], batch)
+            for name, own_steps in turns.items():
+                steps[name] += own_steps
+        steps |= await self._take_turns(edits, [_ask_for_edit()] * streams)
+        for name in names:
+            figures = {"method": name, "streams": streams} | _sum_up(steps[name])
+            print(json.dumps(figures), flush=True)
 
-    async def _run(
-        self, name: str, relay_address: str | None, bodies: list[dict]
-    ) -> list[StepUsage]:
+    async def _take_turns(
+        self, names: Sequence[str], bodies: list[dict[str, Any]]
+    ) -> dict[str, list[StepUsage]]:
         """All steps but each text's first, which is the target's prefill."""
+        steps = {}
+        for name in names:
+            method = METHODS[name]
+            if drafter := self.drafters.get(method.drafter):
+                # The target learns a drafter's worth by its pool, so each method has one.
+                while not await self._engine.add_drafter(name, drafter.address):  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
+            if isinstance(drafter, RealDrafter):
+                await drafter.spoil(0 if method.is_useless else self._traffic.acceptance)
+            self._steps.clear()
+            texts = await self._run(name, bodies)
+            if name == "plain" and isinstance(stand_in := self.drafters.get("stand-in"), StandIn):
+                stand_in.reveal(texts)
+            steps[name] = [step for step in self._steps if not step.is_first]
+        return steps
+
+    async def _run(self, name: str, bodies: list[dict[str, Any]]) -> list[list[int]]:
+        """Gives the whole text for each seed."""
         method = METHODS[name]
-        options = SpeculationOptions(**method.options)
+        options, pool = SpeculationOptions(**method.options), name if method.drafter else None
 
-        async def chat(seed: int, body: dict[str, Any]) -> None:
+        async def chat(seed: int, body: dict[str, Any]) -> list[int]:
             # With a salt of its own, no text is in a cache from another method's turn.
-            keys = self._keys | method.keys | body | {"seed": seed, "cache_salt": uuid4().hex}
-            generation = Generation.from_data(keys, is_chat=True)
-            async for _ in self._generator.generate(generation, options, relay_address):
-                pass
+            own = {"seed": seed, "cache_salt": uuid4().hex, "return_token_ids": True}
+            generation = Generation.from_data(self._traffic.keys | body | method.keys | own, True)
+            [reply] = [
+                json.loads(r) async for r in self._generator.generate(generation, options, pool)
+            ]
+            return [*reply["prompt_token_ids"], *reply["choices"][0]["token_ids"]]
 
-        self._steps.clear()
-        await asyncio.gather(*starmap(chat, enumerate(bodies)))
-        return [step for step in self._steps if not step.is_first]
+        return await asyncio.gather(*starmap(chat, enumerate(bodies)))
 
 
 def _ask(prompt: str) -> dict[str, Any]:
@@ -146,59 +154,44 @@ def _sum_up(steps: list[StepUsage]) -> dict[str, float]:
     return {key: round(value, 2) for key, value in figures.items()}
 
 
-@contextmanager
-def serving_drafts(config: AppConfig) -> Iterator[DeploymentHandle]:
-    start_local_ray(log_to_driver=False)
-    try:
-        serve.start(proxy_location="Disabled")
-        application = bind_draft(Reservation.choose_all(config)["draft"], config)
-        yield serve.run(application, route_prefix=None)
-    finally:
-        ray.shutdown()
-
-
-@dataclass(frozen=True)
-class Run:
-    config: AppConfig
-    prompts: list[str]
-    keys: dict[str, Any]
-    streams: list[int]
-    acceptance: float
-
-    async def ours(self, names: list[str], draft: DeploymentHandle) -> None:
-        draft._init(_run_router_in_separate_loop=False)  # as in a replica
-        target, pool = self.config.target, DraftPool(draft)
-        features = EngineFeatures(SpeculationOptions(paths=_PATHS))
+async def time_ours(
+    config: AppConfig, traffic: Traffic, names: list[str], hit_rates: HitRates | None
+) -> None:
+    target, kinds = config.target, {METHODS[name].drafter for name in names}
+    paths = max(METHODS[name].options.get("paths", 1) for name in names)
+    features = EngineFeatures(SpeculationOptions(paths=paths))
+    with ExitStack() as stack:
         engine = await Engine.start(target.model, target.engine_args, features=features)
-        try:
-            bench = Bench(engine, self.prompts, self.keys)
-            with ExitStack() as stack:
-                # The target learns a drafter's worth by its relay, so each method has one.
-                relays = {}
-                for name in names:
-                    acceptance = 0 if METHODS[name].is_useless else self.acceptance
-                    relay = Relay(Spoiler(pool.draft_all, acceptance).draft_all)
-                    relays[name] = stack.enter_context(closing(relay)).address
-                for count in self.streams:
-                    await bench.compare(relays, count)
-        finally:
-            engine.shutdown()
+        stack.callback(engine.shutdown)
+        bench = Bench(engine, traffic)
+        if "in turn" in kinds:
+            bench.drafters["in turn"] = await RealDrafter.start(config, False, stack)
+        if kinds & {"ahead", "stand-in"}:
+            bench.drafters["ahead"] = ahead = await RealDrafter.start(config, True, stack)
+        if hit_rates and "stand-in" in kinds:
+            costs = await ahead.measure_costs(max(traffic.streams))
+            print(json.dumps({"drafter": costs._asdict()}), flush=True)
+            if traffic.acceptance < 1:
+                hit_rates = hit_rates.at_acceptance(traffic.acceptance)
+            bench.drafters["stand-in"] = StandIn.start(costs, hit_rates, stack)
+        for count in traffic.streams:
+            await bench.compare(names, count)
 
-    async def built_in(self) -> None:
-        target, draft = self.config.target, self.config.draft
-        stock = {"method": "draft_model", "model": draft.model, "num_speculative_tokens": _DEPTH}
-        if self.acceptance < 1:
-            rates = [self.acceptance ** (n + 1) for n in range(_DEPTH)]
-            stock |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": rates}
-        engine = await Engine.start(
-            target.model, target.engine_args | {"speculative_config": stock}
-        )
-        try:
-            bench = Bench(engine, self.prompts, self.keys)
-            for count in self.streams:
-                await bench.compare({"built-in": None}, count)
-        finally:
-            engine.shutdown()
+
+async def time_built_in(config: AppConfig, traffic: Traffic, depth: int) -> None:
+    assert config.draft
+    stock = {"method": "draft_model", "model": config.draft.model, "num_speculative_tokens": depth}
+    if traffic.acceptance < 1:
+        rates = [traffic.acceptance ** (n + 1) for n in range(depth)]
+        stock |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": rates}
+    engine_args = config.target.engine_args | {"speculative_config": stock}
+    engine = await Engine.start(config.target.model, engine_args)
+    try:
+        bench = Bench(engine, traffic)
+        for count in traffic.streams:
+            await bench.compare(["built-in"], count)
+    finally:
+        engine.shutdown()
 
 
 def main(
@@ -206,35 +199,43 @@ def main(
     target: Annotated[str, typer.Option(help="Keys of the target's config, as JSON.")] = "{}",
     draft: Annotated[str, typer.Option(help="Keys of the draft's config, as JSON.")] = "{}",
     method: Annotated[
-        list[str] | None, typer.Option(help=f"Of {list(METHODS)}. By default, all.")
+        list[str] | None, typer.Option(help=f"Of {list(METHODS)}. By default, {_DEFAULT_METHODS}.")
     ] = None,
     streams: Annotated[list[int] | None, typer.Option(help="At once. By default, 1.")] = None,
     every: Annotated[int, typer.Option(help="Take every Nth prompt.")] = 5,
     max_tokens: int = 128,
+    min_batches: int = 2,
     acceptance: Annotated[
         float,
         typer.Option(
             help="For dummy weights, which agree at temperature 1: spoil drafts down to this rate."
         ),
     ] = 1.0,
+    hit_rates: Annotated[
+        Path | None, typer.Option(help="For the method modelled, from benchmarks.hit_rates.")
+    ] = None,
+    built_in_depth: int = _DEPTH,
 ) -> None:
+    names = sorted(method or _DEFAULT_METHODS, key=list(METHODS).index)
+    if "modelled" in names and not (hit_rates and "plain" in names):
+        raise typer.BadParameter("the method modelled needs --hit-rates, and the method plain")
+    keep_local()
     config = AppConfig.from_args(
         {
-            "target": {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct"} | json.loads(target),
-            "draft": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"} | json.loads(draft),
+            "target": {"model": SMALL_TARGET} | json.loads(target),
+            "draft": {"model": SMALL_DRAFT} | json.loads(draft),
         }
     )
-    prompts = [json.loads(line)["prompt"] for line in data.read_text("utf-8").splitlines()]
     keys = {"max_tokens": max_tokens, "temperature": 0}
     if acceptance < 1:
         keys |= {"temperature": 1, "ignore_eos": True}
-    run = Run(config, prompts[::every], keys, streams or [1], acceptance)
-    names = method or list(METHODS)
+    traffic = Traffic(read_prompts(data)[::every], keys, streams or [1], acceptance, min_batches)
     if ours := [name for name in names if name != "built-in"]:
-        with serving_drafts(config) as drafter:
-            asyncio.run(run.ours(ours, drafter))
+        asyncio.run(
+            time_ours(config, traffic, ours, HitRates.load(hit_rates) if hit_rates else None)
+        )
     if "built-in" in names:
-        asyncio.run(run.built_in())
+        asyncio.run(time_built_in(config, traffic, built_in_depth))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from typing import Any
 from benchmarks.banking77 import intent_schema, load_messages
 from decision import DecisionRequest
 
+SMALL_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMALL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TICKET12 = Path(__file__).parents[1] / "examples/ticket12.schema.json"
 
 
@@ -52,6 +54,10 @@ def as_questions(schema: dict[str, Any]) -> dict[str, Any]:
         return {"type": "choice", "criteria": dict.fromkeys(map(str, values))}
 
     return {name: convert(s) | {"instructions": s["description"]} for name, s in schema.items()}
+
+
+def read_prompts(path: Path) -> list[str]:
+    return [json.loads(line)["prompt"] for line in path.read_text("utf-8").splitlines()]
 
 
 def make_file_edit() -> tuple[str, str]:

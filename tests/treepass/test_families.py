@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from speculative.noise import gumbel_noise
 from tests.support.engines import (
     HAS_GPU,
     assert_exact,
@@ -124,7 +125,7 @@ async def test_long_texts_with_a_drafter_of_the_same_family(tiny_model, tmp_path
         pair = Pair(engine, tool_parser=None)
         await pair.connect((await Drafter.start(drafting, "127.0.0.1", runs_ahead=True)).address)
         prompts = [PREFIX, PREFIX[:9], PREFIX[:60]]
-        bodies = [completion(prompt=p, temperature=0, max_tokens=150) for p in prompts]
+        bodies = [completion(prompt=p, max_tokens=150) for p in prompts]
         bodies[2]["speculation"] = False
         *responses, _ = await asyncio.gather(
             *map(pair.generate, bodies), assert_all_exact(engine, model, tolerance)
@@ -132,11 +133,12 @@ async def test_long_texts_with_a_drafter_of_the_same_family(tiny_model, tmp_path
         texts = [prompt + tokens(r) for prompt, r in zip(prompts, responses, strict=True)]
         # What the drafted steps left in the prefix cache.
         await assert_all_exact(engine, model, tolerance, [(t, random_query(1)) for t in texts])
-    accepted, rejected = zip(*map(count_drafts, responses[:2]), strict=True)
-    assert min(accepted) > 10
-    assert sum(rejected) > 0
+    assert all(min(count_drafts(response)) > 5 for response in responses[:2])
     for prompt, text in zip(prompts, texts, strict=True):
         logits = model.module(torch.tensor([text])).logits[0, len(prompt) - 1 : -1]
+        positions = np.arange(len(prompt) - 1, len(text) - 1)[:, None]
+        noise = gumbel_noise(bodies[0]["seed"], positions, np.arange(logits.shape[1]))
+        logits = logits + torch.from_numpy(noise)
         chosen = logits.gather(1, torch.tensor(text[len(prompt) :])[:, None])[:, 0]
         assert (logits.amax(1) - chosen).max() < tolerance
 

@@ -188,10 +188,13 @@ async def test_a_drafter_that_runs_ahead_changes_nothing(pair, drafter_ahead, op
     assert all(count_drafts(r)[0] for r in await pair.compare_together(bodies, options))
 
 
-async def test_running_ahead_keeps_most_of_what_waiting_gains(pair, drafter_ahead):
-    """Without the corrections, every rejection would cost a step with no draft."""
-    body = completion(max_tokens=200, top_k=8)
-    waiting, _ = count_drafts(await pair.compare(body))
-    await pair.connect(drafter_ahead.address)
-    ahead, _ = count_drafts(await pair.compare(body))
-    assert ahead > 0.9 * waiting
+async def test_running_ahead_loses_no_draft_to_a_correction_that_it_foresaw(pair, exit_stack):
+    body = completion(prompt=[5, 6, 7], max_tokens=100)
+    text = [5, 6, 7, *tokens(await pair.generate(body | {"speculation": False}))]
+    model = ScriptedModel(following(text, mistakes=range(0, len(text), 7)))
+    await pair.connect(exit_stack.enter_context(serving(model, runs_ahead=True)).address)
+    pair.steps.clear()
+    assert tokens(await pair.generate(body)) == text[3:]
+    # After the prefill, and the step during which the first draft is made.
+    assert all(step.num_drafted for step in pair.steps[2:-1])
+    assert len(pair.steps) < 35
