@@ -69,5 +69,8 @@ class Pacer:
                 if num_tokens / seconds > best_speed:
                     best, best_speed = pace, num_tokens / seconds
         if best not in self._seconds:
+            # A shallower one is cheaper to try, and may rule out the rest.
+            shallower = (Pace(depth, best.pools) for depth in range(1, best.depth + 1))
+            best = next(pace for pace in shallower if pace not in self._seconds)
             self._trial, self._trial_end = best, self._num_rounds + _MAX_TRIAL_ROUNDS
         return best

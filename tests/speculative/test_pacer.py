@@ -1,34 +1,42 @@
-"""The pacer, on a simulated clock."""
+"""The pacer and the acceptance rates, on a simulated clock."""
 
 import random
 
 import pytest
-from speculative.acceptance import Acceptance
-from speculative.pacer import Pacer
+
+from speculative.target.acceptance import Acceptance
+from speculative.target.pacer import PLAIN, Pace, Pacer
+from speculative.target.stopwatch import Stopwatch
 
 MAX_DEPTH = 6
+POOLS = frozenset({"draft"})
 
 
 class Simulation:
     """A plain step takes one unit of time."""
 
-    def __init__(self):
-        self.pacer, self.acceptance, self.rng = Pacer(), Acceptance(32), random.Random(0)
-        self.last_depth = None
+    def __init__(self, steps_overlap):
+        self.pacer, self.acceptance, self.rng = Pacer(), Acceptance(0.7), random.Random(0)
+        self.stopwatch, self.step, self.now = Stopwatch(steps_overlap), 0, 0.0
 
     def speed(self, rate, draft_cost, num_rounds=3000):
-        num_tokens = elapsed = 0
+        num_tokens, started = 0, self.now
         for _ in range(num_rounds):
-            depth = self.pacer.choose([self.acceptance.estimate(0.6)], MAX_DEPTH)
-            seconds = (1 + depth * draft_cost) * self.rng.uniform(0.97, 1.03)
-            accepted = next((n for n in range(depth) if self.rng.random() > rate), depth)
-            if depth:
-                self.acceptance.record(accepted, depth)
-            if depth == self.last_depth:
-                self.pacer.record(depth, seconds)
-            self.last_depth = depth
-            num_tokens, elapsed = num_tokens + accepted + 1, elapsed + seconds
-        return num_tokens / elapsed
+            self.step += 1
+            self.stopwatch.stop(self.now)
+            gains = self.acceptance.estimate(MAX_DEPTH, self.step)
+            pace = self.pacer.choose({POOLS: [1 + gain for gain in gains]})
+            self.stopwatch.start((self.pacer, pace), self.now)
+            accepted = next((n for n in range(pace.depth) if self.rng.random() > rate), pace.depth)
+            self.acceptance.record(accepted, pace.depth)
+            self.now += (1 + pace.depth * draft_cost) * self.rng.uniform(0.97, 1.03)
+            num_tokens += accepted + 1
+        return num_tokens / (self.now - started)
+
+
+@pytest.fixture(params=[False, True], ids=["cpu", "gpu"])
+def simulation(request):
+    return Simulation(request.param)
 
 
 def best_speed(rate, draft_cost):
@@ -37,18 +45,30 @@ def best_speed(rate, draft_cost):
 
 
 @pytest.mark.parametrize("draft_cost", [0.05, 0.3, 1.0])
-@pytest.mark.parametrize("rate", [0, 0.4, 0.75, 0.95])
-def test_it_is_close_to_the_best_fixed_depth(rate, draft_cost):
-    assert Simulation().speed(rate, draft_cost) > 0.94 * best_speed(rate, draft_cost)
+@pytest.mark.parametrize("rate", [0.4, 0.75, 0.95])
+def test_it_is_close_to_the_best_fixed_depth(simulation, rate, draft_cost):
+    assert simulation.speed(rate, draft_cost) > 0.95 * best_speed(rate, draft_cost)
+
+
+@pytest.mark.parametrize("draft_cost", [0.05, 0.3, 1.0])
+def test_a_useless_drafter_costs_under_two_percent(simulation, draft_cost):
+    assert simulation.speed(0, draft_cost) > 0.98
 
 
 @pytest.mark.parametrize("bad_times", [(0, 0.1), (0.8, 1.0)], ids=["useless", "slow"])
-def test_it_stops_drafting_and_starts_again(bad_times):
-    simulation = Simulation()
+def test_it_stops_drafting_and_starts_again(simulation, bad_times):
     simulation.speed(0.8, 0.1)
     assert simulation.speed(*bad_times) > 0.95
     assert simulation.speed(0.8, 0.1) > 0.85 * best_speed(0.8, 0.1)
 
 
 def test_it_does_not_draft_before_it_has_timed_a_plain_step():
-    assert Pacer().choose([1.0], MAX_DEPTH) == 0
+    assert Pacer().choose({POOLS: [1, 2, 3]}) == PLAIN
+
+
+def test_it_takes_a_free_source_over_a_better_one_that_is_slow():
+    pacer = Pacer()
+    for pace, seconds in 2 * [(PLAIN, 1), (Pace(1), 1.05), (Pace(1, POOLS), 1.5)]:
+        pacer.record(pace, seconds)
+    assert pacer.choose({frozenset(): [1, 1.5], POOLS: [1, 1.8]}) == Pace(1)
+    assert pacer.choose({frozenset(): [1, 1.1], POOLS: [1, 1.8]}) == Pace(1, POOLS)

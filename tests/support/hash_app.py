@@ -16,13 +16,14 @@ import pickle
 import sys
 import time
 import uuid
+from collections import defaultdict
 from contextlib import contextmanager
-from contextvars import Context
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from decision.calibration.profile import Weights
@@ -30,8 +31,12 @@ from deployments import app
 from deployments.http import bodies
 from deployments.replicas.draft import DraftReplica
 from deployments.replicas.target import TargetReplica
-from speculative import Draft, DraftRequest, Sampling
+from speculative import DraftRequest, Sampling
+from speculative.protocol import SequenceState
+from speculative.target.drafters import Drafters
+from speculative.target.sequence import DraftedSequence, Speculation
 from tests.support.hashes import HashScorer
+from tests.support.scripted import ScriptedModel, following, serving
 from tokentree.tree import count_shared
 
 CORE_FAILURE = "Engine core initialization failed"
@@ -71,7 +76,7 @@ class HashEngine(HashScorer):
         self.tokenizer_spec = pickle.loads(Path(model, "tokenizer.pickle").read_bytes())
         self.load = SimpleNamespace(num_running=0, cache_use=0)
         self._tokenizer = Tokenizer.from_str(self.tokenizer_spec.tokenizer_json)
-        self._cache = {}
+        self._cache, self.pools = {}, defaultdict(Drafters)
 
     @classmethod
     async def start(cls, model, *_, **__):
@@ -91,6 +96,9 @@ class HashEngine(HashScorer):
         earlier, self._cache[key] = self._cache.get(key, []), context
         return replace(scores, num_cached_tokens=count_shared(earlier, context))
 
+    async def add_drafter(self, pool, address):
+        return self.pools[pool].add(address).is_up
+
     async def step(self, text):
         self.is_dead |= "CRASH" in text
         self.load.num_running += 1
@@ -108,17 +116,21 @@ class HashEngine(HashScorer):
 
 
 class HashGenerator:
-    """Streams digits. Like a scheduler, it asks the drafter about all open chats at once."""
+    """Streams digits. Like a rank, it opens each chat on a drafter, over the real sockets."""
 
     def __init__(self, engine, *_):
-        self._engine, self._open, self._drafting = engine, {}, None
+        self._engine = engine
 
-    async def generate(self, generation, _options, draft_all):
-        if draft_all and not self._drafting:
-            self._drafting = asyncio.create_task(self._draft(draft_all), context=Context())
-        self._open[id_ := uuid.uuid4().hex] = False
+    async def generate(self, generation, options, pool):
+        request = DraftRequest(uuid.uuid4().hex, np.zeros(2), Sampling(0), 1, 512)
+        sequence = DraftedSequence(request, Speculation(options, pool), 2, 4096)
+        drafters = self._engine.pools[pool]
         try:
             for number in range(length := generation.body["max_completion_tokens"]):
+                drafters.poll()
+                drafters.open(sequence)
+                for link in drafters.links:
+                    link.send()
                 await self._engine.step(str(generation.body))
                 await asyncio.sleep(0.02)
                 choice = {
@@ -126,25 +138,26 @@ class HashGenerator:
                     "delta": {"content": str(number % 10)},
                     "finish_reason": "length" if number == length - 1 else None,
                 }
-                yield json.dumps({"choices": [choice], "was_drafted": self._open[id_]})
+                was_drafted = sequence.state is SequenceState.READY
+                yield json.dumps({"choices": [choice], "was_drafted": was_drafted})
         finally:
-            del self._open[id_]
-
-    async def _draft(self, draft_all):
-        while True:
-            await asyncio.sleep(0.05)
-            if requests := [DraftRequest(id_, [0], Sampling(0), 1, 512) for id_ in self._open]:
-                drafts = await draft_all(requests)
-                self._open |= {id_: True for id_ in drafts if id_ in self._open}
+            drafters.release(sequence)
+            for link in drafters.links:
+                link.send()
 
 
 class HashDrafter:
+    def __init__(self):
+        self._serving = serving(ScriptedModel(following([])))
+        self._loop = self._serving.__enter__()
+        self.address = self._loop.address
+
     @classmethod
-    async def start(cls, _engine):
+    async def start(cls, *_):
         return cls()
 
-    async def draft_all(self, requests):
-        return {request.sequence_id: Draft.of([[0]]) for request in requests}
+    async def count_sequences(self):
+        return len(self._loop)
 
 
 def _replace_vllm():
@@ -154,7 +167,6 @@ def _replace_vllm():
         "treepass.frontend.engine": Mock(Engine=HashEngine),
         "treepass.frontend.openai_api": Mock(Generator=HashGenerator),
         "treepass.frontend.drafter": Mock(Drafter=HashDrafter),
-        "treepass.relay": Mock(Relay=lambda source: SimpleNamespace(address=source)),
     }
 
 

@@ -59,7 +59,7 @@ def serving(model, runs_ahead=False):
             loop.socket.poll(2)
             loop.serve()
 
-    thread = threading.Thread(target=run)
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
     try:
         yield loop
