@@ -67,9 +67,9 @@ class ModelledDrafts:
         seeds = np.array([[branch.sequence.request.sampling.seed] for branch in branches])
         positions = np.array([[branch.length] for branch in branches]) + np.arange(depth)
         places = seeds, positions % self._chances.shape[1]
-        for branch, *guesses in zip(
-            branches, self._candidates[places], self._chances[places], strict=True
-        ):
+        candidates, chances = self._candidates[places], self._chances[places]
+        candidates[:, 0, 0] = candidates[range(num_rows), 0, [branch.rank for branch in branches]]
+        for branch, *guesses in zip(branches, candidates, chances, strict=True):
             branch.extend(*guesses)
         self.pass_s = costs.pass_ + num_rows * costs.pass_row
         _spin_until(started + costs.rollout + num_rows * costs.rollout_row + depth * self.pass_s)

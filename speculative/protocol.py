@@ -46,7 +46,7 @@ class Round:
     budget_s: float = 0.0
     """The time until the target next looks for drafts, if the drafter runs ahead."""
     min_chance: float = 0.0
-    """A token that is less likely than this to be accepted is not worth its row."""
+    """A draft ends once it is less likely than this to be accepted whole."""
     is_patient: bool = False
     """Whether the reply should wait until new texts have been read."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import zmq
 
 from speculative.drafter.model import DraftModel
-from speculative.drafter.rounds import draft_ahead, draft_in_turn
+from speculative.drafter.rounds import RunAhead, draft_in_turn
 from speculative.drafter.sequence import OpenSequence
 from speculative.protocol import Commit, Reply, Round, SequenceState
 from speculative.sockets import get_events, listen
@@ -19,8 +19,6 @@ MAX_LAG = 32
 """A sequence with more tokens to catch up on is read again, like a prompt."""
 # A sequence that is not asked for so long may belong to a target that has died.
 _IDLE_S = 60.0
-# The part of the target's step within which a reply should be sent.
-_BUDGET_SHARE = 0.9
 
 
 @dataclass
@@ -48,7 +46,7 @@ class DraftLoop:
         self._unready: set[str] = set()
         self._targets: dict[bytes, _Target] = {}
         """Those that are owed a reply."""
-        self._overhead_s = 0.0
+        self._run_ahead = RunAhead(model)
         self._swept_at = time.monotonic()
 
     @property
@@ -68,16 +66,15 @@ class DraftLoop:
                 self._take(self._get_target(peer), pickle.loads(message), started)
             self._read()
             due = [target for target in self._targets.values() if not _must_wait(target)]
-            passes_s = self._draft(due) * self._model.pass_s
+            self._draft(due)
         except Exception:
             logger.exception("Drafting failed. The targets will open their sequences again.")
-            due, passes_s = list(self._targets.values()), 0.0
+            due = list(self._targets.values())
             for sequence_id, entry in list(self._entries.items()):
                 self._drop(sequence_id, entry.peer)
         for target in due:
             self._answer(target)
-        if passes_s:
-            self._overhead_s += (time.monotonic() - started - passes_s - self._overhead_s) / 4
+        self._run_ahead.record(time.monotonic() - started)
         if started > self._swept_at + _IDLE_S / 10:
             self._sweep(started)
 
@@ -126,8 +123,7 @@ class DraftLoop:
             if sequence.state is SequenceState.READY:
                 self._unready.remove(sequence.id)
 
-    def _draft(self, targets: list[_Target]) -> int:
-        """Gives the number of passes that it fitted into the targets' step."""
+    def _draft(self, targets: list[_Target]) -> None:
         rounds = [target.round for target in targets if target.round]
         depths = {
             sequence: min(target.round.depth, sequence.request.depth)
@@ -136,12 +132,11 @@ class DraftLoop:
             if target.round and sequence.state is SequenceState.READY
         }
         if not depths:
-            return 0
-        if not self.address.runs_ahead:
+            return
+        if self.address.runs_ahead:
+            self._run_ahead.draft(depths, min(round_.budget_s for round_ in rounds))
+        else:
             draft_in_turn(self._model, depths, min(round_.min_chance for round_ in rounds))
-            return 0
-        budget_s = _BUDGET_SHARE * min(round_.budget_s for round_ in rounds) - self._overhead_s
-        return draft_ahead(self._model, depths, budget_s)
 
     def _answer(self, target: _Target) -> None:
         del self._targets[target.peer]

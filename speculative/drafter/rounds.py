@@ -3,8 +3,15 @@
 from collections.abc import Mapping
 
 from speculative.drafter.model import DraftModel
-from speculative.drafter.sequence import Branch, OpenSequence
-from speculative.protocol import SequenceState
+from speculative.drafter.recent import RecentTime
+from speculative.drafter.sequence import OpenSequence
+
+# The part of the target's step within which a reply should be sent.
+_BUDGET_SHARE = 0.95
+# Beside its passes, a round takes time for each row, and as much as for this many more.
+_FIXED_ROWS = 32
+# So many corrections cost little, and gain more than a further pass would.
+_FIRST_FORKS = 8
 
 
 def draft_in_turn(model: DraftModel, depths: Mapping[OpenSequence, int], min_chance: float) -> None:
@@ -16,42 +23,54 @@ def draft_in_turn(model: DraftModel, depths: Mapping[OpenSequence, int], min_cha
         model.roll_out(chains, num_passes, min_chance)
 
 
-def draft_ahead(model: DraftModel, depths: Mapping[OpenSequence, int], budget_s: float) -> int:
-    """For after the step that the targets have just begun, however it may end.
+class RunAhead:
+    """Drafts for after the step that the targets have just begun, however it may end.
 
-    Gives the number of passes.
+    A reply that misses the step's end is worth little. So the step's time goes to as many passes
+    as fit, and what is left goes to corrections.
     """
-    # The first token of each draft must foresee the target's own.
-    num_passes = max(depths.values()) + 1
-    if model.pass_s:
-        num_passes = int(max(1, min(num_passes, budget_s / model.pass_s)))
-    sequences = [s for s in depths if s.chain.length + num_passes <= model.max_len]
-    if not sequences:
-        return 0
-    num_forks = model.count_free_rows(sequences) // len(sequences) - 1
-    # Where a chain has no guess yet at the target's own token, it can fork there after one pass.
-    late_forks = {
-        sequence: count
-        for sequence in sequences
-        if num_passes > 1
-        and len(sequence.chain.tokens) == sequence.num_verifying
-        and (count := num_forks // (sequence.num_verifying + 1)) > 0
-    }
-    for sequence in sequences:
-        sequence.fork(num_forks - late_forks.get(sequence, 0))
-    # One token more than a draft gives the next round the corrections of its last one.
-    growing = {s for s in sequences if len(s.chain.tokens) < s.num_verifying + depths[s] + 2}
 
-    def list_branches() -> list[Branch]:
-        # A model that is short of room may drop branches, and whole sequences.
-        ready = (s for s in sequences if s.state is SequenceState.READY)
-        return [b for s in ready for b in [s.chain] * (s in growing) + s.corrections]
+    def __init__(self, model: DraftModel) -> None:
+        self._model = model
+        self._row_time = RecentTime()
+        self._num_passes = self._num_rows = 0
 
-    if late_forks:
-        model.roll_out(list_branches(), 1, 0.0)
-        for sequence, count in late_forks.items():
-            sequence.fork(count, sequence.num_verifying)
-    if not (branches := list_branches()):
-        return 0
-    model.roll_out(branches, num_passes - bool(late_forks), 0.0)
-    return num_passes
+    def draft(self, depths: Mapping[OpenSequence, int], step_s: float) -> None:
+        model = self._model
+        # The first token of each draft must foresee the target's own.
+        most_passes = max(depths.values()) + 1
+        if not (sequences := [s for s in depths if s.chain.length + most_passes <= model.max_len]):
+            return
+        num_passes, num_rows = self._fit(
+            _BUDGET_SHARE * step_s, most_passes, len(sequences), model.count_free_rows(sequences)
+        )
+        branches, num_forks = [], num_rows - len(sequences)
+        for index, sequence in enumerate(sequences):
+            sequence.fork(num_forks // (len(sequences) - index))
+            num_forks -= len(sequence.corrections)
+            # One token more than a draft gives the next round the corrections of its last one.
+            if len(sequence.chain.tokens) < sequence.num_verifying + depths[sequence] + 2:
+                branches.append(sequence.chain)
+            branches += sequence.corrections
+        if branches:
+            model.roll_out(branches, num_passes, 0.0)
+            self._num_passes, self._num_rows = num_passes, len(branches)
+
+    def record(self, seconds: float) -> None:
+        """The time of the last round, from its first message to its last reply."""
+        if self._num_passes:
+            rest_s = max(0.0, seconds - self._num_passes * self._model.pass_s)
+            self._row_time.record(rest_s / (_FIXED_ROWS + self._num_rows))
+        self._num_passes = 0
+
+    def _fit(
+        self, budget_s: float, most_passes: int, num_chains: int, most_rows: int
+    ) -> tuple[int, int]:
+        """The passes, and the rows of each. With a single pass, it would never get ahead."""
+        pass_s, row_s = self._model.pass_s, self._row_time.seconds
+        if not (pass_s and row_s):
+            return most_passes, most_rows
+        budget_s -= _FIXED_ROWS * row_s
+        fitting = (budget_s - (num_chains + _FIRST_FORKS) * row_s) / pass_s
+        num_passes = int(max(2, min(most_passes, fitting)))
+        return num_passes, int(min(most_rows, (budget_s - num_passes * pass_s) / row_s))

@@ -9,6 +9,9 @@ from speculative.protocol import Alternative, Offer, SequenceState
 from tokentree.tree import Ints, count_shared
 
 _NUM_CANDIDATES = 16
+# An alternative that is less likely is not worth a row.
+_MIN_CHANCE = 0.005
+_MAX_BLIND_FORKS = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +22,8 @@ class Branch:
     tokens: list[int] = field(default_factory=list)
     num_computed: int = 0
     """How many tokens of the text, and then of its own, are in the model's cache."""
+    rank: int = 0
+    """Above 0, its next token is not the sampled one, but that many down among the others."""
     candidates: Ints | None = None
     """For each of its last tokens a row: that token, and then the likeliest others."""
     chances: NDArray[np.float32] | None = None
@@ -38,23 +43,23 @@ class Branch:
         """The model has computed all but the last of these tokens."""
         num_kept = len(self.tokens)
         self.tokens += candidates[:, 0].tolist()
-        self.num_computed = self.length - 1
+        self.num_computed, self.rank = self.length - 1, 0
         if num_kept and self.candidates is not None and self.chances is not None:
             candidates = np.concatenate([self.candidates[-num_kept:], candidates])
             chances = np.concatenate([self.chances[-num_kept:], chances])
         self.candidates, self.chances = candidates, chances
 
-    def rank_alternatives(self, depths: range, count: int) -> list[Alternative]:
-        """Those at these depths that the target is likeliest to take. They cost no pass."""
+    def rank_alternatives(self, end: int, count: int) -> list[Alternative]:
+        """Those before depth `end` that the target is likeliest to take. They cost no pass."""
         if count <= 0 or self.candidates is None or self.chances is None:
             return []
         offset = len(self.chances) - len(self.tokens)
-        first = max(depths.start, -offset)
-        rows = slice(first + offset, max(first, depths.stop) + offset)
+        first = max(0, -offset)
+        rows = slice(first + offset, max(first, end) + offset)
         own, others = self.chances[rows, 0], self.chances[rows, 1:]
         reach = own.cumprod() / np.maximum(own, 1e-30)
         chances = (reach[:, None] * others).ravel()
-        best = [i for i in (-chances).argsort()[:count].tolist() if chances[i] > 0]
+        best = [i for i in (-chances).argsort()[:count].tolist() if chances[i] > _MIN_CHANCE]
         candidates, width = self.candidates[rows], others.shape[1]
         return [(first + i // width, int(candidates[i // width, 1 + i % width])) for i in best]
 
@@ -95,15 +100,22 @@ class OpenSequence:
         """Drops all guesses."""
         self.chain, self.corrections = Branch(self, [], num_computed), []
 
-    def fork(self, count: int, first_depth: int = 0) -> None:
+    def fork(self, count: int) -> None:
         """Starts branches at the likeliest corrections of the draft that is being verified."""
         # Choosing among guesses by their outcome would bias rejection sampling.
-        if not self.request.with_distribution:
-            depths = range(first_depth, self.num_verifying + 1)
-            self.corrections += [
-                Branch(self, [*self.chain.tokens[:depth], token], len(self.text) + depth)
-                for depth, token in self.chain.rank_alternatives(depths, count)
-            ]
+        if count <= 0 or self.request.with_distribution:
+            return
+        chain, end = self.chain, self.num_verifying + 1
+        # Where the chain has no guess yet at the target's own token, copies take its runners-up.
+        num_blind = min(count // end, _MAX_BLIND_FORKS) if len(chain.tokens) == end - 1 else 0
+        self.corrections = [
+            Branch(self, [*chain.tokens[:depth], token], len(self.text) + depth)
+            for depth, token in chain.rank_alternatives(end, count - num_blind)
+        ]
+        self.corrections += [
+            Branch(self, list(chain.tokens), chain.num_computed, rank)
+            for rank in range(1, 1 + num_blind)
+        ]
 
     def make_offer(self) -> Offer:
         branches, request = [self.chain, *self.corrections], self.request
@@ -112,8 +124,7 @@ class OpenSequence:
         alternatives = None
         if request.paths > 1:
             # Twice as many, as the target can use only those beside the part that it takes.
-            count = 2 * request.paths
-            alternatives = [b.rank_alternatives(range(len(b.tokens)), count) for b in branches]
+            alternatives = [b.rank_alternatives(b.length, 2 * request.paths) for b in branches]
         return Offer(len(self.text), [branch.tokens for branch in branches], alternatives)
 
     def _offer_with_distribution(self) -> Offer:

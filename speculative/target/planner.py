@@ -17,8 +17,8 @@ from speculative.target.sequence import DraftedSequence
 from speculative.target.stopwatch import Stopwatch
 
 _LOOKUP_PRIORS = dict(zip(MATCH_LENGTHS, (0.3, 0.5, 0.8), strict=True))
-# On a CPU, one more draft token costs about this much of a token's time.
-_MIN_CHANCE = 0.4
+# On a CPU, a further guess pays for its pass and its row only if the draft so far is this likely.
+_MIN_CHANCE = 0.55
 
 _Sources: TypeAlias = dict[DraftedSequence, Acceptance]
 

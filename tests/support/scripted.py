@@ -37,6 +37,7 @@ class ScriptedModel:
         self.rollouts.append(([branch.uncomputed for branch in branches], depth))
         for _ in range(depth):
             guesses = [self.guess(branch.sequence.text + branch.tokens) for branch in branches]
+            guesses = [np.roll(own, -b.rank) for own, b in zip(guesses, branches, strict=True)]
             candidates = np.array(guesses, np.int32)[:, None]
             logprobs = -np.arange(candidates.shape[2], dtype=np.float32) + 0 * candidates
             extend_branches(branches, candidates, logprobs.astype(np.float32))

@@ -1,5 +1,6 @@
 """An engine as the draft loop's model."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -10,6 +11,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
 from speculative.drafter.chances import extend_branches
+from speculative.drafter.recent import RecentTime
 from speculative.drafter.sequence import Branch, OpenSequence
 from speculative.protocol import SequenceState
 from treepass.drafter.blocks import BranchBlocks
@@ -37,7 +39,7 @@ class EngineModel:
         self._max_rows = core.vllm_config.scheduler_config.max_num_seqs
         self._vocab_size = core.vllm_config.model_config.get_vocab_size()
         self.max_len = self._scheduler.max_model_len
-        self.pass_s = 0.0
+        self.pass_s, self._pass_time = 0.0, RecentTime()
         self._reading: dict[str, OpenSequence] = {}
         """By the id of the request."""
         self._read: set[OpenSequence] = set()
@@ -112,8 +114,9 @@ class EngineModel:
         """Where the cache is short, corrections go first, and then the last sequences."""
 
         def fits() -> bool:
-            counts = (branch.length - branch.num_computed + depth for branch in branches)
-            return sum(self._blocks.count_blocks(n, n) for n in counts) <= self._blocks.num_free
+            counts = Counter(branch.length - branch.num_computed + depth for branch in branches)
+            needs = (count * self._blocks.count_blocks(n, n) for n, count in counts.items())
+            return sum(needs) <= self._blocks.num_free
 
         if fits():
             return branches
@@ -132,6 +135,7 @@ class EngineModel:
             self._blocks.make_tables(branches, depth, work),
             *plan_passes(branches, depth, self._blocks, self._max_rows, self._vocab_size),
             samplings,
+            [branch.rank for branch in branches],
             min(branch.sequence.request.vocab_size for branch in branches),
             max(branch.sequence.num_candidates for branch in branches),
             min_chance,
@@ -148,7 +152,8 @@ class EngineModel:
             },
         )
         result = self._call_ranks(rollout)
-        self.pass_s += (result.pass_s - self.pass_s) / (4 if self.pass_s else 1)
+        self._pass_time.record(result.pass_s)
+        self.pass_s = self._pass_time.seconds
         extend_branches(branches, result.candidates, result.logprobs)
 
     def _call_ranks(self, rollout: Rollout) -> RolloutResult:

@@ -38,6 +38,8 @@ class Rollout:
     sampled: list[Pass]
     """In each, the first rows are one for each branch."""
     samplings: list[Sampling]
+    ranks: list[int]
+    """Of each branch's first token."""
     vocab_size: int
     """The targets'. A drafter may have padding ids past it."""
     num_candidates: int

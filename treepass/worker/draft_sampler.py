@@ -65,13 +65,16 @@ class DraftSampler:
             apply_temperature=not is_processed,
             is_drafting=False,
         )
-        if self._penalties is not None:
-            self._is_seen.scatter_(1, tokens[:, None], True)
         candidates = tokens[:, None]
         if self._num_candidates:
-            candidates = torch.cat([candidates, logits.topk(self._num_candidates).indices], 1)
+            likeliest = logits.topk(self._num_candidates).indices
+            if not self._tokens and any(self._rollout.ranks):
+                tokens = self._take_runners_up(tokens, likeliest)
+            candidates = torch.cat([tokens[:, None], likeliest], 1)
             self._logprobs.append(logits.log_softmax(1).gather(1, candidates))
         self._tokens.append(candidates)
+        if self._penalties is not None:
+            self._is_seen.scatter_(1, tokens[:, None], True)
         if self._rollout.min_chance:
             self._judge(positions)
         return tokens
@@ -82,6 +85,12 @@ class DraftSampler:
         if not self._logprobs:
             return tokens, np.zeros(tokens.shape, np.float32)
         return tokens, torch.stack(self._logprobs, 1).cpu().numpy()
+
+    def _take_runners_up(self, tokens: torch.Tensor, likeliest: torch.Tensor) -> torch.Tensor:
+        ranks = self._upload(self._rollout.ranks)
+        counts = (likeliest != tokens[:, None]).cumsum(1)
+        places = (counts < ranks[:, None]).sum(1)
+        return likeliest[self._rows, places].where(ranks > 0, tokens)
 
     def _process(self, logits: torch.Tensor) -> torch.Tensor:
         if self._bias is not None:
