@@ -125,12 +125,9 @@ class HashGenerator:
         request = DraftRequest(uuid.uuid4().hex, np.zeros(2), Sampling(0), 1, 512)
         sequence = DraftedSequence(request, Speculation(options, pool), 2, 4096)
         drafters = self._engine.pools[pool]
+        drafting = asyncio.create_task(self._keep_open(sequence, drafters))
         try:
             for number in range(length := generation.body["max_completion_tokens"]):
-                drafters.poll()
-                drafters.open(sequence)
-                for link in drafters.links:
-                    link.send()
                 await self._engine.step(str(generation.body))
                 await asyncio.sleep(0.02)
                 choice = {
@@ -141,9 +138,18 @@ class HashGenerator:
                 was_drafted = sequence.state is SequenceState.READY
                 yield json.dumps({"choices": [choice], "was_drafted": was_drafted})
         finally:
+            drafting.cancel()
             drafters.release(sequence)
             for link in drafters.links:
                 link.send()
+
+    async def _keep_open(self, sequence, drafters):
+        while True:
+            drafters.poll()
+            drafters.open(sequence)
+            for link in drafters.links:
+                link.send()
+            await asyncio.sleep(0.02)
 
 
 class HashDrafter:
