@@ -14,6 +14,20 @@ class Probes:
     def traced_sizes(self):
         return sorted(self.get_model().forward._checked_sizes)
 
+    def overlap_steps(self, is_on):
+        """As on a GPU: a step is planned before the last one's tokens are known."""
+        runner, drafting = self.model_runner, self.model_runner.drafting
+
+        def read_outputs(wait):
+            last = [] if wait or not drafting._outputs else [drafting._outputs.pop()]
+            type(drafting)._read_outputs(drafting, wait)
+            drafting._outputs.extend(last)
+
+        runner.steps_overlap = is_on or type(runner).steps_overlap
+        vars(drafting).pop("_read_outputs", None)
+        if is_on:
+            drafting._read_outputs = read_outputs
+
     def graph_mode(self):
         """Of a step with two prompts."""
         return self.model_runner.cudagraph_manager.dispatch(2, 50, None, 0).cg_mode.name

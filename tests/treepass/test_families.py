@@ -164,7 +164,8 @@ async def test_scores_are_exact_after_preemption(tiny_model, family, num_blocks)
         "scheduler_reserve_full_isl": False,
     }
     cases = [(random_tokens(seed, 17 + seed), random_query(seed, 40, 8)) for seed in range(8)]
-    async with running(model, **cramped, **precision) as engine:
+    # A hybrid's decisions would not fit, if they held states for drafts.
+    async with running(model, EngineFeatures(CHAIN), **cramped, **precision) as engine:
         await call_worker(engine, "record_chunks")
         await assert_all_exact(engine, model, tolerance, cases)
         chunks = await call_worker(engine, "recorded_chunks")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from speculative import SpeculationOptions
-from tests.support.engines import assert_exact, random_query, random_tokens
+from tests.support.engines import assert_exact, call_worker, random_query, random_tokens
 from tests.support.generation import (
     CHAIN,
     REJECTION,
@@ -37,6 +37,22 @@ async def test_a_mixed_batch(pair, options):
     bodies[1]["speculation"] = False
     accepted = [count_drafts(r)[0] for r in await pair.compare_together(bodies, options)]
     assert [count > 0 for count in accepted] == [True, False, *[True] * (len(bodies) - 2)]
+
+
+@pytest.mark.parametrize("source", ["in turn", "ahead", "lookup"])
+async def test_drafts_that_are_written_into_a_prepared_step(pair, drafter_ahead, source):
+    if source == "ahead":
+        await pair.connect(drafter_ahead.address)
+    pair.pool = None if source == "lookup" else pair.pool
+    few = {"allowed_token_ids": [70, 71]} if source == "lookup" else {}
+    bodies = [completion(**keys, seed=n, logprobs=2) for n, keys in enumerate(SAMPLINGS.values())]
+    bodies[0] |= few
+    await call_worker(pair.engine, "overlap_steps", True)
+    try:
+        responses = await pair.compare_together(bodies)
+    finally:
+        await call_worker(pair.engine, "overlap_steps", False)
+    assert all(count_drafts(response)[0] for response in responses[: 1 if few else None])
 
 
 async def test_greedy_trees_follow_transformers_and_take_other_paths_than_the_first(pair, model):
