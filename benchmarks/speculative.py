@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import cycle, islice, starmap
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any, Literal
 from uuid import uuid4
 
@@ -100,7 +101,6 @@ class Bench:
     async def _take_turns(
         self, names: Sequence[str], bodies: list[dict[str, Any]]
     ) -> dict[str, list[StepUsage]]:
-        """All steps but each text's first, which is the target's prefill."""
         steps = {}
         for name in names:
             method = METHODS[name]
@@ -114,7 +114,7 @@ class Bench:
             texts = await self._run(name, bodies)
             if name == "plain" and isinstance(stand_in := self.drafters.get("stand-in"), StandIn):
                 stand_in.reveal(texts)
-            steps[name] = [step for step in self._steps if not step.is_first]
+            steps[name] = list(self._steps)
         return steps
 
     async def _run(self, name: str, bodies: list[dict[str, Any]]) -> list[list[int]]:
@@ -143,11 +143,14 @@ def _ask_for_edit() -> dict[str, Any]:
     return _ask(prompt) | {"max_tokens": 1024, "prediction": {"type": "content", "content": file}}
 
 
-def _sum_up(steps: list[StepUsage]) -> dict[str, float]:
+def _sum_up(all_steps: list[StepUsage]) -> dict[str, float]:
+    """Each text's first step is the target's prefill, and is counted apart."""
+    steps = [step for step in all_steps if not step.is_first]
     num_tokens = sum(step.num_tokens for step in steps)
     figures = {
         "tokens": num_tokens,
         "ms_a_token": 1000 * sum(step.wait_s for step in steps) / num_tokens,
+        "first_token_ms": 1000 * fmean(step.wait_s for step in all_steps if step.is_first),
         "tokens_a_round": num_tokens / len(steps),
         "drafted_a_round": sum(step.num_drafted for step in steps) / len(steps),
     }

@@ -27,7 +27,9 @@ PLAIN = Pace()
 class Pacer:
     """For batches of about one size. It times whole rounds, so it needs no model of their cost."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch_size: int = 1) -> None:
+        # To try a drafter again, it must read every text of the batch.
+        self._forget_rounds = _FORGET_ROUNDS * batch_size.bit_length()
         self._samples: dict[Pace, deque[float]] = {}
         """The most recently timed comes last."""
         self._seconds: dict[Pace, float] = {}
@@ -43,7 +45,8 @@ class Pacer:
             limit = 1.5 * median_low(samples)
             self._seconds[pace] = fmean([min(sample, limit) for sample in samples])
         self._num_rounds += 1
-        if self._num_rounds % _FORGET_ROUNDS == 0 and (oldest := next(iter(self._samples))) != pace:
+        oldest = next(iter(self._samples))
+        if self._num_rounds % self._forget_rounds == 0 and oldest != pace:
             del self._samples[oldest]
             self._seconds.pop(oldest, None)
 

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TypeAlias
 
 from speculative.proposal import Proposal
@@ -40,8 +41,8 @@ class DraftPlanner:
         self.sequences: dict[str, DraftedSequence] = {}
         self.pools: dict[str, Drafters] = defaultdict(Drafters)
         self._lookups = {length: Acceptance(prior) for length, prior in _LOOKUP_PRIORS.items()}
-        self._pacers: dict[int, Pacer] = defaultdict(Pacer)
-        self._pacer = self._pacers[0]
+        self._get_pacer = cache(Pacer)
+        self._pacer = self._get_pacer(1)
         self._stopwatch = Stopwatch(steps_overlap)
         self._step = 0
         self._last_plan = self._plan = StepPlan()
@@ -70,7 +71,7 @@ class DraftPlanner:
         if is_decode:
             self._stopwatch.stop(now)
         self._step += 1
-        self._pacer = self._pacers[(batch_size - 1).bit_length()]
+        self._pacer = self._get_pacer(1 << (batch_size - 1).bit_length())
         for pool in self.pools.values():
             pool.poll()
         plan = self._choose(sequences, batch_size, max_depth) if sequences else StepPlan()
