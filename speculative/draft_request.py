@@ -43,3 +43,6 @@ class DraftRequest:
     with_distribution: bool = False
     cache_salt: str | None = None
     grammar: Grammar | None = None
+    reads_in_turn: bool = False
+    """Whether the text is read only while its target waits. Two models that compute on the same
+    cores at once slow each other tenfold."""

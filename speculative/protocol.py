@@ -49,6 +49,8 @@ class Round:
     """A draft ends once it is less likely than this to be accepted whole."""
     is_patient: bool = False
     """Whether the reply should wait until new texts have been read."""
+    gives_turn: bool = False
+    """Whether the target waits for one step of reading."""
 
 
 class SequenceState(Enum):

@@ -28,6 +28,7 @@ class _Target:
     round: Round | None = None
     """The latest that is not yet answered."""
     wanted: dict[str, OpenSequence] = field(default_factory=dict)
+    gives_turn: bool = False
 
 
 @dataclass
@@ -57,8 +58,24 @@ class DraftLoop:
     def __len__(self) -> int:
         return len(self._entries)
 
+    @property
+    def has_turn(self) -> bool:
+        """Whether a target waits for the model's next step of reading."""
+        return any(target.gives_turn for target in self._targets.values())
+
+    @property
+    def may_read(self) -> bool:
+        sequences = (self._entries[sequence_id].sequence for sequence_id in self._unready)
+        reading = (s for s in sequences if s.state is SequenceState.READING)
+        return bool(self._targets) or not all(s.request.reads_in_turn for s in reading)
+
     def serve(self) -> None:
-        """Answers all that has arrived. A drafter that has fallen behind skips to the latest."""
+        """Answers all that has arrived. A drafter that has fallen behind skips to the latest.
+
+        The model is to take a step of reading between two calls, if it `may_read`.
+        """
+        for target in self._targets.values():
+            target.gives_turn = False
         started = time.monotonic()
         try:
             while get_events(self.socket) & zmq.POLLIN:
@@ -83,6 +100,7 @@ class DraftLoop:
 
     def _take(self, target: _Target, round_: Round, now: float) -> None:
         target.reply.number = round_.number
+        target.gives_turn |= round_.gives_turn
         for sequence_id in [*round_.closed, *(request.sequence_id for request in round_.opened)]:
             self._close(sequence_id)
             target.wanted.pop(sequence_id, None)
@@ -170,4 +188,5 @@ def _is_far_behind(sequence: OpenSequence) -> bool:
 
 def _must_wait(target: _Target) -> bool:
     states = (sequence.state for sequence in target.wanted.values())
-    return bool(target.round and target.round.is_patient and SequenceState.READING in states)
+    is_patient = bool(target.round and target.round.is_patient)
+    return target.gives_turn or (is_patient and SequenceState.READING in states)

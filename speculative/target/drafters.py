@@ -14,7 +14,8 @@ _GONE_S = 30.0
 class Drafters:
     """The replicas of one draft model. A sequence stays with one for as long as that answers."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_on_cpu: bool = False) -> None:
+        self._is_on_cpu = is_on_cpu
         self._links: dict[DrafterAddress, DrafterLink] = {}
         self.acceptance = Acceptance(_PRIOR)
         self.is_in_use = True
@@ -28,9 +29,13 @@ class Drafters:
     def is_available(self) -> bool:
         return any(link.is_up and not link.is_late for link in self._links.values())
 
+    @property
+    def stop_when_unsure(self) -> bool:
+        return self._is_on_cpu and not any(link.runs_ahead for link in self._links.values())
+
     def add(self, address: DrafterAddress) -> DrafterLink:
         if address not in self._links:
-            self._links[address] = DrafterLink(address)
+            self._links[address] = DrafterLink(address, self._is_on_cpu)
         return self._links[address]
 
     def poll(self) -> None:

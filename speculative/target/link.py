@@ -9,13 +9,16 @@ from speculative.target.sequence import DraftedSequence
 
 # A reply may have been lost with a connection, so a late drafter is asked again.
 _REMINDER_S = 1.0
+# A step of reading is far shorter. A drafter that takes this long is late, and gets no more turns.
+_MAX_TURN_S = 1.0
 
 
 class DrafterLink:
-    """A target's connection to one drafter. Only `wait` blocks."""
+    """A target's connection to one drafter. Only `wait` and `give_turn` block."""
 
-    def __init__(self, address: DrafterAddress) -> None:
+    def __init__(self, address: DrafterAddress, is_on_cpu: bool) -> None:
         self.runs_ahead = address.runs_ahead
+        self._shares_cores = is_on_cpu and not address.runs_ahead
         self._socket = connect(address)
         self.sequences: dict[str, DraftedSequence] = {}
         self.round = Round(1)
@@ -28,7 +31,7 @@ class DrafterLink:
 
     def open(self, sequence: DraftedSequence) -> None:
         self.sequences[sequence.id] = sequence
-        self.round.opened.append(sequence.open())
+        self.round.opened.append(sequence.open(reads_in_turn=self._shares_cores))
 
     def release(self, sequence: DraftedSequence) -> None:
         if self.sequences.pop(sequence.id, None):
@@ -36,10 +39,23 @@ class DrafterLink:
             self.round.closed.append(sequence.id)
             sequence.state = SequenceState.UNKNOWN
 
+    @property
+    def slows_the_target(self) -> bool:
+        states = (sequence.state for sequence in self.sequences.values())
+        return not self.runs_ahead and SequenceState.READING in states
+
+    def give_turn(self) -> None:
+        """If the drafter has a text to read on the target's cores."""
+        if self._shares_cores and self.slows_the_target and not self.is_late:
+            self.round.gives_turn = True
+            self.send()
+            self.wait(time.monotonic() + _MAX_TURN_S)
+
     def send(self) -> None:
         round_ = self.round
+        has_news = round_.commits or round_.opened or round_.closed or round_.gives_turn
         is_reminder_due = self.is_late and time.monotonic() > self._sent_at + _REMINDER_S
-        if not (round_.commits or round_.opened or round_.closed or is_reminder_due):
+        if not (has_news or is_reminder_due):
             return
         self.round, self._sent_at = Round(round_.number + 1), time.monotonic()
         try:

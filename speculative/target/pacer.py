@@ -1,7 +1,7 @@
 """How to draft: whichever way, none included, is expected to yield the most tokens a second."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from statistics import fmean, median_low
 from typing import NamedTuple
 
@@ -24,56 +24,72 @@ class Pace(NamedTuple):
 PLAIN = Pace()
 
 
+class _Timing:
+    def __init__(self) -> None:
+        self.samples: deque[float] = deque(maxlen=_MAX_SAMPLES)
+        self.seconds = 0.0
+        self.level = 1.0
+        """The pacer's, at the last sample."""
+
+    def record(self, seconds: float) -> None:
+        self.samples.append(seconds)
+        if len(self.samples) >= _MIN_SAMPLES:
+            # One stall must not rule a pace out.
+            limit = 1.5 * median_low(self.samples)
+            self.seconds = fmean([min(sample, limit) for sample in self.samples])
+
+
 class Pacer:
     """For batches of about one size. It times whole rounds, so it needs no model of their cost."""
 
     def __init__(self, batch_size: int = 1) -> None:
         # To try a drafter again, it must read every text of the batch.
         self._forget_rounds = _FORGET_ROUNDS * batch_size.bit_length()
-        self._samples: dict[Pace, deque[float]] = {}
+        self._timings: dict[Pace, _Timing] = {}
         """The most recently timed comes last."""
-        self._seconds: dict[Pace, float] = {}
+        self._level = 1.0
+        """Follows the time of whichever pace is in use. Longer texts slow all paces."""
         self._num_rounds = 0
         self._trial, self._trial_end = PLAIN, 0
 
     def record(self, pace: Pace, seconds: float) -> None:
-        samples = self._samples.pop(pace, None) or deque(maxlen=_MAX_SAMPLES)
-        samples.append(seconds)
-        self._samples[pace] = samples
-        if len(samples) >= _MIN_SAMPLES:
-            # One stall must not rule a pace out.
-            limit = 1.5 * median_low(samples)
-            self._seconds[pace] = fmean([min(sample, limit) for sample in samples])
+        timing = self._timings[pace] = self._timings.pop(pace, None) or _Timing()
+        before, was_settled = timing.seconds, len(timing.samples) == _MAX_SAMPLES
+        timing.record(seconds)
+        if was_settled:
+            self._level *= timing.seconds / before
+        timing.level = self._level
         self._num_rounds += 1
-        oldest = next(iter(self._samples))
+        oldest = next(iter(self._timings))
         if self._num_rounds % self._forget_rounds == 0 and oldest != pace:
-            del self._samples[oldest]
-            self._seconds.pop(oldest, None)
+            del self._timings[oldest]
 
     def get_seconds(self, pace: Pace) -> float:
         """A plain round's time stands in for one that is not known, and 0 for that."""
-        return self._seconds.get(pace) or self._seconds.get(PLAIN, 0.0)
+        return self._estimate(pace) or self._estimate(PLAIN)
 
-    def choose(self, tokens: Mapping[frozenset[str], Sequence[float]]) -> Pace:
-        """`tokens` has, for each choice of drafters, what a round would yield at each depth."""
-        if PLAIN not in self._seconds:
+    def choose(self, yields: Mapping[Pace, float]) -> Pace:
+        """`yields` has the tokens of a round at each pace, with shallower ones first."""
+        if not (plain_s := self._estimate(PLAIN)):
             return PLAIN
         trial = self._trial
-        is_on_trial = trial not in self._seconds and self._num_rounds < self._trial_end
-        if is_on_trial and trial.depth < len(tokens.get(trial.pools, ())):
+        if trial in yields and self._num_rounds < self._trial_end and not self._estimate(trial):
             return trial
 
-        best, best_speed = PLAIN, 0.0
-        for pools, yields in tokens.items():
-            seconds = self._seconds[PLAIN]
-            for depth, num_tokens in enumerate(yields):
-                pace = Pace(depth, pools) if depth else PLAIN
-                seconds = self._seconds.get(pace) or seconds * _HOPED_COST
-                if num_tokens / seconds > best_speed:
-                    best, best_speed = pace, num_tokens / seconds
-        if best not in self._seconds:
+        speeds, last_s = {}, dict[frozenset[str], float]()
+        for pace, num_tokens in yields.items():
+            hoped_s = last_s.get(pace.pools, plain_s) * _HOPED_COST
+            last_s[pace.pools] = self._estimate(pace) or hoped_s
+            speeds[pace] = num_tokens / last_s[pace.pools]
+        best = max(speeds, key=speeds.__getitem__)
+        if not self._estimate(best):
             # A shallower one is cheaper to try, and may rule out the rest.
-            shallower = (Pace(depth, best.pools) for depth in range(1, best.depth + 1))
-            best = next(pace for pace in shallower if pace not in self._seconds)
+            best = next(p for p in yields if p.pools == best.pools and not self._estimate(p))
             self._trial, self._trial_end = best, self._num_rounds + _MAX_TRIAL_ROUNDS
         return best
+
+    def _estimate(self, pace: Pace) -> float:
+        """Or 0. A time that is too low corrects itself, and one too high would never be retaken.
+        So if rounds have become quicker since it was taken, it is lowered with them."""
+        timing = self._timings.get(pace)
+        return timing.seconds * min(1.0, self._level / timing.level) if timing else 0.0

@@ -39,7 +39,7 @@ class DraftPlanner:
         """Steps overlap on a GPU, where a draft's rows cost the same however few are filled."""
         self._min_chance = 0.0 if steps_overlap else _MIN_CHANCE
         self.sequences: dict[str, DraftedSequence] = {}
-        self.pools: dict[str, Drafters] = defaultdict(Drafters)
+        self.pools: dict[str, Drafters] = defaultdict(lambda: Drafters(not steps_overlap))
         self._lookups = {length: Acceptance(prior) for length, prior in _LOOKUP_PRIORS.items()}
         self._get_pacer = cache(Pacer)
         self._pacer = self._get_pacer(1)
@@ -67,21 +67,23 @@ class DraftPlanner:
         self, sequences: list[DraftedSequence], batch_size: int, max_depth: int, is_decode: bool
     ) -> StepPlan:
         """For every step. `sequences` are those of the batch that could take a draft."""
-        now = time.perf_counter()
         if is_decode:
-            self._stopwatch.stop(now)
+            self._stopwatch.stop(time.perf_counter())
         self._step += 1
         self._pacer = self._get_pacer(1 << (batch_size - 1).bit_length())
         for pool in self.pools.values():
             pool.poll()
+        links = [link for pool in self.pools.values() for link in pool.links]
+        for link in links:
+            link.give_turn()
+        started = time.perf_counter()
         plan = self._choose(sequences, batch_size, max_depth) if sequences else StepPlan()
         self._last_plan, self._plan = self._plan, plan
 
-        links = [link for pool in self.pools.values() for link in pool.links]
         for link in links:
             link.send()
-        is_timed = is_decode and sequences and not any(map(_slows_the_target, links))
-        self._stopwatch.start((self._pacer, plan.pace) if is_timed else None, now)
+        is_timed = is_decode and sequences and not any(link.slows_the_target for link in links)
+        self._stopwatch.start((self._pacer, plan.pace) if is_timed else None, started)
         return plan
 
     def propose(self, num_rows: dict[str, int]) -> dict[str, Proposal]:
@@ -143,10 +145,14 @@ class DraftPlanner:
         depth = min(max_depth, *(sequence.options.max_depth for sequence in sources))
         if not any(sequence.options.adaptive for sequence in sources):
             return Pace(depth, pools)
-        choices = {frozenset[str](): local, pools: sources}
-        return self._pacer.choose(
-            {key: self._count_tokens(s, batch_size, depth) for key, s in choices.items() if s}
-        )
+        yields = {PLAIN: float(batch_size)}
+        for asked, drafted in {frozenset[str](): local, pools: sources}.items():
+            # A drafter that ends each draft by itself needs no other limit.
+            needs_limit = not (asked and all(self.pools[name].stop_when_unsure for name in asked))
+            counts = self._count_tokens(drafted, batch_size, depth)
+            depths = range(1 if needs_limit else max(1, depth), depth + 1) if drafted else ()
+            yields |= {Pace(own, asked): counts[own] for own in depths}
+        return self._pacer.choose(yields)
 
     def _count_tokens(self, sources: _Sources, batch_size: int, max_depth: int) -> list[float]:
         """What a round is expected to yield at each depth."""
@@ -155,8 +161,3 @@ class DraftPlanner:
             gains = acceptance.estimate(max_depth, self._step)
             tokens = [total + count * gain for total, gain in zip(tokens, gains, strict=True)]
         return tokens
-
-
-def _slows_the_target(link: DrafterLink) -> bool:
-    states = (sequence.state for sequence in link.sequences.values())
-    return not link.runs_ahead and SequenceState.READING in states

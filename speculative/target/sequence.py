@@ -73,9 +73,11 @@ class DraftedSequence:
             chain = self._lookup.propose(depth)
         return Proposal(len(self.text), chain)
 
-    def open(self) -> DraftRequest:
+    def open(self, reads_in_turn: bool) -> DraftRequest:
         self.state, self._num_sent = SequenceState.READING, len(self.text)
-        return replace(self.request, text=np.array(self.text, np.int32))
+        return replace(
+            self.request, text=np.array(self.text, np.int32), reads_in_turn=reads_in_turn
+        )
 
     def commit(self, num_verifying: int) -> Commit:
         start, self._num_sent = self._num_sent, len(self.text)

@@ -12,6 +12,10 @@ MAX_DEPTH = 6
 POOLS = frozenset({"draft"})
 
 
+def list_yields(gains, pools=POOLS):
+    return {PLAIN: 1} | {Pace(depth, pools): 1 + gain for depth, gain in enumerate(gains, 1)}
+
+
 class Simulation:
     """A plain step takes one unit of time."""
 
@@ -25,7 +29,7 @@ class Simulation:
             self.step += 1
             self.stopwatch.stop(self.now)
             gains = self.acceptance.estimate(MAX_DEPTH, self.step)
-            pace = self.pacer.choose({POOLS: [1 + gain for gain in gains]})
+            pace = self.pacer.choose(list_yields(gains[1:]))
             self.stopwatch.start((self.pacer, pace), self.now)
             accepted = next((n for n in range(pace.depth) if self.rng.random() > rate), pace.depth)
             self.acceptance.record(accepted, pace.depth)
@@ -63,12 +67,19 @@ def test_it_stops_drafting_and_starts_again(simulation, bad_times):
 
 
 def test_it_does_not_draft_before_it_has_timed_a_plain_step():
-    assert Pacer().choose({POOLS: [1, 2, 3]}) == PLAIN
+    assert Pacer().choose(list_yields([1, 2])) == PLAIN
+
+
+def test_a_pace_that_was_timed_on_long_texts_is_not_ruled_out_for_short_ones():
+    pacer = Pacer()
+    for pace, seconds in 2 * [(Pace(1, POOLS), 2.6)] + 12 * [(PLAIN, 2)] + 12 * [(PLAIN, 1)]:
+        pacer.record(pace, seconds)
+    assert pacer.choose(list_yields([0.7])) == Pace(1, POOLS)
 
 
 def test_it_takes_a_free_source_over_a_better_one_that_is_slow():
     pacer = Pacer()
     for pace, seconds in 2 * [(PLAIN, 1), (Pace(1), 1.05), (Pace(1, POOLS), 1.5)]:
         pacer.record(pace, seconds)
-    assert pacer.choose({frozenset(): [1, 1.5], POOLS: [1, 1.8]}) == Pace(1)
-    assert pacer.choose({frozenset(): [1, 1.1], POOLS: [1, 1.8]}) == Pace(1, POOLS)
+    assert pacer.choose(list_yields([0.8]) | {Pace(1): 1.5}) == Pace(1)
+    assert pacer.choose(list_yields([0.8]) | {Pace(1): 1.1}) == Pace(1, POOLS)

@@ -36,10 +36,10 @@ class Caller:
         self._next.commits.append(Commit(id_, len(self.texts[id_]), list(tokens), num_verifying))
         self.texts[id_] += tokens
 
-    def send(self, depth=4, budget_s=math.inf):
+    def send(self, depth=4, budget_s=math.inf, gives_turn=False):
         round_, self._next, self._number = self._next, Round(0), self._number + 1
         round_.number, round_.depth, round_.budget_s = self._number, depth, budget_s
-        round_.is_patient = True
+        round_.is_patient, round_.gives_turn = True, gives_turn
         self.socket.send_pyobj(round_)
 
     def receive(self):

@@ -53,16 +53,20 @@ class Probes:
 
     def record_starts(self):
         """From now on, note each request that starts, or starts again after a preemption."""
-        runner, self.starts = self.model_runner, []
+        runner, self.starts, self.block_counts = self.model_runner, [], []
 
         def add_requests(step):
             self.starts += [(new.req_id, new.prompt_len) for new in step.scheduled_new_reqs]
+            self.block_counts += [sum(map(len, new.block_ids)) for new in step.scheduled_new_reqs]
             type(runner).add_requests(runner, step)
 
         runner.add_requests = add_requests
 
     def recorded_starts(self):
         return self.starts
+
+    def recorded_block_counts(self):
+        return self.block_counts
 
     def recorded_chunks(self):
         return self.chunks

@@ -124,6 +124,12 @@ async def test_long_texts_with_a_drafter_of_the_same_family(tiny_model, tmp_path
     ):
         pair = Pair(engine, tool_parser=None)
         await pair.connect((await Drafter.start(drafting, "127.0.0.1", runs_ahead=True)).address)
+        await call_worker(engine, "record_starts")
+        await engine.scorer.score([5], random_query(1, 2))
+        await pair.generate(completion(prompt=[6], max_tokens=2))
+        deciding, generating = await call_worker(engine, "recorded_block_counts")
+        assert generating - deciding == (0 if family == "gemma2" else CHAIN.max_depth)
+
         prompts = [PREFIX, PREFIX[:9], PREFIX[:60]]
         bodies = [completion(prompt=p, max_tokens=150) for p in prompts]
         bodies[2]["speculation"] = False
@@ -164,8 +170,7 @@ async def test_scores_are_exact_after_preemption(tiny_model, family, num_blocks)
         "scheduler_reserve_full_isl": False,
     }
     cases = [(random_tokens(seed, 17 + seed), random_query(seed, 40, 8)) for seed in range(8)]
-    # A hybrid's decisions would not fit, if they held states for drafts.
-    async with running(model, EngineFeatures(CHAIN), **cramped, **precision) as engine:
+    async with running(model, **cramped, **precision) as engine:
         await call_worker(engine, "record_chunks")
         await assert_all_exact(engine, model, tolerance, cases)
         chunks = await call_worker(engine, "recorded_chunks")

@@ -33,13 +33,23 @@ class LoopHost:
         self._stock_put = core.input_queue._put
         self._take_input: Callable[[], None] = core._process_input_queue
         core.input_queue._put = self._put  # type: ignore[method-assign]
-        core._process_input_queue = self._take_turn  # type: ignore[method-assign]
+        core._process_input_queue = self._serve  # type: ignore[method-assign]
+        self._stock_step = core._process_engine_step
+        core._process_engine_step = self._step  # type: ignore[method-assign]
         core.process_input_queue_block = False
         core.count_sequences = self.loop.__len__  # type: ignore[attr-defined]
 
-    def _take_turn(self) -> None:
+    @property
+    def _is_paused(self) -> bool:
+        return self.model.is_only_reading and not self.loop.may_read
+
+    def _step(self) -> bool:
+        return not self._is_paused and self._stock_step()
+
+    def _serve(self) -> None:
         core = self._core
-        is_idle = not core.has_work() and core.input_queue.empty() and not self.model.has_read
+        has_work = (core.has_work() and not self._is_paused) or not core.input_queue.empty()
+        is_idle = not (has_work or self.model.has_read or self.loop.has_turn)
         if self._alarm.fileno() in dict(self._poller.poll(_IDLE_POLL_MS if is_idle else 0)):
             self._alarm.recv(4096)
         if self._scheduler.is_stuck:

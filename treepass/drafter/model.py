@@ -49,6 +49,10 @@ class EngineModel:
     def has_read(self) -> bool:
         return any(map(self._is_compiled, self._read))
 
+    @property
+    def is_only_reading(self) -> bool:
+        return bool(self._reading) and self._scheduler.requests.keys() <= self._reading.keys()
+
     def count_free_rows(self, sequences: Sequence[OpenSequence]) -> int:
         if current_platform.is_cpu():
             return _CPU_FREE_ROWS

@@ -68,6 +68,17 @@ async def test_drafts_end_with_the_drafters_window(drafter, room, depth):
     assert sum(len(offer.chains[0]) for offer in offers.values()) == depth
 
 
+async def test_on_shared_cores_it_reads_a_step_for_each_turn(drafter):
+    with calling(drafter.address) as caller:
+        id_ = caller.open(random_tokens("turns", 1000), reads_in_turn=True)
+        caller.ask()
+        await asyncio.sleep(1)  # enough to read it all, if it did not wait
+        num_turns = 1
+        while caller.ask(gives_turn=True).states.get(id_) is not SequenceState.READY:
+            num_turns += 1
+    assert 1000 // (384 if HAS_GPU else 64) < num_turns < 20
+
+
 async def test_texts_that_outgrow_the_cache_take_turns(drafter_ahead):
     with calling(drafter_ahead.address) as caller:
         ids = [caller.open(random_tokens(f"large {n}", 450)) for n in range(4)]
