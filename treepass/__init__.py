@@ -13,7 +13,7 @@ def register_speculation() -> None:
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
     register_speculative_method(
-        SPECULATIVE_METHOD, "treepass.worker.speculator.RelayedSpeculatorConfig"
+        SPECULATIVE_METHOD, "treepass.worker.speculator.IdleSpeculatorConfig"
     )
 
 

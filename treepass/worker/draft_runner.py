@@ -20,7 +20,7 @@ from treepass.step import DraftStep
 from treepass.worker.batch import TreeRequest
 from treepass.worker.drafting import Drafting
 from treepass.worker.runner import TreeRunner
-from treepass.worker.speculator import RelayedSpeculator
+from treepass.worker.speculator import IdleSpeculator
 from treepass.worker.verifier import Verifier
 
 _Shared = TypeVar("_Shared")
@@ -41,7 +41,7 @@ class DraftRunner(TreeRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        if not isinstance(self.speculator, RelayedSpeculator):
+        if not isinstance(self.speculator, IdleSpeculator):
             return
         assert self.sampler is not None
         assert self.speculative_config is not None

@@ -13,7 +13,7 @@ from treepass.obstacles import find_drafter_obstacles
 from treepass.step import MAX_VERIFIED_ROWS
 from treepass.worker.decoder import roll_out
 from treepass.worker.draft_runner import DraftRunner
-from treepass.worker.speculator import RelayedSpeculator
+from treepass.worker.speculator import IdleSpeculator
 
 
 class TreeWorker(Worker):
@@ -25,7 +25,7 @@ class TreeWorker(Worker):
         """vLLM would verify the longest draft for a full batch, and keep the memory of all those
         logits out of the cache. Our scheduler never asks for as many."""
         runner, cap = cast(DraftRunner, self.model_runner), warmup._cap_num_warmup_reqs
-        if not isinstance(runner.speculator, RelayedSpeculator):
+        if not isinstance(runner.speculator, IdleSpeculator):
             return super().compile_or_warm_up_model()
         most = max(2, max(MAX_VERIFIED_ROWS, runner.max_num_reqs) // runner.decode_query_len)
         with patch.object(warmup, "_cap_num_warmup_reqs", lambda *args: min(cap(*args), most)):

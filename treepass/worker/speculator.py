@@ -9,11 +9,11 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 
-class RelayedSpeculatorConfig(SpeculatorConfig):
-    speculator_class = "treepass.worker.speculator.RelayedSpeculator"
+class IdleSpeculatorConfig(SpeculatorConfig):
+    speculator_class = "treepass.worker.speculator.IdleSpeculator"
 
 
-class RelayedSpeculator(BaseSpeculator):
+class IdleSpeculator(BaseSpeculator):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         shape = vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens
         self._nothing = torch.full(shape, -1, device=device)
