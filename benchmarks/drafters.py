@@ -16,7 +16,7 @@ from scipy.optimize import nnls
 from benchmarks.stand_in import Costs
 from deployments.config import AppConfig
 from speculative import DraftRequest, Sampling
-from speculative.drafter.sequence import Branch
+from speculative.drafter.sequence import DraftBranch
 from speculative.protocol import Commit, DrafterAddress, Round
 from speculative.sockets import connect
 from treepass.config import EngineFeatures
@@ -32,13 +32,13 @@ class DrafterProbes:
 
     def spoil(self, acceptance: float) -> None:
         """Within the drafter, so that it has to rewind and draft again, as after a real miss."""
-        stock = self.__dict__.setdefault("stock_extend", Branch.extend)
+        stock = self.__dict__.setdefault("stock_extend", DraftBranch.extend)
 
-        def extend(branch: Branch, candidates: np.ndarray, chances: np.ndarray) -> None:
+        def extend(branch: DraftBranch, candidates: np.ndarray, chances: np.ndarray) -> None:
             candidates[[random.random() >= acceptance for _ in candidates], 0] ^= 1
             stock(branch, candidates, chances)
 
-        Branch.extend = extend if acceptance < 1 else stock
+        DraftBranch.extend = extend if acceptance < 1 else stock
 
     def start_timing(self) -> None:
         self.calls: dict[str, list[list[float]]] = {}

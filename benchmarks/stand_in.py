@@ -17,7 +17,7 @@ import zmq
 
 from benchmarks.hit_rates import HitRates
 from speculative.drafter.loop import DraftLoop
-from speculative.drafter.sequence import Branch, OpenSequence
+from speculative.drafter.sequence import DraftBranch, OpenSequence
 from speculative.protocol import DrafterAddress, SequenceState
 
 _MAX_LEN = 16384
@@ -62,7 +62,7 @@ class ModelledDrafts:
     def finish_reading(self) -> None:
         pass
 
-    def roll_out(self, branches: Sequence[Branch], depth: int, _min_chance: float) -> None:
+    def roll_out(self, branches: Sequence[DraftBranch], depth: int, _min_chance: float) -> None:
         started, costs, num_rows = time.perf_counter(), self._costs, len(branches)
         seeds = np.array([[branch.sequence.request.sampling.seed] for branch in branches])
         positions = np.array([[branch.length] for branch in branches]) + np.arange(depth)

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speculative.draft_request import Sampling
-from speculative.drafter.sequence import Branch
+from speculative.drafter.sequence import DraftBranch
 from speculative.noise import gumbel_noise
 from tokentree.tree import Ints
 
 
 def extend_branches(
-    branches: Sequence[Branch], candidates: Ints, logprobs: NDArray[np.float32]
+    branches: Sequence[DraftBranch], candidates: Ints, logprobs: NDArray[np.float32]
 ) -> None:
     requests = [branch.sequence.request for branch in branches]
     chances = np.ones_like(logprobs)

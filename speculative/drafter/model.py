@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from speculative.drafter.sequence import Branch, OpenSequence
+from speculative.drafter.sequence import DraftBranch, OpenSequence
 
 
 class DraftModel(Protocol):
@@ -20,7 +20,7 @@ class DraftModel(Protocol):
     def finish_reading(self) -> None:
         """Makes the sequences ready whose texts have been read since the last call."""
 
-    def roll_out(self, branches: Sequence[Branch], depth: int, min_chance: float) -> None:
+    def roll_out(self, branches: Sequence[DraftBranch], depth: int, min_chance: float) -> None:
         """Extends each branch by `depth` tokens, or by fewer once none is likely to be accepted."""
 
     def keep_chain(self, sequence: OpenSequence) -> None:

@@ -15,7 +15,7 @@ _MAX_BLIND_FORKS = 4
 
 
 @dataclass(eq=False, slots=True)
-class Branch:
+class DraftBranch:
     """One guess at how a sequence goes on."""
 
     sequence: "OpenSequence"
@@ -71,8 +71,8 @@ class OpenSequence:
         self.id, self.request = request.sequence_id, request
         self.text: list[int] = request.text.tolist()
         self.state = SequenceState.UNREAD
-        self.chain = Branch(self)
-        self.corrections: list[Branch] = []
+        self.chain = DraftBranch(self)
+        self.corrections: list[DraftBranch] = []
         """Branches that leave the chain at one token, which the target may put there."""
         self.num_verifying = 0
         self.num_candidates = _NUM_CANDIDATES if runs_ahead or request.paths > 1 else 0
@@ -98,7 +98,7 @@ class OpenSequence:
 
     def rewind(self, num_computed: int) -> None:
         """Drops all guesses."""
-        self.chain, self.corrections = Branch(self, [], num_computed), []
+        self.chain, self.corrections = DraftBranch(self, [], num_computed), []
 
     def fork(self, count: int) -> None:
         """Starts branches at the likeliest corrections of the draft that is being verified."""
@@ -109,11 +109,11 @@ class OpenSequence:
         # Where the chain has no guess yet at the target's own token, copies take its runners-up.
         num_blind = min(count // end, _MAX_BLIND_FORKS) if len(chain.tokens) == end - 1 else 0
         self.corrections = [
-            Branch(self, [*chain.tokens[:depth], token], len(self.text) + depth)
+            DraftBranch(self, [*chain.tokens[:depth], token], len(self.text) + depth)
             for depth, token in chain.rank_alternatives(end, count - num_blind)
         ]
         self.corrections += [
-            Branch(self, list(chain.tokens), chain.num_computed, rank)
+            DraftBranch(self, list(chain.tokens), chain.num_computed, rank)
             for rank in range(1, 1 + num_blind)
         ]
 

@@ -47,9 +47,10 @@ class DrafterLink:
     def give_turn(self) -> None:
         """If the drafter has a text to read on the target's cores."""
         if self._shares_cores and self.slows_the_target and not self.is_late:
+            max_wait_ms = next(iter(self.sequences.values())).options.max_wait_ms
             self.round.gives_turn = True
             self.send()
-            self.wait(time.monotonic() + _MAX_TURN_S)
+            self.wait(time.monotonic() + (max_wait_ms / 1000 if max_wait_ms else _MAX_TURN_S))
 
     def send(self) -> None:
         round_ = self.round

@@ -53,7 +53,7 @@ class Pacer:
         self._trial, self._trial_end = PLAIN, 0
 
     def record(self, pace: Pace, seconds: float) -> None:
-        timing = self._timings[pace] = self._timings.pop(pace, None) or _Timing()
+        timing = self._timings[pace] = self._timings.pop(pace, _Timing())
         before, was_settled = timing.seconds, len(timing.samples) == _MAX_SAMPLES
         timing.record(seconds)
         if was_settled:

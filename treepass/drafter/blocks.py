@@ -13,7 +13,7 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
-from speculative.drafter.sequence import Branch, OpenSequence
+from speculative.drafter.sequence import DraftBranch, OpenSequence
 from tokentree.tree import Ints
 from treepass.drafter.rollout import BlockWork
 
@@ -25,7 +25,7 @@ class _Held:
     states: dict[int, list[int]]
     """By the number of tokens computed, a block for each recurrent group."""
     fork_len: int = 0
-    forks: "dict[Branch, _Held]" = field(default_factory=dict)
+    forks: "dict[DraftBranch, _Held]" = field(default_factory=dict)
 
 
 class BranchBlocks:
@@ -71,7 +71,7 @@ class BranchBlocks:
         )
 
     def make_tables(
-        self, branches: Sequence[Branch], depth: int, work: BlockWork
+        self, branches: Sequence[DraftBranch], depth: int, work: BlockWork
     ) -> dict[int, Ints]:
         """With room for each branch to grow by `depth` tokens."""
         owns = [self._find(branch, work) for branch in branches]
@@ -89,7 +89,7 @@ class BranchBlocks:
                 row[first : first + len(blocks)] = blocks[: len(row) - first]
         return tables
 
-    def advance_states(self, branches: Iterable[Branch], positions: Iterable[int]) -> Ints:
+    def advance_states(self, branches: Iterable[DraftBranch], positions: Iterable[int]) -> Ints:
         """For a pass over these positions, [2, group, row]: the blocks before and after."""
         pairs = []
         for branch, position in zip(branches, positions, strict=True):
@@ -124,7 +124,7 @@ class BranchBlocks:
             for own in (*held.forks.values(), held):
                 self._free_held(own)
 
-    def _find(self, branch: Branch, work: BlockWork) -> _Held:
+    def _find(self, branch: DraftBranch, work: BlockWork) -> _Held:
         chain = self._held[branch.sequence]
         if branch is branch.sequence.chain:
             return chain

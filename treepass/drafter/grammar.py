@@ -10,7 +10,7 @@ from vllm.v1.structured_output.backend_types import (
 from xgrammar import allocate_token_bitmask
 
 from speculative.draft_request import Grammar
-from speculative.drafter.sequence import Branch
+from speculative.drafter.sequence import DraftBranch
 from tokentree.tree import Ints
 
 
@@ -30,7 +30,7 @@ class GrammarMatcher:
         )
         self._is_lost = False
 
-    def make_mask(self, branch: Branch) -> Ints | None:
+    def make_mask(self, branch: DraftBranch) -> Ints | None:
         """A bit for each token that may follow the branch. None where anything may."""
         if self._is_lost or self.compiled.exception():
             return None

@@ -12,7 +12,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from speculative.drafter.chances import extend_branches
 from speculative.drafter.recent import RecentTime
-from speculative.drafter.sequence import Branch, OpenSequence
+from speculative.drafter.sequence import DraftBranch, OpenSequence
 from speculative.protocol import SequenceState
 from treepass.drafter.blocks import BranchBlocks
 from treepass.drafter.grammar import GrammarMatcher
@@ -103,7 +103,7 @@ class EngineModel:
     def _is_compiled(self, sequence: OpenSequence) -> bool:
         return sequence not in self._matchers or self._matchers[sequence].compiled.done()
 
-    def roll_out(self, branches: Sequence[Branch], depth: int, min_chance: float) -> None:
+    def roll_out(self, branches: Sequence[DraftBranch], depth: int, min_chance: float) -> None:
         branches = self._make_room(branches, depth)
         for start in range(0, len(branches), self._max_rows):
             batch = branches[start : start + self._max_rows]
@@ -114,7 +114,7 @@ class EngineModel:
             else:
                 self._run(batch, depth, min_chance)
 
-    def _make_room(self, branches: Sequence[Branch], depth: int) -> Sequence[Branch]:
+    def _make_room(self, branches: Sequence[DraftBranch], depth: int) -> Sequence[DraftBranch]:
         """Where the cache is short, corrections go first, and then the last sequences."""
 
         def fits() -> bool:
@@ -131,7 +131,7 @@ class EngineModel:
             self.forget(branches.pop().sequence)
         return branches
 
-    def _run(self, branches: Sequence[Branch], depth: int, min_chance: float) -> None:
+    def _run(self, branches: Sequence[DraftBranch], depth: int, min_chance: float) -> None:
         work = BlockWork()
         samplings = [branch.sequence.request.sampling for branch in branches]
         rollout = Rollout(

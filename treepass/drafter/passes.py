@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from speculative.drafter.sequence import Branch
+from speculative.drafter.sequence import DraftBranch
 from treepass.drafter.blocks import BranchBlocks
 from treepass.drafter.rollout import Pass
 
@@ -15,7 +15,11 @@ _Row: TypeAlias = tuple[int, int, int]
 
 
 def plan_passes(
-    branches: Sequence[Branch], depth: int, blocks: BranchBlocks, max_rows: int, vocab_size: int
+    branches: Sequence[DraftBranch],
+    depth: int,
+    blocks: BranchBlocks,
+    max_rows: int,
+    vocab_size: int,
 ) -> tuple[list[Pass], list[Pass]]:
     """Those that compute the tokens that a branch is behind by, and those that sample."""
     last: list[_Row] = []

@@ -45,7 +45,7 @@ class DraftScheduler(TreeScheduler):
             m: m.num_speculative_blocks for m in managers if isinstance(m, MambaManager)
         }
         if self._num_draft_states:
-            cache.allocate_slots = partial(self._allocate, cache.allocate_slots)  # type: ignore[method-assign]
+            cache.allocate_slots = partial(self._allocate, cache.allocate_slots)  # type: ignore[method-assign, assignment]
 
     def _allocate(
         self, stock: Callable[..., object], request: Request, *args: Any, **kwargs: Any

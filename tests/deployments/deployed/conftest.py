@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.support.cluster import App, model_args, running_cluster, target_args
-from tests.support.generation import TREE
+from tests.support.generation import TREE, completion, count_drafts
+from tests.support.servers import wait_for
 
 
 @pytest.fixture(scope="package")
@@ -30,4 +31,6 @@ def app(cluster, model, tiny_drafter):
     app.deploy(
         {"target": target, "draft": model_args(tiny_drafter), "speculation": TREE.model_dump()}
     )
+    # The first generation sends for a drafter, and does not wait for it.
+    wait_for(lambda: count_drafts(app.complete(completion()))[0])
     return app

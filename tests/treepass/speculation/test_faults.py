@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+import time
 
 import pytest
 
@@ -62,12 +63,13 @@ async def test_drafting_resumes_after_an_error_in_the_drafter(pair, exit_stack):
 async def test_a_sequence_moves_on_when_its_drafter_goes(pair, drafter):
     body = completion(prompt=[5, 6, 7], max_tokens=200)
     plain = tokens(await pair.generate(body | {"speculation": False}))
-    # No draft of the first is ever accepted.
-    wrong = ScriptedModel(following([5, 6, 7, *(token ^ 1 for token in plain)]))
+    # No draft of the first is ever accepted, and the text would take it minutes.
+    guess = following([5, 6, 7, *(token ^ 1 for token in plain)])
+    wrong = ScriptedModel(lambda text: time.sleep(0.2) or guess(text))
     with serving(wrong) as loop:
         await pair.connect(loop.address)
         generating = asyncio.ensure_future(pair.generate(body))
-        await eventually(lambda: len(wrong.rollouts) > 3)
+        await eventually(lambda: len(wrong.rollouts) > 1)
         await pair.engine.add_drafter(pair.pool, drafter.address)
     response = await generating
     assert tokens(response) == plain
