@@ -3,6 +3,7 @@
 import asyncio
 import math
 from contextlib import contextmanager
+from dataclasses import replace
 from uuid import uuid4
 
 import numpy as np
@@ -36,20 +37,13 @@ class Caller:
         self._next.commits.append(Commit(id_, len(self.texts[id_]), list(tokens), num_verifying))
         self.texts[id_] += tokens
 
-    def send(self, depth=4, budget_s=math.inf, gives_turn=False):
+    def ask(self, **keys):
         round_, self._next, self._number = self._next, Round(0), self._number + 1
-        round_.number, round_.depth, round_.budget_s = self._number, depth, budget_s
-        round_.is_patient, round_.gives_turn = True, gives_turn
-        self.socket.send_pyobj(round_)
-
-    def receive(self):
+        defaults = {"depth": 4, "budget_s": math.inf, "is_patient": True}
+        self.socket.send_pyobj(replace(round_, number=self._number, **defaults | keys))
         while (reply := self.socket.recv_pyobj()).number < self._number:
             pass
         return reply
-
-    def ask(self, **keys):
-        self.send(**keys)
-        return self.receive()
 
     async def get_offers(self, **keys):
         return (await asyncio.to_thread(self.ask, **keys)).offers

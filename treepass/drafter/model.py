@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import cast
 
+import numpy as np
 from vllm import SamplingParams
 from vllm.platforms import current_platform
 from vllm.utils import random_uuid
@@ -108,11 +109,18 @@ class EngineModel:
         for start in range(0, len(branches), self._max_rows):
             batch = branches[start : start + self._max_rows]
             if any(branch.sequence in self._matchers for branch in batch):
-                # A grammar's next mask depends on the token just sampled.
-                for _ in range(depth):
-                    self._run(batch, 1, min_chance)
+                self._run_singly(batch, depth, min_chance)
             else:
                 self._run(batch, depth, min_chance)
+
+    def _run_singly(self, branches: Sequence[DraftBranch], depth: int, min_chance: float) -> None:
+        """A grammar's next mask depends on the token just sampled."""
+        reach = np.ones(len(branches))
+        for _ in range(depth):
+            self._run(branches, 1, min_chance)
+            reach *= [branch.chances[-1, 0] for branch in branches if branch.chances is not None]
+            if reach.mean() < min_chance:
+                return
 
     def _make_room(self, branches: Sequence[DraftBranch], depth: int) -> Sequence[DraftBranch]:
         """Where the cache is short, corrections go first, and then the last sequences."""

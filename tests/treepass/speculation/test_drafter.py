@@ -6,6 +6,7 @@ from dataclasses import asdict
 import pytest
 
 from speculative import Sampling
+from speculative.draft_request import Grammar
 from speculative.protocol import SequenceState
 from tests.support.engines import (
     HAS_GPU,
@@ -66,6 +67,19 @@ async def test_drafts_end_with_the_drafters_window(drafter, room, depth):
         caller.commit(id_)
         offers = await caller.get_offers(depth=4)
     assert sum(len(offer.chains[0]) for offer in offers.values()) == depth
+
+
+@pytest.mark.parametrize("has_grammar", [False, True])
+async def test_a_draft_ends_once_it_is_unlikely(drafter, has_grammar):
+    grammar = Grammar("xgrammar", "REGEX", "[a-z]{40}", frozenset({2}), len(PROMPTS[1]))
+    depths = []
+    for min_chance in (0, 0.9):
+        with calling(drafter.address) as caller:
+            id_ = caller.open(PROMPTS[1], grammar=grammar if has_grammar else None)
+            caller.commit(id_)
+            offers = await caller.get_offers(depth=6, min_chance=min_chance)
+        depths.append(len(offers[id_].chains[0]))
+    assert depths[0] == 6 > depths[1] > 0
 
 
 async def test_on_shared_cores_it_reads_a_step_for_each_turn(drafter):
