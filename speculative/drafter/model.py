@@ -8,8 +8,10 @@ class DraftModel(Protocol):
     """A model with a cache, as the draft loop needs it. It sets each sequence's `state`."""
 
     max_len: int
-    pass_s: float
-    """How long its passes have been taking."""
+
+    @property
+    def pass_s(self) -> float:
+        """How long its passes have been taking."""
 
     def count_free_rows(self, sequences: Sequence[OpenSequence]) -> int:
         """How many rows of such texts a pass can take without becoming much slower."""

@@ -31,7 +31,7 @@ class Drafters:
 
     @property
     def stop_when_unsure(self) -> bool:
-        return self._is_on_cpu and not any(link.runs_ahead for link in self._links.values())
+        return all(link.shares_cores for link in self._links.values())
 
     def add(self, address: DrafterAddress) -> DrafterLink:
         if address not in self._links:

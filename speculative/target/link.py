@@ -18,7 +18,7 @@ class DrafterLink:
 
     def __init__(self, address: DrafterAddress, is_on_cpu: bool) -> None:
         self.runs_ahead = address.runs_ahead
-        self._shares_cores = is_on_cpu and not address.runs_ahead
+        self.shares_cores = is_on_cpu and not address.runs_ahead
         self._socket = connect(address)
         self.sequences: dict[str, DraftedSequence] = {}
         self.round = Round(1)
@@ -31,7 +31,7 @@ class DrafterLink:
 
     def open(self, sequence: DraftedSequence) -> None:
         self.sequences[sequence.id] = sequence
-        self.round.opened.append(sequence.open(reads_in_turn=self._shares_cores))
+        self.round.opened.append(sequence.open(reads_in_turn=self.shares_cores))
 
     def release(self, sequence: DraftedSequence) -> None:
         if self.sequences.pop(sequence.id, None):
@@ -46,7 +46,7 @@ class DrafterLink:
 
     def give_turn(self) -> None:
         """If the drafter has a text to read on the target's cores."""
-        if self._shares_cores and self.slows_the_target and not self.is_late:
+        if self.shares_cores and self.slows_the_target and not self.is_late:
             max_wait_ms = next(iter(self.sequences.values())).options.max_wait_ms
             self.round.gives_turn = True
             self.send()

@@ -147,10 +147,12 @@ class DraftPlanner:
             return Pace(depth, pools)
         yields = {PLAIN: float(batch_size)}
         for asked, drafted in {frozenset[str](): local, pools: sources}.items():
+            if not drafted:
+                continue
             # A drafter that ends each draft by itself needs no other limit.
             needs_limit = not (asked and all(self.pools[name].stop_when_unsure for name in asked))
             counts = self._count_tokens(drafted, batch_size, depth)
-            depths = range(1 if needs_limit else max(1, depth), depth + 1) if drafted else ()
+            depths = range(1 if needs_limit else max(1, depth), depth + 1)
             yields |= {Pace(own, asked): counts[own] for own in depths}
         return self._pacer.choose(yields)
 

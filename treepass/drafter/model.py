@@ -40,11 +40,15 @@ class EngineModel:
         self._max_rows = core.vllm_config.scheduler_config.max_num_seqs
         self._vocab_size = core.vllm_config.model_config.get_vocab_size()
         self.max_len = self._scheduler.max_model_len
-        self.pass_s, self._pass_time = 0.0, RecentTime()
+        self._pass_time = RecentTime()
         self._reading: dict[str, OpenSequence] = {}
         """By the id of the request."""
         self._read: set[OpenSequence] = set()
         self._matchers: dict[OpenSequence, GrammarMatcher] = {}
+
+    @property
+    def pass_s(self) -> float:
+        return self._pass_time.seconds
 
     @property
     def has_read(self) -> bool:
@@ -165,7 +169,6 @@ class EngineModel:
         )
         result = self._call_ranks(rollout)
         self._pass_time.record(result.pass_s)
-        self.pass_s = self._pass_time.seconds
         extend_branches(branches, result.candidates, result.logprobs)
 
     def _call_ranks(self, rollout: Rollout) -> RolloutResult:
