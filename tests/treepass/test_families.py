@@ -199,6 +199,16 @@ async def test_flash_attention_is_exact_to_16_bits(tiny_model, family):
         await assert_all_exact(engine, tiny_model(family), tolerance)
 
 
+@pytest.mark.skipif(not HAS_GPU, reason="FlashAttention needs a GPU")
+async def test_drafts_are_made_and_verified_with_flash_attention(tiny_model):
+    model, args = tiny_model("qwen3"), SMALL_STEPS | {"dtype": "float16"}
+    async with running(model, EngineFeatures(is_drafter=True), **args) as engine:
+        drafter = await Drafter.start(engine, "127.0.0.1", runs_ahead=True)
+        await assert_drafts_follow(model, drafter, [PREFIX[:70], PREFIX[:13]], 0.03)
+    async with running(model, EngineFeatures(TREE), **args) as engine:
+        await assert_generates_and_verifies(engine, model)
+
+
 @pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle", "mtp"])
 async def test_trees_are_exact_beside_vllms_own_speculation(tiny_model, tmp_path, method):
     family = "qwen3_5_text" if method == "mtp" else "qwen3"
