@@ -24,7 +24,7 @@ from treepass.drafter.model import EngineModel
 from treepass.frontend.drafter import Drafter
 from treepass.frontend.engine import Engine
 
-_TEXT_LEN, _DEPTHS, _NUM_ROUNDS = 384, (1, 2, 4), 12
+_DEPTHS, _NUM_ROUNDS = (1, 2, 4), 12
 
 
 class DrafterProbes:
@@ -34,9 +34,8 @@ class DrafterProbes:
         """Within the drafter, so that it has to rewind and draft again, as after a real miss."""
         stock = self.__dict__.setdefault("stock_extend", DraftBranch.extend)
 
-        def extend(branch: DraftBranch, candidates: np.ndarray, chances: np.ndarray) -> None:
-            candidates[[random.random() >= acceptance for _ in candidates], 0] ^= 1
-            stock(branch, candidates, chances)
+        def extend(branch: DraftBranch, tokens: list[int], *args: Any) -> None:
+            stock(branch, [token ^ (random.random() >= acceptance) for token in tokens], *args)
 
         DraftBranch.extend = extend if acceptance < 1 else stock
 
@@ -83,12 +82,12 @@ class RealDrafter:
         """Lets each guess through with this chance."""
         await self.engine.llm.collective_rpc("spoil", args=(acceptance,))
 
-    async def measure_costs(self, max_streams: int) -> Costs:
+    async def measure_costs(self, max_streams: int, text_len: int) -> Costs:
         """With the device to itself. The first turn compiles whatever a batch size needs."""
         counts = sorted({1, math.isqrt(max_streams), max_streams})
-        await asyncio.to_thread(self._ask_for_drafts, counts, 2)
+        await asyncio.to_thread(self._ask_for_drafts, counts, text_len, 2)
         await self.engine.llm.collective_rpc("start_timing")
-        await asyncio.to_thread(self._ask_for_drafts, counts, _NUM_ROUNDS)
+        await asyncio.to_thread(self._ask_for_drafts, counts, text_len, _NUM_ROUNDS)
         [calls] = await self.engine.llm.collective_rpc("get_calls")
         seconds, rows, depths = np.array(calls["roll_out"]).T
         factors, _ = nnls(np.stack([np.ones_like(rows), rows, depths, depths * rows], 1), seconds)
@@ -96,18 +95,18 @@ class RealDrafter:
         free_rows = min(call[1] for call in calls["count_free_rows"])
         return Costs(*factors.tolist(), commit_s, free_rows)
 
-    def _ask_for_drafts(self, counts: Sequence[int], num_rounds: int) -> None:
+    def _ask_for_drafts(self, counts: Sequence[int], text_len: int, num_rounds: int) -> None:
         """As a target whose steps end in any of the outcomes that were offered, or in another."""
         vocab_size = self.engine.vocab_size
         with connect(self.address) as socket:
             for count in counts:
                 ids = [f"timed {index}" for index in range(count)]
-                texts = np.random.default_rng(0).integers(vocab_size, size=(count, _TEXT_LEN))
+                texts = np.random.default_rng(0).integers(vocab_size, size=(count, text_len))
                 opened = [
                     DraftRequest(id_, text, Sampling(0), max(_DEPTHS), vocab_size)
                     for id_, text in zip(ids, texts, strict=True)
                 ]
-                commits = [Commit(id_, _TEXT_LEN, [], 0) for id_ in ids]
+                commits = [Commit(id_, text_len, [], 0) for id_ in ids]
                 for number, depth in enumerate(_DEPTHS * num_rounds, 1):
                     socket.send_pyobj(Round(number, [], opened, commits, depth, math.inf, 0, True))
                     while not (offers := socket.recv_pyobj().offers):

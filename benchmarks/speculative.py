@@ -81,6 +81,13 @@ class Bench:
         self._generator = Generator(engine, "target", self._steps.append)
         self.drafters: dict[str | None, RealDrafter | StandIn] = {}
 
+    def count_mean_len(self) -> int:
+        """Of a text, halfway through its generation."""
+        tokenizer, traffic = self._engine.llm.get_tokenizer(), self._traffic
+        chats = [_ask(prompt)["messages"] for prompt in traffic.prompts]
+        texts = tokenizer.apply_chat_template(chats, return_dict=False)
+        return round(fmean(map(len, texts)) + traffic.keys["max_tokens"] / 2)
+
     async def compare(self, names: Sequence[str], streams: int) -> None:
         """The methods take turns on each batch of prompts, so that a machine's drift hits all."""
         traffic, prompts = self._traffic, cycle(self._traffic.prompts)
@@ -172,7 +179,7 @@ async def time_ours(
         if kinds & {"ahead", "stand-in"}:
             bench.drafters["ahead"] = ahead = await RealDrafter.start(config, True, stack)
         if hit_rates and "stand-in" in kinds:
-            costs = await ahead.measure_costs(max(traffic.streams))
+            costs = await ahead.measure_costs(max(traffic.streams), bench.count_mean_len())
             print(json.dumps({"drafter": costs._asdict()}), flush=True)
             if traffic.acceptance < 1:
                 hit_rates = hit_rates.at_acceptance(traffic.acceptance)

@@ -9,15 +9,18 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from multiprocessing.connection import Connection
 from typing import NamedTuple, Self
 
 import numpy as np
 import zmq
+from numpy.typing import NDArray
 
 from benchmarks.hit_rates import HitRates
+from speculative.drafter.chances import Guesses
 from speculative.drafter.loop import DraftLoop
-from speculative.drafter.sequence import DraftBranch, OpenSequence
+from speculative.drafter.sequence import DraftBranch, OpenSequence, extend_branches
 from speculative.protocol import DrafterAddress, SequenceState
 
 _MAX_LEN = 16384
@@ -32,6 +35,14 @@ class Costs(NamedTuple):
     pass_row: float
     commit: float
     free_rows: int
+
+
+class _RecordedGuesses(Guesses):
+    @cached_property
+    def chances(self) -> NDArray[np.float32]:
+        """The estimate is made only for its time, as the records are of texts without noise."""
+        _ = Guesses.chances.func(self)
+        return np.exp(self.logprobs)
 
 
 class ModelledDrafts:
@@ -49,7 +60,7 @@ class ModelledDrafts:
         rows = self._random.choice(len(rates.ranks), truth.shape, p=rates.weights)
         distances = np.arange(rates.chances.shape[1]) - rates.ranks[rows][..., None]
         self._candidates = (truth[..., None] ^ distances % 64).astype(np.int32)
-        self._chances = rates.chances[rows]
+        self._logprobs = np.log(rates.chances[rows])
 
     def count_free_rows(self, _sequences: Sequence[OpenSequence]) -> int:
         return self._costs.free_rows
@@ -66,11 +77,10 @@ class ModelledDrafts:
         started, costs, num_rows = time.perf_counter(), self._costs, len(branches)
         seeds = np.array([[branch.sequence.request.sampling.seed] for branch in branches])
         positions = np.array([[branch.length] for branch in branches]) + np.arange(depth)
-        places = seeds, positions % self._chances.shape[1]
-        candidates, chances = self._candidates[places], self._chances[places]
+        places = seeds, positions % self._logprobs.shape[1]
+        candidates = self._candidates[places]
         candidates[:, 0, 0] = candidates[range(num_rows), 0, [branch.rank for branch in branches]]
-        for branch, *guesses in zip(branches, candidates, chances, strict=True):
-            branch.extend(*guesses)
+        extend_branches(branches, candidates, self._logprobs[places], _RecordedGuesses)
         self.pass_s = costs.pass_ + num_rows * costs.pass_row
         _spin_until(started + costs.rollout + num_rows * costs.rollout_row + depth * self.pass_s)
 

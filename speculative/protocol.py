@@ -44,7 +44,7 @@ class Round:
     commits: list[Commit] = field(default_factory=list)
     depth: int = 0
     budget_s: float = 0.0
-    """The time until the target next looks for drafts, if the drafter runs ahead."""
+    """The time that a drafter that runs ahead may take, if its reply is to come in time."""
     min_chance: float = 0.0
     """A draft ends once it is less likely than this to be accepted whole."""
     is_patient: bool = False

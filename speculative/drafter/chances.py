@@ -4,29 +4,35 @@ The arrays are [branch, depth, candidate], and each sampled token is the first c
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from speculative.draft_request import Sampling
-from speculative.drafter.sequence import DraftBranch
+from speculative.draft_request import DraftRequest, Sampling
 from speculative.noise import gumbel_noise
 from tokentree.tree import Ints
 
 
-def extend_branches(
-    branches: Sequence[DraftBranch], candidates: Ints, logprobs: NDArray[np.float32]
-) -> None:
-    requests = [branch.sequence.request for branch in branches]
-    chances = np.ones_like(logprobs)
-    if candidates.shape[2] > 1:
-        samplings, starts = [r.sampling for r in requests], [b.length - 1 for b in branches]
-        chances = estimate_chances(samplings, starts, candidates, logprobs)
-        if exact := [index for index, r in enumerate(requests) if r.with_distribution]:
+@dataclass(eq=False)
+class Guesses:
+    """What one rollout gave. A reply needs only its tokens, so the chances are worked out later."""
+
+    requests: Sequence[DraftRequest]
+    starts: Sequence[int]
+    candidates: Ints
+    logprobs: NDArray[np.float32]
+
+    @cached_property
+    def chances(self) -> NDArray[np.float32]:
+        """With a distribution, they are what each candidate was sampled with."""
+        candidates, logprobs = self.candidates, self.logprobs
+        samplings = [request.sampling for request in self.requests]
+        chances = estimate_chances(samplings, self.starts, candidates, logprobs)
+        if exact := [row for row, r in enumerate(self.requests) if r.with_distribution]:
             chances[exact] = np.exp(_drop_repeats(candidates[exact], logprobs[exact]))
-    for branch, own_candidates, own_chances in zip(branches, candidates, chances, strict=True):
-        width = 1 + branch.sequence.num_candidates
-        branch.extend(own_candidates[:, :width], own_chances[:, :width])
+        return chances
 
 
 def estimate_chances(
@@ -35,7 +41,10 @@ def estimate_chances(
     candidates: Ints,
     logprobs: NDArray[np.float32],
 ) -> NDArray[np.float32]:
-    """`starts` has the position of the token that each branch's first guess follows."""
+    """`starts` has the position of the token that each branch's first guess follows.
+
+    Only the differences between a token's `logprobs` count.
+    """
     scores = _drop_repeats(candidates, logprobs)
     if noisy := [index for index, sampling in enumerate(samplings) if sampling.temperature]:
         # The target adds the same noise, and takes the token that then scores best.

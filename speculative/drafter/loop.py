@@ -91,7 +91,7 @@ class DraftLoop:
                 self._drop(sequence_id, entry.peer)
         for target in due:
             self._answer(target)
-        self._run_ahead.record(time.monotonic() - started)
+        self._run_ahead.end_round(time.monotonic() - started)
         if started > self._swept_at + _IDLE_S / 10:
             self._sweep(started)
 

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 
 from speculative.drafter.model import DraftModel
 from speculative.drafter.recent import RecentTime
-from speculative.drafter.sequence import OpenSequence
+from speculative.drafter.sequence import DraftBranch, OpenSequence
 
-# The part of the target's step within which a reply should be sent.
-_BUDGET_SHARE = 0.95
 # Beside its passes, a round takes time for each row, and as much as for this many more.
 _FIXED_ROWS = 32
 # So many corrections cost little, and gain more than a further pass would.
@@ -33,16 +31,17 @@ class RunAhead:
     def __init__(self, model: DraftModel) -> None:
         self._model = model
         self._row_time = RecentTime()
-        self._num_passes = self._num_rows = 0
+        self._num_passes = 0
+        self._branches: list[DraftBranch] = []
 
-    def draft(self, depths: Mapping[OpenSequence, int], step_s: float) -> None:
+    def draft(self, depths: Mapping[OpenSequence, int], budget_s: float) -> None:
         model = self._model
         # The first token of each draft must foresee the target's own.
         most_passes = max(depths.values()) + 1
         if not (sequences := [s for s in depths if s.chain.length + most_passes <= model.max_len]):
             return
         num_passes, num_rows = self._fit(
-            _BUDGET_SHARE * step_s, most_passes, len(sequences), model.count_free_rows(sequences)
+            budget_s, most_passes, len(sequences), model.count_free_rows(sequences)
         )
         branches, num_forks = [], num_rows - len(sequences)
         for index, sequence in enumerate(sequences):
@@ -54,14 +53,17 @@ class RunAhead:
             branches += sequence.corrections
         if branches:
             model.roll_out(branches, num_passes, 0.0)
-            self._num_passes, self._num_rows = num_passes, len(branches)
+            self._num_passes, self._branches = num_passes, branches
 
-    def record(self, seconds: float) -> None:
-        """The time of the last round, from its first message to its last reply."""
-        if self._num_passes:
+    def end_round(self, seconds: float) -> None:
+        """`seconds` is its time from the first message to the last reply."""
+        branches, self._branches = self._branches, []
+        if branches:
             rest_s = max(0.0, seconds - self._num_passes * self._model.pass_s)
-            self._row_time.record(rest_s / (_FIXED_ROWS + self._num_rows))
-        self._num_passes = 0
+            self._row_time.record(rest_s / (_FIXED_ROWS + len(branches)))
+        # The next round needs these, and the replies are still on their way.
+        for guesses in {branch.sources[-1][0] for branch in branches if branch.sources}:
+            _ = guesses.chances
 
     def _fit(
         self, budget_s: float, most_passes: int, num_chains: int, most_rows: int

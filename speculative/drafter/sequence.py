@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -5,6 +6,7 @@ from numpy.typing import NDArray
 
 from speculative.draft import Distribution
 from speculative.draft_request import DraftRequest
+from speculative.drafter.chances import Guesses
 from speculative.protocol import Alternative, Offer, SequenceState
 from tokentree.tree import Ints, count_shared
 
@@ -24,10 +26,8 @@ class DraftBranch:
     """How many tokens of the text, and then of its own, are in the model's cache."""
     rank: int = 0
     """Above 0, its next token is not the sampled one, but that many down among the others."""
-    candidates: Ints | None = None
-    """For each of its last tokens a row: that token, and then the likeliest others."""
-    chances: NDArray[np.float32] | None = None
-    """That the target takes each candidate. With a distribution, what it was sampled with."""
+    sources: list[tuple[Guesses, tuple[int, int]]] = field(default_factory=list)
+    """For each of its last tokens, the guesses that it came from, and its place among them."""
 
     @property
     def length(self) -> int:
@@ -39,29 +39,43 @@ class DraftBranch:
         text, start = self.sequence.text, self.num_computed
         return text[start:] + self.tokens[max(0, start - len(text)) :]
 
-    def extend(self, candidates: Ints, chances: NDArray[np.float32]) -> None:
+    def extend(self, tokens: list[int], guesses: Guesses, row: int) -> None:
         """The model has computed all but the last of these tokens."""
-        num_kept = len(self.tokens)
-        self.tokens += candidates[:, 0].tolist()
+        self.sources = self.get_sources() + [(guesses, (row, n)) for n in range(len(tokens))]
+        self.tokens += tokens
         self.num_computed, self.rank = self.length - 1, 0
-        if num_kept and self.candidates is not None and self.chances is not None:
-            candidates = np.concatenate([self.candidates[-num_kept:], candidates])
-            chances = np.concatenate([self.chances[-num_kept:], chances])
-        self.candidates, self.chances = candidates, chances
+
+    def get_sources(self) -> list[tuple[Guesses, tuple[int, int]]]:
+        """Without those of tokens that have been committed or dropped since."""
+        return self.sources[-len(self.tokens) :] if self.tokens else []
 
     def rank_alternatives(self, end: int, count: int) -> list[Alternative]:
         """Those before depth `end` that the target is likeliest to take. They cost no pass."""
-        if count <= 0 or self.candidates is None or self.chances is None:
-            return []
-        offset = len(self.chances) - len(self.tokens)
-        first = max(0, -offset)
-        rows = slice(first + offset, max(first, end) + offset)
-        own, others = self.chances[rows, 0], self.chances[rows, 1:]
-        reach = own.cumprod() / np.maximum(own, 1e-30)
-        chances = (reach[:, None] * others).ravel()
-        best = [i for i in (-chances).argsort()[:count].tolist() if chances[i] > _MIN_CHANCE]
-        candidates, width = self.candidates[rows], others.shape[1]
-        return [(first + i // width, int(candidates[i // width, 1 + i % width])) for i in best]
+        sources, reach = self.get_sources(), 1.0
+        depths = range(len(self.tokens) - len(sources), end if count > 0 else 0)
+        found: list[tuple[float, int, int]] = []
+        for depth, (guesses, place) in zip(depths, sources, strict=False):
+            own, *others = guesses.chances[place].tolist()
+            found += [
+                (-reach * chance, depth, int(guesses.candidates[place][rank]))
+                for rank, chance in enumerate(others, 1)
+                if reach * chance > _MIN_CHANCE
+            ]
+            reach *= own
+        return [(depth, token) for _, depth, token in sorted(found)[:count]]
+
+
+def extend_branches(
+    branches: Sequence[DraftBranch],
+    candidates: Ints,
+    logprobs: NDArray[np.float32],
+    kind: type[Guesses] = Guesses,
+) -> Guesses:
+    requests = [branch.sequence.request for branch in branches]
+    guesses = kind(requests, [branch.length - 1 for branch in branches], candidates, logprobs)
+    for row, tokens in enumerate(candidates[..., 0].tolist()):
+        branches[row].extend(tokens, guesses, row)
+    return guesses
 
 
 class OpenSequence:
@@ -129,10 +143,13 @@ class OpenSequence:
 
     def _offer_with_distribution(self) -> Offer:
         chain = self.chain
-        if not chain.tokens or chain.candidates is None or chain.chances is None:
+        if not (sources := chain.get_sources()):
             return Offer(len(self.text), [])
-        rows = slice(-len(chain.tokens), None)
-        distribution = Distribution(chain.chances[rows], chain.candidates[rows])
+        width = 1 + self.num_candidates
+        distribution = Distribution(
+            np.array([guesses.chances[place][:width] for guesses, place in sources]),
+            np.array([guesses.candidates[place][:width] for guesses, place in sources]),
+        )
         # Rejection sampling is exact only against the whole of a distribution.
         is_whole = distribution.probabilities.sum(1) > 1 - 1e-4
         depth = int(is_whole.cumprod().sum())

@@ -11,6 +11,8 @@ from speculative.target.sequence import DraftedSequence
 _REMINDER_S = 1.0
 # A step of reading is far shorter. A drafter that takes this long is late, and gets no more turns.
 _MAX_TURN_S = 1.0
+# Of a step, a drafter that runs ahead gets a share that leaves about one reply in twenty late.
+_MIN_SHARE, _FIRST_SHARE, _SHARE_IF_LATE, _SHARE_IF_IN_TIME = 0.6, 0.9, 0.96, 1.002
 
 
 class DrafterLink:
@@ -28,6 +30,8 @@ class DrafterLink:
         self.is_up = False
         self.is_late = False
         """It missed a deadline, and has not answered since."""
+        self.step_share = _FIRST_SHARE
+        """The rest of a step is for the messages' ways, and for jitter."""
 
     def open(self, sequence: DraftedSequence) -> None:
         self.sequences[sequence.id] = sequence
@@ -72,14 +76,20 @@ class DrafterLink:
         else:
             self._hang_up()
 
+    def poll_at_step_end(self) -> None:
+        self.poll()
+        factor = _SHARE_IF_IN_TIME if self._is_answered else _SHARE_IF_LATE
+        self.step_share = min(1.0, max(_MIN_SHARE, factor * self.step_share))
+
     def wait(self, deadline: float) -> None:
         """Until all rounds are answered, or the drafter is gone."""
         while self.is_up and not self._is_answered:
-            if (left_s := deadline - time.monotonic()) <= 0:
-                self.is_late = True
-                return
+            left_s = max(0.0, deadline - time.monotonic())
             self._socket.poll(math.ceil(1000 * min(left_s, 0.1)))
             self.poll()
+            if not left_s and self.is_up and not self._is_answered:
+                self.is_late = True
+                return
 
     def close(self) -> None:
         self._socket.close()

@@ -10,7 +10,7 @@ from speculative.proposal import Proposal
 from speculative.protocol import SequenceState
 from speculative.target.acceptance import Acceptance
 from speculative.target.drafters import Drafters
-from speculative.target.exchange import Terms, exchange_drafts
+from speculative.target.exchange import Exchange, Terms
 from speculative.target.link import DrafterLink
 from speculative.target.lookup import MATCH_LENGTHS
 from speculative.target.pacer import PLAIN, Pace, Pacer
@@ -20,6 +20,8 @@ from speculative.target.stopwatch import Stopwatch
 _LOOKUP_PRIORS = dict(zip(MATCH_LENGTHS, (0.3, 0.5, 0.8), strict=True))
 # On a CPU, a further guess pays for its pass and its row only if the draft so far is this likely.
 _MIN_CHANCE = 0.55
+# Choosing takes time for each sequence. After it chose no drafts, it rests a step for each so many.
+_SEQUENCES_A_REST = 4
 
 _Sources: TypeAlias = dict[DraftedSequence, Acceptance]
 
@@ -44,11 +46,13 @@ class DraftPlanner:
         self._get_pacer = cache(Pacer)
         self._pacer = self._get_pacer(1)
         self._stopwatch = Stopwatch(steps_overlap)
-        self._step = 0
+        self._step = self._last_resting_step = 0
+        self._exchange: Exchange | None = None
         self._last_plan = self._plan = StepPlan()
 
     def add(self, sequence: DraftedSequence) -> None:
         self.sequences[sequence.id] = sequence
+        self._last_resting_step = 0
         if sequence.pool and (pool := self.pools[sequence.pool]).is_in_use:
             # The drafter then reads the prompt while the target does.
             pool.poll()
@@ -71,14 +75,19 @@ class DraftPlanner:
             self._stopwatch.stop(time.perf_counter())
         self._step += 1
         self._pacer = self._get_pacer(1 << (batch_size - 1).bit_length())
-        for pool in self.pools.values():
+        is_resting = self._step <= self._last_resting_step
+        for pool in () if is_resting else self.pools.values():
             pool.poll()
         links = [link for pool in self.pools.values() for link in pool.links]
         for link in links:
             link.give_turn()
         started = time.perf_counter()
-        plan = self._choose(sequences, batch_size, max_depth) if sequences else StepPlan()
-        self._last_plan, self._plan = self._plan, plan
+        plan = StepPlan()
+        if sequences and not is_resting:
+            plan = self._choose(sequences, batch_size, max_depth)
+            if plan.pace == PLAIN and self._may_rest(sequences):
+                self._last_resting_step = self._step + len(sequences) // _SEQUENCES_A_REST
+        self._last_plan, self._plan, self._exchange = self._plan, plan, None
 
         for link in links:
             link.send()
@@ -86,12 +95,31 @@ class DraftPlanner:
         self._stopwatch.start((self._pacer, plan.pace) if is_timed else None, started)
         return plan
 
+    def _may_rest(self, sequences: list[DraftedSequence]) -> bool:
+        """Not while a drafter is being waited for."""
+        return all(
+            s.options.adaptive and not (s.pool and self.pools[s.pool].is_in_use) for s in sequences
+        )
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether a drafter of the last plan can begin only once the last step has ended."""
+        return not all(link.runs_ahead for link in self._plan.links)
+
+    def ask(self) -> Exchange:
+        """For the last plan's drafts, once the texts are up to date."""
+        if not self._exchange:
+            pace = self._plan.pace
+            seconds = map(self._pacer.get_seconds, (PLAIN, pace))
+            terms = Terms(pace.depth, self._min_chance, *seconds)
+            self._exchange = Exchange(self._plan.links, terms)
+        return self._exchange
+
     def propose(self, num_rows: dict[str, int]) -> dict[str, Proposal]:
         """The drafts for the last plan, once the texts are up to date. Each fits its rows."""
         plan, pace = self._plan, self._plan.pace
         depths = {s: min(pace.depth, s.room, num_rows[s.id]) for s in plan.sources}
-        terms = Terms(pace.depth, self._min_chance, *map(self._pacer.get_seconds, (PLAIN, pace)))
-        proposals = exchange_drafts(plan.links, depths, num_rows, terms)
+        proposals = self.ask().take_drafts(depths, num_rows)
         # A drafter that runs ahead has nothing for a sequence's first round.
         cold = {
             sequence

@@ -11,7 +11,7 @@ from tests.support.scripted import ScriptedModel, following
 
 @pytest.mark.parametrize(
     ("step_s", "num_passes", "has_corrections"),
-    [(100, 7, True), (5, 4, True), (3, 2, True), (2.4, 2, False), (0.5, 2, False)],
+    [(100, 7, True), (5, 4, True), (3, 2, True), (2.3, 2, False), (0.5, 2, False)],
 )
 def test_it_fits_its_passes_and_then_its_corrections(step_s, num_passes, has_corrections):
     model = ScriptedModel(following([]))
@@ -23,6 +23,6 @@ def test_it_fits_its_passes_and_then_its_corrections(step_s, num_passes, has_cor
         return model.rollouts[-1]
 
     for rest_s in (0.4, 1000, 0.4):  # with one stall
-        run_ahead.record(draft(100)[1] + rest_s)
+        run_ahead.end_round(draft(100)[1] + rest_s)
     branches, depth = draft(step_s)
     assert (depth, len(branches) > 1) == (num_passes, has_corrections)

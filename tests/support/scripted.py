@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from speculative.drafter.chances import extend_branches
 from speculative.drafter.loop import DraftLoop
+from speculative.drafter.sequence import extend_branches
 from speculative.protocol import SequenceState
 
 

@@ -78,15 +78,16 @@ class BranchBlocks:
         ends = [branch.length + depth - 1 for branch in branches]
         tables = {}
         for index, (group, size) in enumerate(self._attention.items()):
-            table = tables[group] = np.zeros((len(branches), -(-max(ends) // size)), np.int32)
-            for row, branch, own, end in zip(table, branches, owns, ends, strict=True):
+            width, rows = -(-max(ends) // size), array("i")
+            padding = array("i", [0]) * width
+            for branch, own, end in zip(branches, owns, ends, strict=True):
                 first, blocks = own.fork_len // size, own.tables[index]
                 if (num_missing := -(-end // size) - first - len(blocks)) > 0:
                     blocks.extend(new := self._allocate(num_missing))
                     work.zeros += new if self._needs_zeroing else []
-                if first:
-                    row[:first] = self._held[branch.sequence].tables[index][:first]
-                row[first : first + len(blocks)] = blocks[: len(row) - first]
+                shared = self._held[branch.sequence].tables[index][:first]
+                rows += (shared + blocks + padding)[:width]
+            tables[group] = np.frombuffer(rows, np.int32).reshape(len(branches), width)
         return tables
 
     def advance_states(self, branches: Iterable[DraftBranch], positions: Iterable[int]) -> Ints:

@@ -11,9 +11,9 @@ from vllm.utils import random_uuid
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
-from speculative.drafter.chances import extend_branches
+from speculative.drafter.chances import Guesses
 from speculative.drafter.recent import RecentTime
-from speculative.drafter.sequence import DraftBranch, OpenSequence
+from speculative.drafter.sequence import DraftBranch, OpenSequence, extend_branches
 from speculative.protocol import SequenceState
 from treepass.drafter.blocks import BranchBlocks
 from treepass.drafter.grammar import GrammarMatcher
@@ -121,8 +121,7 @@ class EngineModel:
         """A grammar's next mask depends on the token just sampled."""
         reach = np.ones(len(branches))
         for _ in range(depth):
-            self._run(branches, 1, min_chance)
-            reach *= [branch.chances[-1, 0] for branch in branches if branch.chances is not None]
+            reach *= self._run(branches, 1, min_chance).chances[:, 0, 0]
             if reach.mean() < min_chance:
                 return
 
@@ -143,7 +142,7 @@ class EngineModel:
             self.forget(branches.pop().sequence)
         return branches
 
-    def _run(self, branches: Sequence[DraftBranch], depth: int, min_chance: float) -> None:
+    def _run(self, branches: Sequence[DraftBranch], depth: int, min_chance: float) -> Guesses:
         work = BlockWork()
         samplings = [branch.sequence.request.sampling for branch in branches]
         rollout = Rollout(
@@ -154,6 +153,7 @@ class EngineModel:
             [branch.rank for branch in branches],
             min(branch.sequence.request.vocab_size for branch in branches),
             max(branch.sequence.num_candidates for branch in branches),
+            any(branch.sequence.request.with_distribution for branch in branches),
             min_chance,
             penalised={
                 index: branch.sequence.text[-_PENALISED_TOKENS:] + branch.tokens
@@ -169,7 +169,7 @@ class EngineModel:
         )
         result = self._call_ranks(rollout)
         self._pass_time.record(result.pass_s)
-        extend_branches(branches, result.candidates, result.logprobs)
+        return extend_branches(branches, result.candidates, result.logprobs)
 
     def _call_ranks(self, rollout: Rollout) -> RolloutResult:
         results = self._core.model_executor.collective_rpc("roll_out", args=(rollout,))

@@ -43,6 +43,8 @@ class Rollout:
     vocab_size: int
     """The targets'. A drafter may have padding ids past it."""
     num_candidates: int
+    with_distribution: bool
+    """Otherwise, only the differences between the candidates' log-probabilities are right."""
     min_chance: float
     penalised: dict[int, list[int]]
     """The text of each branch that has a repetition penalty."""

@@ -18,7 +18,7 @@ from treepass.frontend.engine import Engine, has_gpu
 logger = logging.getLogger("treeserve")
 
 _WARM_UP_MS = 600_000
-_FILTERS: list[dict[str, Any]] = [{}, {"top_k": 2}, {"top_p": 0.5}, {"top_k": 2, "top_p": 0.5}]
+_SAMPLINGS = [Sampling(0, 0), Sampling(0, 0.5), Sampling(0, 0.5, top_k=2, top_p=0.5)]
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ def _warm_up(address: DrafterAddress, vocab_size: int) -> None:
 
 def _make_warm_up_rounds(vocab_size: int) -> Iterator[Round]:
     # Triton compiles a kernel anew for a size of 1, and for a multiple of 16.
-    for size, filters in product((1, 2, 16) if has_gpu() else (1,), _FILTERS):
-        text, sampling = np.zeros(2, np.int32), Sampling(0, 0.5, **filters)
+    for size, sampling in product((1, 2, 16) if has_gpu() else (1,), _SAMPLINGS):
+        text = np.zeros(2, np.int32)
         ids = [f"warm-up {index}" for index in range(size)]
         opened = [DraftRequest(id_, text, sampling, 1, vocab_size) for id_ in ids]
         commits = [Commit(id_, len(text), [0], 0) for id_ in ids]

@@ -21,6 +21,7 @@ from treepass.worker.batch import TreeRequest
 from treepass.worker.drafting import Drafting
 from treepass.worker.runner import TreeRunner
 from treepass.worker.speculator import IdleSpeculator
+from treepass.worker.transfer import upload
 from treepass.worker.verifier import Verifier
 
 _Shared = TypeVar("_Shared")
@@ -99,28 +100,25 @@ class DraftRunner(TreeRunner):
     ) -> Any:
         """This is the last that vLLM prepares before it reads the step's tokens."""
         metadata = prepare_attn(batch, *args, **kwargs)
-        verifier = cast(Verifier, self._verifier)
         if batch.num_draft_tokens:
-            if self._is_draft_due:
-                verifier.proposals, self._is_draft_due = self._propose(), False
-            self._write_drafts(batch, verifier.proposals)
+            self._write_drafts(batch, cast(Verifier, self._verifier))
         return metadata
 
-    def _write_drafts(self, batch: InputBatch, proposals: dict[str, Proposal]) -> None:
+    def _write_drafts(self, batch: InputBatch, verifier: Verifier) -> None:
         """Rows that a draft leaves empty get token 0, and are never accepted."""
         assert batch.num_draft_tokens_per_req is not None
-        rows: list[int] = []
+        counts = batch.num_draft_tokens_per_req.tolist()
+        ends = batch.query_start_loc_np[1 : 1 + len(counts)].tolist()
+        rows = [r for end, count in zip(ends, counts, strict=True) for r in range(end - count, end)]
+        places = upload(np.array(rows), self.device)
+        # From here to the forward pass, the device is idle.
+        if self._is_draft_due:
+            verifier.proposals, self._is_draft_due = self._propose(), False
         tokens: list[int] = []
-        ends, counts = (
-            batch.query_start_loc_np[1:].tolist(),
-            batch.num_draft_tokens_per_req.tolist(),
-        )
-        for request_id, end, count in zip(batch.req_ids, ends, counts, strict=False):
-            drafted = proposal.tokens if (proposal := proposals.get(request_id)) else []
-            rows += range(end - count, end)
+        for request_id, count in zip(batch.req_ids, counts, strict=True):
+            drafted = proposal.tokens if (proposal := verifier.proposals.get(request_id)) else []
             tokens += drafted + [0] * (count - len(drafted))
-        places, values = async_tensor_h2d(np.array([rows, tokens], np.int32), self.device)
-        batch.input_ids[places] = values
+        batch.input_ids.index_copy_(0, places, upload(np.array(tokens, np.int32), self.device))
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         """For the masks of grammars, between a step's forward pass and its sampling."""
@@ -129,14 +127,12 @@ class DraftRunner(TreeRunner):
         proposals = self._verifier.proposals
         return DraftTokenIds(list(proposals), [list(p.tokens) for p in proposals.values()])
 
-    def _get_num_drafted_and_verified(self, input_batch: InputBatch) -> Any:
-        """vLLM would count its own drafts, on the device."""
-        if self._verifier:
-            return None, None
-        return super()._get_num_drafted_and_verified(input_batch)
-
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
-        output = super().sample_tokens(grammar_output)
+        speculation = self.speculator, self.num_speculative_steps
+        try:
+            output = super().sample_tokens(grammar_output)
+        finally:
+            self.speculator, self.num_speculative_steps = speculation
         if self._verifier and self.drafting and isinstance(output, AsyncOutput):
             self.drafting.follow(output)
             result, proposals = output.model_runner_output, self._verifier.proposals
@@ -151,7 +147,11 @@ class DraftRunner(TreeRunner):
         grammar_output: GrammarOutput | None,
     ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
         sampled = super().sample(hidden_states, input_batch, grammar_output)
-        if (verifier := self._verifier) and input_batch.num_draft_tokens:
+        if not (verifier := self._verifier):
+            return sampled
+        # For the rest of the step, or vLLM would take time to store and count drafts of its own.
+        self.speculator, self.num_speculative_steps = None, 0
+        if input_batch.num_draft_tokens:
             trees = [
                 (index, proposal.text_len - 1)
                 for index, id_ in enumerate(input_batch.req_ids)

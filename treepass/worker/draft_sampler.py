@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.sample import sampler
 from speculative.drafter.chances import estimate_chances
 from tokentree.tree import Ints
 from treepass.drafter.rollout import Rollout
+from treepass.worker.transfer import upload
 
 # Enough to tell how sure the model is.
 _MIN_CANDIDATES = 8
@@ -25,16 +26,16 @@ class DraftSampler:
         samplings, vocab_size = rollout.samplings, logits.shape[1]
         least = _MIN_CANDIDATES if rollout.min_chance else 0
         self._num_candidates = min(vocab_size, max(least, rollout.num_candidates))
-        self._rows = torch.arange(len(samplings), device=self._device)
-        self._seeds = self._upload([s.seed for s in samplings], torch.int64)
-        self._temperatures = self._upload([s.temperature for s in samplings], torch.float32)
+        self._rows, self._seeds = self._upload([range(len(samplings)), [s.seed for s in samplings]])
+        self._temperatures = self._upload([s.temperature for s in samplings], np.float32)
+        self._divisors = self._upload_unless([s.temperature or 1 for s in samplings], 1, np.float32)
         top_ks = [min(s.top_k, vocab_size) if s.top_k > 0 else vocab_size for s in samplings]
-        self._top_k = self._upload_unless(top_ks, vocab_size, torch.int32)
-        self._top_p = self._upload_unless([s.top_p for s in samplings], 1, torch.float32)
-        self._min_p = self._upload_unless([s.min_p for s in samplings], 0, torch.float32)
+        self._top_k = self._upload_unless(top_ks, vocab_size, np.int32)
+        self._top_p = self._upload_unless([s.top_p for s in samplings], 1, np.float32)
+        self._min_p = self._upload_unless([s.min_p for s in samplings], 0, np.float32)
         self._bias = self._make_bias(logits)
         penalties = [s.repetition_penalty for s in samplings]
-        self._penalties = self._upload_unless(penalties, 1, torch.float32)
+        self._penalties = self._upload_unless(penalties, 1, np.float32)
         if self._penalties is not None:
             seen = [
                 row * vocab_size + np.minimum(text, vocab_size - 1)
@@ -54,7 +55,8 @@ class DraftSampler:
 
     def sample(self, logits: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         filters = self._top_k, self._top_p, self._min_p, self._bias, self._penalties
-        if is_processed := bool(self._num_candidates) or any(f is not None for f in filters):
+        is_scaled = bool(self._num_candidates) and self._divisors is not None
+        if is_processed := is_scaled or any(f is not None for f in filters):
             logits = self._process(logits.float())
         tokens: torch.Tensor = sampler.gumbel_sample(  # type: ignore[attr-defined]
             logits,
@@ -71,7 +73,9 @@ class DraftSampler:
             if not self._tokens and any(self._rollout.ranks):
                 tokens = self._take_runners_up(tokens, likeliest)
             candidates = torch.cat([tokens[:, None], likeliest], 1)
-            self._logprobs.append(logits.log_softmax(1).gather(1, candidates))
+            if self._rollout.with_distribution:
+                logits = logits.log_softmax(1, torch.float32)
+            self._logprobs.append(logits.gather(1, candidates))
         self._tokens.append(candidates)
         if self._penalties is not None:
             self._is_seen.scatter_(1, tokens[:, None], True)
@@ -81,10 +85,12 @@ class DraftSampler:
 
     def collect(self) -> tuple[Ints, NDArray[np.float32]]:
         """[row, pass, candidate]: the tokens, and their log-probabilities."""
-        tokens = torch.stack(self._tokens, 1).cpu().numpy().astype(np.int32)
-        if not self._logprobs:
-            return tokens, np.zeros(tokens.shape, np.float32)
-        return tokens, torch.stack(self._logprobs, 1).cpu().numpy()
+        logprobs = None
+        if self._logprobs:
+            # The next copy waits for this one too.
+            logprobs = torch.stack(self._logprobs, 1).float().to("cpu", non_blocking=True)
+        tokens = torch.stack(self._tokens, 1).int().cpu().numpy()
+        return tokens, np.zeros(tokens.shape, np.float32) if logprobs is None else logprobs.numpy()
 
     def _take_runners_up(self, tokens: torch.Tensor, likeliest: torch.Tensor) -> torch.Tensor:
         ranks = self._upload(self._rollout.ranks)
@@ -98,7 +104,8 @@ class DraftSampler:
         if self._penalties is not None:
             factors = self._penalties[:, None].where(self._is_seen, 1.0)
             logits = (logits / factors).where(logits > 0, logits * factors)
-        logits /= self._temperatures.where(self._temperatures > 0, 1.0)[:, None]
+        if self._divisors is not None:
+            logits /= self._divisors[:, None]
         if self._min_p is not None:
             floors = logits.amax(1) + self._min_p.log()
             logits.masked_fill_(logits < floors[:, None], -torch.inf)
@@ -106,7 +113,7 @@ class DraftSampler:
 
     def _judge(self, positions: torch.Tensor) -> None:
         """This waits for the device."""
-        last = (steps[-1][:, None].cpu().numpy() for steps in (self._tokens, self._logprobs))
+        last = (t[:, None].cpu().numpy() for t in (self._tokens[-1], self._logprobs[-1].float()))
         chances = estimate_chances(self._rollout.samplings, positions.tolist(), *last)
         self._reach *= chances[:, 0, 0]
 
@@ -123,17 +130,17 @@ class DraftSampler:
         bias = torch.zeros_like(logits, dtype=torch.float32)
         if entries:
             rows, tokens, values = zip(*entries, strict=True)
-            bias[self._upload(rows), self._upload(tokens)] = self._upload(values, torch.float32)
+            bias[self._upload(rows), self._upload(tokens)] = self._upload(values, np.float32)
         if masks:
             words = async_tensor_h2d(np.stack(list(masks.values())), self._device)
             bits = words[..., None] >> torch.arange(32, device=self._device, dtype=torch.int32) & 1
             bias[self._upload(list(masks))] += bits.flatten(1)[:, :vocab_size].log()
         return bias
 
-    def _upload(self, values: Sequence[object], dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return async_tensor_h2d(list(values), self._device, dtype)
+    def _upload(self, values: Sequence[object], dtype: type = np.int64) -> torch.Tensor:
+        return upload(np.array(values, dtype), self._device)
 
     def _upload_unless(
-        self, values: Sequence[float], neutral: float, dtype: torch.dtype
+        self, values: Sequence[float], neutral: float, dtype: type
     ) -> torch.Tensor | None:
         return self._upload(values, dtype) if any(v != neutral for v in values) else None

@@ -61,6 +61,10 @@ class Drafting:
             for sequence in (sequences if depth else ())
         }
         self.may_branch = any(count > depth for count in self._num_rows.values())
+        if planner.takes_turns:
+            # The drafter then works while vLLM prepares the step.
+            self._read_outputs(wait=True)
+            planner.ask()
         return self._num_rows
 
     def propose(self) -> dict[str, Proposal]:

@@ -1,6 +1,7 @@
 import os
 import pickle
 import socket
+from functools import cached_property
 from typing import Any, cast
 from unittest.mock import patch
 
@@ -11,7 +12,7 @@ from speculative.protocol import DrafterAddress
 from treepass.drafter.rollout import Rollout, RolloutResult
 from treepass.obstacles import find_drafter_obstacles
 from treepass.step import MAX_VERIFIED_ROWS
-from treepass.worker.decoder import roll_out
+from treepass.worker.decoder import Decoder
 from treepass.worker.draft_runner import DraftRunner
 from treepass.worker.speculator import IdleSpeculator
 
@@ -44,7 +45,11 @@ class TreeWorker(Worker):
         return find_drafter_obstacles(self.model_runner)
 
     def roll_out(self, rollout: Rollout) -> RolloutResult:
-        return roll_out(cast(DraftRunner, self.model_runner), rollout)
+        return self._decoder.roll_out(rollout)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(cast(DraftRunner, self.model_runner))
 
     def locate(self) -> tuple[str, int]:
         return socket.gethostname(), os.getpid()

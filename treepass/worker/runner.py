@@ -14,6 +14,7 @@ from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 from treepass.obstacles import find_obstacles, list_layers
 from treepass.payload import find_payload
 from treepass.worker.batch import TreeChunk, TreeRequest, find_chunks, place_by_depth
+from treepass.worker.cache_views import view_for_copying
 from treepass.worker.graphs import TreeGraphs
 from treepass.worker.layers.attention import KernelAttention, TreeAttention
 from treepass.worker.layers.recurrence import RECURRENT_LAYERS, TreeRecurrence
@@ -31,7 +32,7 @@ class TreeRunner(GPUModelRunner):
         super().__init__(vllm_config, device)
         self.tree_requests: dict[str, TreeRequest] = {}
         self._all_chunks: list[TreeChunk] = []
-        self._ordered_caches: list[torch.Tensor] | None = None
+        self._copied_views: list[torch.Tensor] | None = None
         self._recurrence = TreeRecurrence(self, self.recurrence_kernels)
         self.obstacles: list[str] = []
         """All that stops it from running the tree pass exactly."""
@@ -67,22 +68,18 @@ class TreeRunner(GPUModelRunner):
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
         # A context that ends a hybrid's prefix inside a block copies that block.
         if scheduler_output.kv_cache_block_copies:
-            self._order_cache_axes()
+            self._prepare_copying()
         super().update_requests(scheduler_output)
 
     def copy_blocks(self, copies: Sequence[Sequence[int]]) -> None:
         """Each is a source and a destination."""
         if copies:
-            self._order_cache_axes()
+            self._prepare_copying()
             copy_kv_cache_blocks_inplace(self.kv_caches, self.kv_cache_config.num_blocks, copies)  # type: ignore[arg-type]
 
-    def _order_cache_axes(self) -> None:
-        """vLLM would copy a view whose axes are not in memory's order in thousands of pieces."""
-        if self.kv_caches is not self._ordered_caches:
-            self.kv_caches = self._ordered_caches = [
-                cache.permute(0, *sorted(range(1, cache.dim()), key=cache.stride, reverse=True))
-                for cache in self.kv_caches
-            ]
+    def _prepare_copying(self) -> None:
+        if self.kv_caches is not self._copied_views:
+            self.kv_caches = self._copied_views = view_for_copying(self.kv_caches)
 
     def _remove_request(self, req_id: str) -> bool:
         self.tree_requests.pop(req_id, None)

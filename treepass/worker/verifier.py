@@ -3,7 +3,6 @@ that were sampled with the target's own noise."""
 
 import numpy as np
 import torch
-from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample import sampler as sampling
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
@@ -12,6 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from speculative.proposal import Proposal
 from treepass.worker.sampling import steer_by_rejection
+from treepass.worker.transfer import upload
 
 _NO_DRAFT = Proposal(0, [])
 
@@ -35,27 +35,28 @@ class Verifier(RejectionSampler):
         proposals = [self.proposals.get(request_id, _NO_DRAFT) for request_id in batch.req_ids]
         choices = self._choose(logits, batch, proposals)
 
-        path_rows, path_tokens = async_tensor_h2d(self._list_paths(proposals), logits.device)
-        firsts = batch.cu_num_logits[:-1].long()
-        chosen = choices[firsts[:, None, None] + path_rows]
-        num_accepted, best = (chosen == path_tokens).cumprod(2).sum(2).max(1)
-        requests = torch.arange(batch.num_reqs, device=logits.device)
-        num_sampled, num_rejected = get_num_sampled_and_rejected(
-            (num_accepted + 1).int(),
+        paths = self._list_paths(proposals, batch.cu_num_logits_np[:-1])
+        path_rows, path_tokens = upload(paths, logits.device)
+        chosen = choices[path_rows]
+        num_accepted = (chosen != path_tokens).max(2).indices
+        if has_trees := paths.shape[2] > 1:
+            num_accepted, best = num_accepted.max(1)
+            requests, firsts = torch.arange(batch.num_reqs, device=best.device), path_rows[:, 0, 0]
+            chosen, last_rows = chosen[requests, best], path_rows[requests, best, num_accepted]
+            self.last_moves = torch.stack([last_rows - firsts, num_accepted])
+        counts = get_num_sampled_and_rejected(
+            num_accepted.view(-1).int().add_(1),
             batch.seq_lens,
             batch.cu_num_logits,
             batch.idx_mapping,
             self.sampler.req_states.prefill_len.gpu,
         )
-        output = SamplerOutput(chosen[requests, best], None, None, num_sampled, num_rejected)
-        has_trees = path_rows.shape[1] > 1
-        if has_trees:
-            self.last_moves = torch.stack([path_rows[requests, best, num_accepted], num_accepted])
+        output = SamplerOutput(chosen.view(batch.num_reqs, -1), None, None, *counts)
         if dims := self.sampler.get_logprobs_dims(batch.idx_mapping_np):
             if has_trees:
                 # vLLM reads a request's tokens from the first of its rows.
                 order = torch.arange(len(logits), device=logits.device)
-                order[firsts + num_accepted] = firsts + self.last_moves[0]
+                order[firsts + num_accepted] = last_rows
                 logits, choices = logits[order], choices[order]
             output.logprobs_tensors = compute_topk_scores(
                 logits,
@@ -68,29 +69,38 @@ class Verifier(RejectionSampler):
             )
         return output
 
-    def _list_paths(self, proposals: list[Proposal]) -> np.ndarray:
-        """[2, request, path, depth]: the row to sample at, and the token that must come of it."""
+    def _list_paths(self, proposals: list[Proposal], first_rows: np.ndarray) -> np.ndarray:
+        """[2, request, path, depth]: the row to sample at, and the token that must come of it.
+
+        Every path ends in a token that cannot come.
+        """
         num_paths = 1 + max(len(proposal.alternatives) for proposal in proposals)
-        paths = np.zeros((2, len(proposals), num_paths, 1 + self.num_speculative_steps), np.int64)
-        paths[1] = -1
-        for index, proposal in enumerate(proposals):
-            tokens = proposal.tokens
-            for number, rows in enumerate(proposal.path_rows):
-                paths[0, index, number, 1 : 1 + len(rows)] = [1 + row for row in rows]
-                paths[1, index, number, : len(rows)] = [tokens[row] for row in rows]
+        width = 1 + self.num_speculative_steps
+        rows: list[list[int]] = []
+        tokens: list[list[int]] = []
+        for proposal in proposals:
+            drafted, own = proposal.tokens, proposal.path_rows
+            for path in (*own, *[()] * (num_paths - len(own))):
+                padding = [-1] * (width - len(path))
+                rows.append([-1, *path, *padding[1:]])
+                tokens.append([drafted[row] for row in path] + padding)
+        paths = np.array([rows, tokens]).reshape(2, len(proposals), num_paths, width)
+        paths[0] += 1 + first_rows[:, None, None]
         return paths
 
     def _choose(
         self, logits: torch.Tensor, batch: InputBatch, proposals: list[Proposal]
     ) -> torch.Tensor:
-        states, positions = self.sampler.sampling_states, batch.positions[batch.logits_indices]
+        # A slice takes the host less time.
+        rows = slice(len(logits)) if len(logits) == batch.num_tokens else batch.logits_indices
+        states, positions = self.sampler.sampling_states, batch.positions[rows]
         processed = self.sampler.apply_sampling_params(
             logits,
             batch.expanded_idx_mapping,
             batch.idx_mapping,
             batch.idx_mapping_np,
             positions,
-            batch.input_ids[batch.logits_indices],
+            batch.input_ids[rows],
             batch.expanded_local_pos,
             batch.seq_lens_cpu_upper_bound.numpy(),
         )
