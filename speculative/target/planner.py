@@ -127,11 +127,12 @@ class DraftPlanner:
             if link.runs_ahead
             for sequence in set(sequences).difference(self._last_plan.links.get(link, ()))
         }
+        counts = Counter(plan.sources.values())
         for sequence, acceptance in plan.sources.items():
             if sequence.id not in proposals:
                 proposals[sequence.id] = sequence.propose_locally(depths[sequence])
             if sequence not in cold and sequence.state is not SequenceState.READING:
-                sequence.trial = acceptance, depths[sequence]
+                sequence.trial = acceptance, depths[sequence], 1 / counts[acceptance]
         return proposals
 
     def _choose(

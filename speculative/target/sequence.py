@@ -42,8 +42,8 @@ class DraftedSequence:
         """In its drafter."""
         self.offer: Offer | None = None
         self._num_sent = 0
-        self.trial: tuple[Acceptance, int] | None = None
-        """The source and depth of the draft that its next tokens will judge."""
+        self.trial: tuple[Acceptance, int, float] | None = None
+        """The source, depth and weight of the draft that its next tokens will judge."""
 
     @property
     def room(self) -> int:
@@ -54,8 +54,8 @@ class DraftedSequence:
         """With what one step gave."""
         self.text += tokens
         if self.trial:
-            (acceptance, depth), self.trial = self.trial, None
-            acceptance.record(len(tokens) - 1, depth)
+            (acceptance, depth, weight), self.trial = self.trial, None
+            acceptance.record(len(tokens) - 1, depth, weight)
 
     def match(self) -> int:
         """The length of the match that a lookup would go by."""

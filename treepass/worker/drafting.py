@@ -61,9 +61,8 @@ class Drafting:
             for sequence in (sequences if depth else ())
         }
         self.may_branch = any(count > depth for count in self._num_rows.values())
-        if planner.takes_turns:
-            # The drafter then works while vLLM prepares the step.
-            self._read_outputs(wait=True)
+        if planner.takes_turns and not self._outputs:
+            # The device is idle already, so the drafter works while vLLM prepares the step.
             planner.ask()
         return self._num_rows
 

@@ -18,6 +18,8 @@ from treepass.worker.transfer import upload, upload_into
 
 # A pass reaches the device as one array of these rows, and then a row of slots for each group.
 _POSITIONS, _LENGTHS, _TOKENS, _OFFSETS, _SLOTS = range(5)
+# On Hopper, a graph of fewer rows has slower matrix products.
+_MIN_GRAPH_ROWS = 8
 
 
 class PassLayout(NamedTuple):
@@ -59,7 +61,8 @@ class PassInputs:
     def _make_layout(self, size: int) -> PassLayout:
         runner = self._runner
         assert runner.cudagraph_manager
-        shape = runner.cudagraph_manager.dispatch(size, size, 1, 0, 1)
+        padded = max(size, min(_MIN_GRAPH_ROWS, runner.max_num_reqs))
+        shape = runner.cudagraph_manager.dispatch(padded, padded, 1, 0, 1)
         if shape.cg_mode != CUDAGraphMode.FULL:
             shape = replace(shape, cg_mode=CUDAGraphMode.NONE, num_tokens=size, num_reqs=size)
         slots = runner.block_tables.slot_mappings[:, : shape.num_tokens]
