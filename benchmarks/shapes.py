@@ -35,6 +35,19 @@ SHAPES = {
     "qwen3-32b": _qwen3(5120, 25600, 64, 64),
     # The class's defaults are this model's sizes. Serve it with `language_model_only`.
     "qwen3.5-9b": Qwen3_5Config(architectures=["Qwen3_5ForConditionalGeneration"]),
+    "qwen3.5-0.8b": Qwen3_5Config(
+        architectures=["Qwen3_5ForConditionalGeneration"],
+        tie_word_embeddings=True,
+        text_config={
+            "hidden_size": 1024,
+            "intermediate_size": 3584,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "linear_num_value_heads": 16,
+            "tie_word_embeddings": True,
+        },
+    ),
     "gemma3-12b": Gemma3TextConfig(
         architectures=["Gemma3ForCausalLM"],
         hidden_size=3840,

@@ -1,8 +1,11 @@
 """The real planner and draft loop over real sockets, with known texts in place of both models."""
 
+import math
 import random
+import threading
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from unittest.mock import patch
 from uuid import uuid4
 
 import numpy as np
@@ -11,7 +14,7 @@ import zmq
 
 from speculative import DraftRequest, Sampling, SpeculationOptions
 from speculative.drafter import loop as draft_loop
-from speculative.protocol import Round
+from speculative.protocol import Round, SequenceState
 from speculative.sockets import connect
 from speculative.target.planner import DraftPlanner
 from speculative.target.sequence import DraftedSequence, Speculation
@@ -117,6 +120,52 @@ def test_a_drafter_that_runs_ahead_foresees_corrections_even_in_its_first_round(
     target = Target(loop.address)
     target.add()
     assert [target.step() for _ in range(4)] == [[0], [2], [4], [4]]
+
+
+def test_a_drafter_that_runs_ahead_is_given_less_time_while_its_replies_are_late(start):
+    model, loop = start(runs_ahead=True)
+    target, guess, may_guess = Target(loop.address), model.guess, threading.Event()
+    [link], sequence = target.links, target.add(PATIENT.model_copy(update={"max_wait_ms": None}))
+    wait_for(lambda: target.step() and sequence.state is SequenceState.READY)
+    model.guess = lambda text: may_guess.wait() and guess(text)
+    shares = [target.step() and link.step_share for _ in range(5)]
+    may_guess.set()
+    assert shares[-1] < shares[-2] < shares[-3]
+    link.wait(math.inf)
+    target.step()
+    assert link.step_share > shares[-1]
+
+
+def test_one_bad_step_of_a_large_batch_counts_as_one_failure(start):
+    _, loop = start(mistakes=range(300))
+    target = Target(loop.address)
+    for _ in range(32):
+        target.add()
+    assert target.step() == [0] * 32
+    assert target.planner.pools["draft"].acceptance.estimate(1, 1)[1] > 0.4
+
+
+def test_a_large_batch_without_drafts_is_not_searched_in_every_step():
+    planner = DraftPlanner(steps_overlap=True)
+
+    def add():
+        request = DraftRequest(uuid4().hex, np.array(TEXT[:5]), Sampling(0, 0), 4, 512)
+        sequence = DraftedSequence(request, Speculation(SpeculationOptions()), 5, len(TEXT))
+        planner.add(sequence)
+        return sequence
+
+    def is_searched():
+        with patch.object(first, "match", return_value=0) as match:
+            planner.plan(list(planner.sequences.values()), len(planner.sequences), 4, True)
+        return match.called
+
+    first = add()
+    assert [is_searched() for _ in range(3)] == [True] * 3
+    for _ in range(7):
+        add()
+    assert [is_searched() for _ in range(4)] == [True, False, False, True]
+    add()
+    assert is_searched()
 
 
 def test_a_caller_without_the_key_is_not_heard(start):

@@ -66,6 +66,15 @@ def test_it_stops_drafting_and_starts_again(simulation, bad_times):
     assert simulation.speed(0.8, 0.1) > 0.85 * best_speed(0.8, 0.1)
 
 
+def test_a_few_unlucky_drafts_do_not_rule_a_source_out():
+    unlucky, poor = Acceptance(0.7), Acceptance(0.7)
+    for acceptance, num_trials in ((unlucky, 10), (poor, 200)):
+        for trial in range(num_trials):
+            acceptance.record(trial % 2, 1)
+    assert unlucky.estimate(1, 0)[1] > 0.6
+    assert poor.estimate(1, 0)[1] == pytest.approx(0.5, abs=0.01)
+
+
 def test_it_does_not_draft_before_it_has_timed_a_plain_step():
     assert Pacer().choose(list_yields([1, 2])) == PLAIN
 
