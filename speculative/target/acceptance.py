@@ -6,7 +6,8 @@ _MEMORY_TRIALS = 128
 # With fewer trials, a source gets the benefit of the doubt, so that bad luck does not rule it out.
 _SURE_TRIALS = 64
 # Evidence also fades while there are no trials, so that a source that failed is tried again.
-_MEMORY_STEPS = 512
+# A trial costs time for each sequence, so this is for each.
+_MEMORY_STEPS = 768
 
 
 class Acceptance:
@@ -31,9 +32,9 @@ class Acceptance:
             self._hits[place] = kept * self._hits[place] + weight * (place < num_accepted)
             self._trials[place] = kept * self._trials[place] + weight
 
-    def estimate(self, max_depth: int, step: int) -> list[float]:
+    def estimate(self, max_depth: int, step: int, num_sequences: int = 1) -> list[float]:
         """The tokens that a draft of each depth, from zero, is expected to add at this step."""
-        kept = math.exp((self._step - step) / _MEMORY_STEPS)
+        kept = math.exp((self._step - step) / (_MEMORY_STEPS * num_sequences))
         self._step = step
         self._hits = [kept * hits for hits in self._hits]
         self._trials = [kept * trials for trials in self._trials]

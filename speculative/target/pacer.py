@@ -44,7 +44,7 @@ class Pacer:
 
     def __init__(self, batch_size: int = 1) -> None:
         # To try a drafter again, it must read every text of the batch.
-        self._forget_rounds = _FORGET_ROUNDS * batch_size.bit_length()
+        self._forget_rounds = _FORGET_ROUNDS * batch_size
         self._timings: dict[Pace, _Timing] = {}
         """The most recently timed comes last."""
         self._level = 1.0

@@ -189,6 +189,6 @@ class DraftPlanner:
         """What a round is expected to yield at each depth."""
         tokens = [float(batch_size)] * (max_depth + 1)
         for acceptance, count in Counter(sources.values()).items():
-            gains = acceptance.estimate(max_depth, self._step)
+            gains = acceptance.estimate(max_depth, self._step, count)
             tokens = [total + count * gain for total, gain in zip(tokens, gains, strict=True)]
         return tokens

@@ -75,6 +75,17 @@ def test_a_few_unlucky_drafts_do_not_rule_a_source_out():
     assert poor.estimate(1, 0)[1] == pytest.approx(0.5, abs=0.01)
 
 
+def test_a_source_that_failed_is_hoped_for_later_in_a_larger_batch():
+    gains = []
+    for num_sequences in (1, 32):
+        acceptance = Acceptance(0.7)
+        for _ in range(20):
+            acceptance.record(0, 1)
+        gains.append(acceptance.estimate(1, 3000, num_sequences)[1])
+    assert gains[0] > 0.7
+    assert gains[1] < 0.1
+
+
 def test_it_does_not_draft_before_it_has_timed_a_plain_step():
     assert Pacer().choose(list_yields([1, 2])) == PLAIN
 
