@@ -11,7 +11,9 @@ from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
+import torch
 from scipy.optimize import nnls
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from benchmarks.stand_in import Costs
 from deployments.config import AppConfig
@@ -27,7 +29,19 @@ from treepass.frontend.engine import Engine
 _DEPTHS, _NUM_ROUNDS = (1, 2, 4), 12
 
 
-class DrafterProbes:
+class FlatLogits:
+    """Added to a worker."""
+
+    get_model: Callable[[], torch.nn.Module]
+
+    def flatten_logits(self) -> None:
+        """Two models then sample by their shared noise alone, and always agree."""
+        for module in self.get_model().modules():
+            if isinstance(module, LogitsProcessor):
+                module.scale = 0.0
+
+
+class DrafterProbes(FlatLogits):
     """Added to the drafter's worker, which with one rank runs in the draft loop's process."""
 
     def spoil(self, acceptance: float) -> None:
@@ -77,6 +91,9 @@ class RealDrafter:
         address = (await Drafter.start(engine, "127.0.0.1", runs_ahead)).address
         assert address
         return cls(engine, address)
+
+    async def flatten_logits(self) -> None:
+        await self.engine.llm.collective_rpc("flatten_logits")
 
     async def spoil(self, acceptance: float) -> None:
         """Lets each guess through with this chance."""

@@ -79,6 +79,7 @@ class Bench:
         self._engine, self._traffic = engine, traffic
         self._steps: list[StepUsage] = []
         self._generator = Generator(engine, "target", self._steps.append)
+        self._first_seed = 0
         self.drafters: dict[str | None, RealDrafter | StandIn] = {}
 
     def count_mean_len(self) -> int:
@@ -109,6 +110,9 @@ class Bench:
         self, names: Sequence[str], bodies: list[dict[str, Any]]
     ) -> dict[str, list[StepUsage]]:
         steps = {}
+        # vLLM's synthetic acceptance is drawn from the seed, so each batch needs its own.
+        # They start at a multiple of its size, for the stand-in.
+        self._first_seed = (self._first_seed // len(bodies) + 2) * len(bodies)
         for name in names:
             method = METHODS[name]
             if drafter := self.drafters.get(method.drafter):
@@ -125,7 +129,7 @@ class Bench:
         return steps
 
     async def _run(self, name: str, bodies: list[dict[str, Any]]) -> list[list[int]]:
-        """Gives the whole text for each seed."""
+        """Gives the whole texts."""
         method = METHODS[name]
         options, pool = SpeculationOptions(**method.options), name if method.drafter else None
 
@@ -138,7 +142,7 @@ class Bench:
             ]
             return [*reply["prompt_token_ids"], *reply["choices"][0]["token_ids"]]
 
-        return await asyncio.gather(*starmap(chat, enumerate(bodies)))
+        return await asyncio.gather(*starmap(chat, enumerate(bodies, self._first_seed)))
 
 
 def _ask(prompt: str) -> dict[str, Any]:
@@ -171,13 +175,19 @@ async def time_ours(
     paths = max(METHODS[name].options.get("paths", 1) for name in names)
     features = EngineFeatures(SpeculationOptions(paths=paths))
     with ExitStack() as stack:
-        engine = await Engine.start(target.model, target.engine_args, features=features)
+        args = target.engine_args | {"worker_extension_cls": "benchmarks.drafters.FlatLogits"}
+        engine = await Engine.start(target.model, args, features=features)
         stack.callback(engine.shutdown)
         bench = Bench(engine, traffic)
         if "in turn" in kinds:
             bench.drafters["in turn"] = await RealDrafter.start(config, False, stack)
         if kinds & {"ahead", "stand-in"}:
             bench.drafters["ahead"] = ahead = await RealDrafter.start(config, True, stack)
+        if traffic.acceptance < 1:
+            await engine.llm.collective_rpc("flatten_logits")
+            for drafter in bench.drafters.values():
+                assert isinstance(drafter, RealDrafter)
+                await drafter.flatten_logits()
         if hit_rates and "stand-in" in kinds:
             costs = await ahead.measure_costs(max(traffic.streams), bench.count_mean_len())
             print(json.dumps({"drafter": costs._asdict()}), flush=True)
@@ -218,7 +228,7 @@ def main(
     acceptance: Annotated[
         float,
         typer.Option(
-            help="For dummy weights, which agree at temperature 1: spoil drafts down to this rate."
+            help="For dummy weights: make the models agree, and spoil drafts down to this rate."
         ),
     ] = 1.0,
     hit_rates: Annotated[

@@ -53,8 +53,8 @@ class ModelledDrafts:
         self._random = np.random.default_rng(0)
 
     def reveal(self, texts: Sequence[Sequence[int]]) -> None:
-        """`texts` has one for each seed. All branches get the same guess at a position, as only
-        one that has been right so far can be used."""
+        """A seed, modulo their number, names one of the `texts`. All branches get the same guess
+        at a position, as only one that has been right so far can be used."""
         rates, length = self._hit_rates, max(map(len, texts))
         truth = np.array([[*text, *[0] * (length - len(text))] for text in texts], np.int32)
         rows = self._random.choice(len(rates.ranks), truth.shape, p=rates.weights)
@@ -77,7 +77,7 @@ class ModelledDrafts:
         started, costs, num_rows = time.perf_counter(), self._costs, len(branches)
         seeds = np.array([[branch.sequence.request.sampling.seed] for branch in branches])
         positions = np.array([[branch.length] for branch in branches]) + np.arange(depth)
-        places = seeds, positions % self._logprobs.shape[1]
+        places = seeds % len(self._logprobs), positions % self._logprobs.shape[1]
         candidates = self._candidates[places]
         candidates[:, 0, 0] = candidates[range(num_rows), 0, [branch.rank for branch in branches]]
         extend_branches(branches, candidates, self._logprobs[places], _RecordedGuesses)

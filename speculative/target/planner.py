@@ -146,6 +146,8 @@ class DraftPlanner:
         available = {name: pool for name, pool in self.pools.items() if pool.is_available}
         remote = {s: available[s.pool].acceptance for s in sequences if s.pool in available}
         pace = self._choose_pace(local, remote, batch_size, max_depth)
+        if not self._pacer.get_seconds(PLAIN) and pace == PLAIN:
+            return StepPlan()  # to time it, which is no verdict on the drafters
         for name in {sequence.pool for sequence in remote if sequence.pool}:
             available[name].is_in_use = name in pace.pools
         if not pace.pools:

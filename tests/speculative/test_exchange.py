@@ -136,6 +136,14 @@ def test_a_drafter_that_runs_ahead_is_given_less_time_while_its_replies_are_late
     assert link.step_share > shares[-1]
 
 
+def test_a_plain_step_that_is_taken_to_be_timed_leaves_the_drafter_in_use(start):
+    _, loop = start()
+    target = Target(loop.address)
+    target.add(SpeculationOptions())
+    assert target.step() == [0]
+    assert target.add(SpeculationOptions()).state is SequenceState.READING
+
+
 def test_one_bad_step_of_a_large_batch_counts_as_one_failure(start):
     _, loop = start(mistakes=range(300))
     target = Target(loop.address)

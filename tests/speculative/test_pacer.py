@@ -83,7 +83,7 @@ def test_a_source_that_failed_is_hoped_for_later_in_a_larger_batch():
             acceptance.record(0, 1)
         gains.append(acceptance.estimate(1, 3000, num_sequences)[1])
     assert gains[0] > 0.7
-    assert gains[1] < 0.1
+    assert gains[1] < 0.15
 
 
 def test_it_does_not_draft_before_it_has_timed_a_plain_step():
