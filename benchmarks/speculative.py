@@ -183,17 +183,17 @@ async def time_ours(
             bench.drafters["in turn"] = await RealDrafter.start(config, False, stack)
         if kinds & {"ahead", "stand-in"}:
             bench.drafters["ahead"] = ahead = await RealDrafter.start(config, True, stack)
-        if traffic.acceptance < 1:
-            await engine.llm.collective_rpc("flatten_logits")
-            for drafter in bench.drafters.values():
-                assert isinstance(drafter, RealDrafter)
-                await drafter.flatten_logits()
         if hit_rates and "stand-in" in kinds:
             costs = await ahead.measure_costs(max(traffic.streams), bench.count_mean_len())
             print(json.dumps({"drafter": costs._asdict()}), flush=True)
             if traffic.acceptance < 1:
                 hit_rates = hit_rates.at_acceptance(traffic.acceptance)
             bench.drafters["stand-in"] = StandIn.start(costs, hit_rates, stack)
+        if traffic.acceptance < 1:
+            await engine.llm.collective_rpc("flatten_logits")
+            for drafter in bench.drafters.values():
+                if isinstance(drafter, RealDrafter):
+                    await drafter.flatten_logits()
         for count in traffic.streams:
             await bench.compare(names, count)
 
