@@ -12,5 +12,7 @@ applications:
         tool_parser: hermes
       draft:
         model: HuggingFaceTB/SmolLM2-135M-Instruct
+        # It speeds this model up on CPUs, but not on a fast GPU.
+        standby_on_gpu: true
         engine_args:
           kv_cache_memory_bytes: 500000000

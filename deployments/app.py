@@ -46,6 +46,7 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
         config.speculation,
         drafter_args,
         draft_app,
+        bool(draft and draft.is_on_standby),
     )
     router = serve.deployment(
         name="Router",

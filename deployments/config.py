@@ -138,6 +138,14 @@ class TargetConfig(ModelConfig):
 
 class DraftConfig(ModelConfig):
     autoscaling: DraftAutoscaling | None = None
+    standby_on_gpu: bool = False
+    """On a GPU, it sleeps until a request asks for it: a cascade, or `speculation: true`."""
+
+    def with_scaling_to_zero(self) -> Self:
+        scaling = self.autoscaling or DraftAutoscaling(max_replicas=self.num_replicas)
+        return self.model_copy(
+            update={"autoscaling": scaling.model_copy(update={"min_replicas": 0})}
+        )
 
 
 class RouterConfig(Replicated):

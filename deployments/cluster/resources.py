@@ -20,6 +20,7 @@ class Reservation:
     gpus_per_rank: float
     num_threads: int | None = None
     """Where it computes on CPUs that it has not reserved."""
+    is_on_standby: bool = False
 
     def __post_init__(self) -> None:
         if self.config.num_ranks == 1 or not self.shares_card:
@@ -58,6 +59,8 @@ class Reservation:
         if config.target.num_gpus is config.draft.num_gpus is None and draft.gpus_per_rank:
             target = replace(target, gpus_per_rank=1 - _DRAFT_SHARE)
             draft = replace(draft, gpus_per_rank=_DRAFT_SHARE)
+        if config.draft.standby_on_gpu and draft.gpus_per_rank:
+            draft = replace(draft, config=config.draft.with_scaling_to_zero(), is_on_standby=True)
         return {"target": target, "draft": draft}
 
     @property

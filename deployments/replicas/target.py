@@ -29,6 +29,7 @@ class TargetReplica(ModelReplica):
         speculation: SpeculationOptions,
         drafter_args: dict[str, Any] | None = None,
         draft: DeploymentHandle[Any] | None = None,
+        is_draft_on_standby: bool = False,
     ) -> None:
         super().__init__()
         from treepass.config import EngineFeatures
@@ -43,6 +44,7 @@ class TargetReplica(ModelReplica):
         metrics = TargetMetrics()
         self._speculation = speculation
         self._drafters = DraftPool(draft, engine.add_drafter) if draft else None
+        self._is_draft_on_standby = is_draft_on_standby
         self._generator = Generator(
             engine,
             config.served_name,
@@ -56,6 +58,8 @@ class TargetReplica(ModelReplica):
 
     async def generate(self, work: GenerationWork) -> AsyncGenerator[str | Refusal | DecisionError]:
         generation, drafters = work.generation, self._drafters
+        if self._is_draft_on_standby and not generation.speculation:
+            drafters = None
         pool = drafters.NAME if drafters else None
         chunks = self._generator.generate(generation, self._speculation, pool)
         is_drafted = generation.speculation is not False and not generation.prediction

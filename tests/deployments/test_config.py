@@ -49,6 +49,16 @@ def test_left_to_themselves_target_and_draft_share_a_device(nodes):
     assert [r.engine_args["gpu_memory_utilization"] for r in on_a_card] == [0.72, 0.18]
 
 
+@pytest.mark.parametrize(("num_gpus", "min_replicas"), [(0, 2), (1, 0)])
+def test_a_drafter_is_on_standby_only_on_a_gpu(nodes, num_gpus, min_replicas):
+    nodes[0]["GPU"] = num_gpus
+    keys = {"model": "d", "num_replicas": 2, "standby_on_gpu": True}
+    config = AppConfig.from_args({"target": {"model": "m"}, "draft": keys})
+    draft = Reservation.choose_all(config)["draft"]
+    assert (draft.config.min_replicas, draft.config.max_replicas) == (min_replicas, 2)
+    assert draft.is_on_standby == bool(num_gpus)
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

@@ -115,13 +115,14 @@ class App:
     def loads(self, deployment="Target"):
         return self.ask_all(deployment, "record_autoscaling_stats")
 
-    def chat(self, text="Hello", length=24):
+    def chat(self, text="Hello", length=24, **keys):
         """The chunks of a streamed chat."""
         return self.openai.chat.completions.create(
             model="tiny",
             messages=[{"role": "user", "content": text}],
             max_completion_tokens=length,
             stream=True,
+            extra_body=keys,
         )
 
     def post(self, contexts, **keys):

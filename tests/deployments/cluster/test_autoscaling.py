@@ -19,6 +19,7 @@ STORE_BYTES = 100 * 2**20
 
 def autoscaler_config(address):
     worker = {"CPU": 1, "object_store_memory": STORE_BYTES}
+    head = {"CPU": 1, "GPU": 1}  # the card need not exist
     lists = "initialization setup head_setup worker_setup head_start_ray worker_start_ray"
     return {f"{name}_commands": [] for name in lists.split()} | {
         "cluster_name": "test",
@@ -33,7 +34,7 @@ def autoscaler_config(address):
         },
         "head_node_type": "ray.head.default",
         "available_node_types": {
-            "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
+            "ray.head.default": {"resources": head, "node_config": {}, "max_workers": 0},
             "worker": {"resources": worker, "node_config": {}, "min_workers": 0, "max_workers": 2},
         },
         "auth": {},
@@ -48,12 +49,13 @@ def empty_app(tmp_path_factory):
     # Ray's own AutoscalingCluster begins and ends by stopping every Ray process on the machine.
     port, http_port = free_port(), free_port()
     (tmp_path / "cluster.json").write_text(json.dumps(autoscaler_config(f"127.0.0.1:{port}")))
-    options = f"--port={port} --num-cpus=1 --num-gpus=0 --object-store-memory={STORE_BYTES}"
+    options = f"--port={port} --num-cpus=1 --num-gpus=1 --object-store-memory={STORE_BYTES}"
     command = f"ray start --head --block --autoscaling-config=cluster.json {options}"
     command += f" --include-dashboard=false --ray-client-server-port={free_port()}"
     with tempfile.TemporaryDirectory() as short_path:  # socket paths have a length limit
         env = home_without_cloud_probes(tmp_path) | {
             "RAY_FAKE_CLUSTER": "1",
+            "CUDA_VISIBLE_DEVICES": "0",
             "RAY_TMPDIR": short_path,
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
             "RAY_enable_autoscaler_v2": "0",
@@ -138,3 +140,15 @@ def test_chat_alone_scales_target_and_drafter_up_and_down_and_streams_finish(app
     assert len(texts) == 1
     wait_for(lambda: count_replicas(app, None) == [0, 0])
     assert_asleep(app)
+
+
+def test_a_drafter_on_standby_serves_only_the_requests_that_ask_for_it(app, hash_model):
+    def is_drafted(**keys):
+        return any(chunk.was_drafted for chunk in app.chat(**keys))
+
+    draft = hash_args(hash_model, num_gpus=1, standby_on_gpu=True)
+    app.deploy({"target": hash_args(hash_model, name="tiny"), "draft": draft})
+    assert not is_drafted(length=150)
+    assert count_replicas(app, None) == [1, 0]
+    wait_for(lambda: is_drafted(speculation=True))
+    assert not is_drafted()
