@@ -61,5 +61,5 @@ def _ask(link: DrafterLink, num_verifying: Mapping[DraftedSequence, int], terms:
     round_.depth, round_.is_patient = terms.depth, bool(options.max_wait_ms)
     round_.min_chance = terms.min_chance if options.adaptive else 0.0
     is_timed = terms.round_s and not round_.is_patient
-    round_.budget_s = link.step_share * terms.round_s if is_timed else math.inf
+    round_.budget_s = link.step_share.value * terms.round_s if is_timed else math.inf
     link.send()

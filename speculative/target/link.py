@@ -6,13 +6,12 @@ import zmq
 from speculative.protocol import DrafterAddress, Reply, Round, SequenceState
 from speculative.sockets import connect, get_events
 from speculative.target.sequence import DraftedSequence
+from speculative.target.step_share import StepShare
 
 # A reply may have been lost with a connection, so a late drafter is asked again.
 _REMINDER_S = 1.0
 # A step of reading is far shorter. A drafter that takes this long is late, and gets no more turns.
 _MAX_TURN_S = 1.0
-# Of a step, a drafter that runs ahead gets a share that leaves about one reply in twenty late.
-_MIN_SHARE, _FIRST_SHARE, _SHARE_IF_LATE, _SHARE_IF_IN_TIME = 0.6, 0.9, 0.96, 1.002
 
 
 class DrafterLink:
@@ -30,8 +29,7 @@ class DrafterLink:
         self.is_up = False
         self.is_late = False
         """It missed a deadline, and has not answered since."""
-        self.step_share = _FIRST_SHARE
-        """The rest of a step is for the messages' ways, and for jitter."""
+        self.step_share = StepShare()
 
     def open(self, sequence: DraftedSequence) -> None:
         self.sequences[sequence.id] = sequence
@@ -78,8 +76,7 @@ class DrafterLink:
 
     def poll_at_step_end(self) -> None:
         self.poll()
-        factor = _SHARE_IF_IN_TIME if self._is_answered else _SHARE_IF_LATE
-        self.step_share = min(1.0, max(_MIN_SHARE, factor * self.step_share))
+        self.step_share.record(is_in_time=self._is_answered)
 
     def wait(self, deadline: float) -> None:
         """Until all rounds are answered, or the drafter is gone."""

@@ -128,12 +128,12 @@ def test_a_drafter_that_runs_ahead_is_given_less_time_while_its_replies_are_late
     [link], sequence = target.links, target.add(PATIENT.model_copy(update={"max_wait_ms": None}))
     wait_for(lambda: target.step() and sequence.state is SequenceState.READY)
     model.guess = lambda text: may_guess.wait() and guess(text)
-    shares = [target.step() and link.step_share for _ in range(5)]
+    shares = [target.step() and link.step_share.value for _ in range(5)]
     may_guess.set()
     assert shares[-1] < shares[-2] < shares[-3]
     link.wait(math.inf)
     target.step()
-    assert link.step_share > shares[-1]
+    assert link.step_share.value > shares[-3]
 
 
 def test_a_plain_step_that_is_taken_to_be_timed_leaves_the_drafter_in_use(start):
