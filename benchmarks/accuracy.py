@@ -1,86 +1,167 @@
-"""What calibration and the cascade gain, against a running server.
+"""How right the answers are on labelled tasks, beside the majority class and JSON by grammar.
 
-Each row is scored once. A profile adds no model work, so it is applied here, by the server's code.
-NLU++ is by Casanueva et al. 2022 (PolyAI, CC BY 4.0), as JSON Lines of `text` and `intents`.
+Choose on the training rows, and report on the test rows. Answers are kept on disk as they come, so
+a run can be stopped and taken up again.
 """
 
 import asyncio
+import hashlib
 import json
-import pickle
-import random
 import time
+from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 
-from benchmarks.banking77 import intent_schema, load_messages
+from benchmarks.marking import Answer, answer_majority, count_changes, mark
+from benchmarks.tasks import Task, load_tasks
 from decision import DecisionRequest
-from decision.answers.fields import answer_fields
-from decision.calibration.correction import Corrector
-from decision.calibration.guarantee import Guarantee
-from decision.calibration.profile import Profile, Setup, Stage
-from decision.response import Role
-from treeserve import AsyncClient
-from treeserve.calibration.calibrator import Calibrator, Scored
-from treeserve.calibration.figures import evaluate
-from treeserve.calibration.labels import Labels
-from treeserve.calibration.marks import Marks
-from treeserve.calibration.study import Study
-from treeserve.connection import DEFAULT_URL, Connection
-from treeserve.files.source import Source
+from decision.pipeline import decide
+from deployments.page.grammar import write_grammar
+from speculative import SpeculationOptions
+from speculative.generation import Generation
+from treeserve.backend import DEFAULT_MODEL
 
-HELD_OUT, COVERAGE, MAX_ERROR, CONFIDENCE = 0.4, 0.9, 0.05, 0.95
-# The prompt's wording was chosen on these.
-_NUM_SPENT_MESSAGES = 500
-
-app = typer.Typer(help=__doc__, add_completion=False)
-Folder = Annotated[Path, typer.Option(help="Keeps the scores. Empty it for another model.")]
+NUM_EXAMPLES = 16
+_CHUNK_ROWS = 25
+_MAX_JSON_TOKENS = 256
 
 
-class Sample:
-    """Labelled rows, and their scores."""
+class Method(NamedTuple):
+    options: dict[str, Any] = {}  # noqa: RUF012
+    has_examples: bool = False
+    is_dependent: bool = False
+    reverses: str | None = None
+    """The method that it repeats with the options reversed."""
 
-    def __init__(self, schema: dict[str, Any], rows: list[dict], path: Path, url: str) -> None:
-        path.parent.mkdir(exist_ok=True)
-        self._path = path.with_name(f"{path.name}-{len(rows)}.jsonl")
-        self._path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        self.schema, self.texts = schema, [row["text"] for row in rows]
-        source = Source.open(self._path, None, "utf-8")
-        self._study = Study({"schema": schema, "on_error": "item"}, source, Connection(url))
-        self.fields, self.labels = self._study.fields, self._study.labels
 
-    async def score(self, role: Role = "target") -> tuple[Scored, Setup]:
-        if not (kept := self._path.with_suffix(f".{role}.pickle")).exists():
-            kept.write_bytes(pickle.dumps((await self._study.score(role), self._study.setup)))
-        return pickle.loads(kept.read_bytes())
+METHODS = {
+    "majority": Method(),
+    "json": Method(),
+    "v1": Method({"prompt_version": 1}),
+    "v2": Method(),
+    "v1-reversed": Method({"prompt_version": 1}, reverses="v1"),
+    "v2-reversed": Method(reverses="v2"),
+    "no-demonstrations": Method({"demonstrations": False}),
+    "whole": Method({"scoring": "whole"}),
+    "question": Method({"layout": "question"}),
+    "examples": Method(has_examples=True),
+    "dependent": Method(is_dependent=True),
+    "reasoning": Method({"reasoning_tokens": 48}),
+}
 
-    async def calibrate(self, num_rows: int, *, is_labelled: bool) -> Calibrator:
-        scored, _ = await self.score()
-        first = Scored(scored.weights, {n: scored.rows[n] for n in range(num_rows)})
-        labels = self.labels if is_labelled else [Labels({}, False)] * num_rows
-        return Calibrator(self.fields, first, labels, HELD_OUT)
 
-    async def measure(self, stage: Stage | None) -> dict[str, Any]:
-        scored, setup = await self.score()
-        correct = Corrector(stage.corrections if stage else {}).correct
-        answers = [answer_fields(self.fields, correct(row), {}) for row in scored.rows.values()]
-        if stage and stage.holdout.decision.are_right:
-            request = DecisionRequest(
-                contexts=self.texts[:1],
-                schema=self.schema,
-                calibration=Profile(setup=setup, data_digest="", target=stage),
-                coverage=COVERAGE,
-                max_error=MAX_ERROR,
-            )
-            answers = map(Guarantee(request, self.fields, stage.holdout).annotate, answers)
-        marks = Marks(self.fields)
-        for n, own in zip(scored.rows, answers, strict=True):
-            marks.add(own, self.labels[n])
-        [figures] = evaluate(marks, MAX_ERROR, CONFIDENCE).fields.values()
-        plots = {"reliability", "risk_coverage", "confusions", "accuracy_interval", "automatable"}
-        return figures.model_dump(exclude=plots, exclude_none=True)
+class Answerer:
+    """One engine, which starts when an answer is not on disk."""
+
+    def __init__(self, model: str, engine_args: dict[str, Any], folder: Path) -> None:
+        self._model, self._engine_args, self._folder = model, engine_args, folder
+        self.engine = None
+
+    async def answer(
+        self, keys: dict[str, Any], texts: list[str], *, is_json: bool
+    ) -> list[Answer]:
+        setup = json.dumps([self._model, self._engine_args, keys, is_json])
+        path = self._folder / f"{hashlib.sha256(setup.encode()).hexdigest()[:16]}.jsonl"
+        kept = dict(map(json.loads, path.open(encoding="utf-8"))) if path.exists() else {}
+        run = self._generate if is_json else self._decide
+        if missing := [text for text in texts if text not in kept]:
+            await self._start()
+            await run(keys, ["-"])  # caches the prefix
+        for first in range(0, len(missing), _CHUNK_ROWS):
+            chunk, started = missing[first : first + _CHUNK_ROWS], time.perf_counter()
+            answers = await run(keys, chunk)
+            ms = 1000 * (time.perf_counter() - started) / len(chunk)
+            kept |= {text: own | {"ms": ms} for text, own in zip(chunk, answers, strict=True)}
+            with path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps([text, kept[text]]) + "\n" for text in chunk)
+        return [kept[text] for text in texts]
+
+    async def _start(self) -> None:
+        from treepass.frontend.engine import Engine
+        from treepass.frontend.openai_api import Generator
+
+        if self.engine is None:
+            self._folder.mkdir(exist_ok=True)
+            self.engine = await Engine.start(self._model, self._engine_args)
+            self._executor = self.engine.as_executor(self._model)
+            self._generator = Generator(self.engine, self._model)
+
+    async def _decide(self, keys: dict[str, Any], texts: list[str]) -> list[Answer]:
+        request = DecisionRequest.from_data(keys | {"contexts": texts})
+        return [
+            {
+                "values": {name: field.value for name, field in result.fields.items()},
+                "expected": {name: field.expected_value for name, field in result.fields.items()},
+                "tokens": sum(result.usage.model_dump().values()),
+            }
+            for result in (await decide(request, self._executor)).results
+        ]
+
+    async def _generate(self, keys: dict[str, Any], texts: list[str]) -> list[Answer]:
+        """As the page's race does: the schema in the system message, and greedy tokens."""
+        grammar = write_grammar(DecisionRequest.from_data(keys | {"contexts": texts}))
+        system = f"Describe the user's text in JSON, by this schema: {json.dumps(keys['schema'])}"
+
+        async def write(text: str) -> Answer:
+            body = {
+                "messages": [
+                    {"role": "system", "content": system},
+                    {"role": "user", "content": text},
+                ],
+                "structured_outputs": {"json": grammar, "disable_any_whitespace": True},
+                "chat_template_kwargs": {"enable_thinking": False},
+                "temperature": 0,
+                "max_completion_tokens": _MAX_JSON_TOKENS,
+            }
+            chunks = self._generator.generate(Generation(True, body), SpeculationOptions(), None)
+            [response] = [json.loads(chunk) async for chunk in chunks]
+            return {"values": json.loads(response["choices"][0]["message"]["content"])}
+
+        return await asyncio.gather(*map(write, texts))
+
+
+async def answer(
+    answerer: Answerer, task: Task, name: str, texts: list[str]
+) -> list[Answer] | None:
+    """None if the method does not apply to the task."""
+    method = METHODS[name]
+    if name == "majority":
+        return [answer_majority(task)] * len(texts)
+    asked = task.with_dependence() if method.is_dependent else task
+    if not (asked := task.with_options_reversed() if method.reverses else asked):
+        return None
+    keys = {"schema": asked.schema, **method.options}
+    if method.has_examples:
+        shown = task.train[:NUM_EXAMPLES]
+        keys["examples"] = [{"context": row.text, "decision": row.truth} for row in shown]
+    return await answerer.answer(keys, texts, is_json=name == "json")
+
+
+async def run(
+    answerer: Answerer, tasks: list[Task], methods: list[str], split: str, num_rows: int | None
+) -> None:
+    scores = defaultdict(list)
+    try:
+        for name, task in ((name, task) for name in methods for task in tasks):
+            rows = (task.test if split == "test" else task.train[NUM_EXAMPLES:])[:num_rows]
+            texts = [row.text for row in rows]
+            if not (answers := await answer(answerer, task, name, texts)):
+                continue
+            figures = mark(task, rows, answers)
+            if original := METHODS[name].reverses:
+                before = await answer(answerer, task, original, texts)
+                figures["changed"] = count_changes(task, before, answers)
+            show(method=name, task=task.name, **figures)
+            scores[name].append(figures)
+    finally:
+        if answerer.engine:
+            answerer.engine.shutdown()
+    for name, own in scores.items():
+        means = {key: fmean(f[key] for f in own) for key in ("score", "changed") if key in own[0]}
+        show(method=name, tasks=len(own), **means)
 
 
 def show(**figures: object) -> None:
@@ -88,95 +169,24 @@ def show(**figures: object) -> None:
     print(json.dumps(rounded), flush=True)
 
 
-async def compare_profiles(fitting: Sample, scoring: Sample) -> None:
-    show(profile="none", **await scoring.measure(None))
-    num_rows = len(fitting.texts)
-    few = [(300, True)] if num_rows > 300 else []
-    for size, is_labelled in [(num_rows, False), *few, (num_rows, True)]:
-        stage = (await fitting.calibrate(size, is_labelled=is_labelled)).stage
-        show(
-            profile=f"{size} {'labelled' if is_labelled else 'unlabelled'}",
-            methods=sorted({correction.method for correction in stage.corrections.values()}),
-            **await scoring.measure(stage),
-        )
-
-
-def sample_banking77(data: Path, fit: int, score: int, folder: Path, url: str) -> list[Sample]:
-    messages = load_messages(data)
-    rows = [message._asdict() for message in messages[_NUM_SPENT_MESSAGES:]]
-    parts = {"banking77-fit": rows[:fit], "banking77-score": rows[fit:][::-1][:score]}
-    return [Sample(intent_schema(messages), own, folder / name, url) for name, own in parts.items()]
-
-
-@app.command()
-def banking77(
-    data: Path,
-    fit: int = 1000,
-    score: int = 500,
-    folder: Folder = Path("scores"),
-    url: str = DEFAULT_URL,
+def main(
+    tasks: Annotated[
+        list[Path], typer.Argument(exists=True, help="Folders of tasks, or Banking77's train.csv.")
+    ],
+    method: Annotated[list[str] | None, typer.Option(help=", ".join(METHODS))] = None,
+    split: Literal["train", "test"] = "train",
+    rows: Annotated[int | None, typer.Option(help="Only the first rows of each task.")] = None,
+    model: str = DEFAULT_MODEL,
+    engine_args: Annotated[str, typer.Option(help="vLLM's, as JSON.")] = "{}",
+    folder: Annotated[Path, typer.Option(help="Keeps the answers.")] = Path("scores"),
 ) -> None:
-    """One of 77 intents, with no profile and with profiles from unlabelled and labelled rows."""
-    asyncio.run(compare_profiles(*sample_banking77(data, fit, score, folder, url)))
-
-
-@app.command()
-def nlupp(
-    data: Path,
-    fit: int = 300,
-    score: int = 200,
-    folder: Folder = Path("scores"),
-    url: str = DEFAULT_URL,
-) -> None:
-    """The same for a multi-label field."""
-    rows = [json.loads(line) for line in data.read_text("utf-8").splitlines()]
-    random.Random(0).shuffle(rows)
-    choices = sorted({intent for row in rows for intent in row["intents"]})
-    description = "What the bank's customer says or asks about."
-    schema = {
-        "intents": {"type": "enum", "multi": True, "choices": choices, "description": description}
-    }
-    fitting = Sample(schema, rows[:fit], folder / "nlupp-fit", url)
-    scoring = Sample(schema, rows[fit:][::-1][:score], folder / "nlupp-score", url)
-    asyncio.run(compare_profiles(fitting, scoring))
-
-
-@app.command()
-def cascade(
-    data: Path,
-    fit: int = 1000,
-    score: int = 200,
-    agreement: float = 0.9,
-    folder: Folder = Path("scores"),
-    url: str = DEFAULT_URL,
-) -> None:
-    """Banking77 by the target alone and with the draft model first, both timed on the server."""
-    asyncio.run(time_cascade(*sample_banking77(data, fit, score, folder, url), agreement, url))
-
-
-async def time_cascade(fitting: Sample, scoring: Sample, agreement: float, url: str) -> None:
-    calibrator = await fitting.calibrate(len(fitting.texts), is_labelled=True)
-    draft, setup = await fitting.score("draft")
-    stage, _ = calibrator.calibrate_cascade(draft, agreement, CONFIDENCE)
-    profile = Profile(setup=setup, data_digest="", target=calibrator.stage, cascade=stage)
-    answers, seconds = {}, {}
-    async with AsyncClient(url) as client:
-        # The second run may find some of the first one's contexts cached: that favours the target.
-        for is_cascade in (True, False):
-            keys = {"calibration": profile, "cascade": is_cascade}
-            await client.decide(scoring.schema, ["-"], **keys)  # caches the prefix
-            started = time.perf_counter()
-            answers[is_cascade] = await client.decide(scoring.schema, scoring.texts, **keys)
-            seconds[is_cascade] = time.perf_counter() - started
-    show(
-        wanted=agreement,
-        agreement=fmean(a.value == b.value for a, b in zip(*answers.values(), strict=True)),
-        escalated=fmean(answer.model != draft.weights.model for answer in answers[True]),
-        target_seconds=seconds[False],
-        cascade_seconds=seconds[True],
-        speed_up=seconds[False] / seconds[True],
-    )
+    methods = method or ["majority", "json", "v1", "v2"]
+    if unknown := set(methods) - METHODS.keys():
+        raise typer.BadParameter(f"{min(unknown)} is no method")
+    loaded = [t for p in tasks for t in (load_tasks(p) if p.is_dir() else [Task.load_banking77(p)])]
+    asyncio.run(run(Answerer(model, json.loads(engine_args), folder), loaded, methods, split, rows))
 
 
 if __name__ == "__main__":
-    app()
+    main.__doc__ = __doc__
+    typer.run(main)

@@ -2,29 +2,13 @@
 
 import csv
 import random
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
-
-# Booleans whose truth follows from the intent's name: a pattern for it, and a question.
-_TOPICS = {
-    "wants_refund": ("refund", "Does the customer ask about getting money back?"),
-    "about_transfer": ("transfer", "Is this about a bank transfer?"),
-    "identity_check": ("identity", "Is this about verifying who they are?"),
-    "pin_trouble": ("pin_|_pin|passcode", "Do they have trouble with a PIN or passcode?"),
-    "currency": ("exchange|fiat", "Is this about exchanging currencies?"),
-}
-TOPIC_SCHEMA = {name: {"type": "boolean", "question": text} for name, (_, text) in _TOPICS.items()}
 
 
 class Message(NamedTuple):
     text: str
     intent: str
-
-    @property
-    def topics(self) -> set[str]:
-        intent = self.intent.lower()
-        return {name for name, (pattern, _) in _TOPICS.items() if re.search(pattern, intent)}
 
 
 def load_messages(path: Path, seed: int = 0) -> list[Message]:

@@ -12,10 +12,11 @@ from decision.limits import Limits
 from decision.prompt.slices import tokenize_contexts
 from decision.request import DecisionRequest
 from decision.response import DecisionResponse, Result, Role, Timings, Usage
+from decision.scoring.compiler import settle
 from decision.scoring.executor import Executor, JobProgress, QueueSlot
 from decision.scoring.model import Model
 from decision.scoring.plan import Plan
-from decision.scoring.scores import ContextScores, average
+from decision.scoring.scores import ContextScores, average, count_reasoning_tokens
 from decision.scoring.sharding import TokenizedBatch
 from tokentree.tasks import map_concurrently
 
@@ -39,9 +40,15 @@ class Job:
     def compile(cls, request: DecisionRequest, model: Model, role: Role = "target") -> Self:
         """Compiles the schema, and checks the profile against it. Blocks, so use a thread."""
         started = time.perf_counter()
-        plan = model.compiler.compile(request)
+        # A cascade's first stage is there to be quick, so it does not reason.
+        own = settle(
+            request.model_copy(update={"reasoning_tokens": 0}) if role == "draft" else request
+        )
+        plan = model.compiler.compile(own)
         check_setup(request, plan.fields)
-        return cls(request, model, role, plan, started)
+        # Every order of the options, and both models, are to have the same kind of prompt.
+        own = own.model_copy(update={"demonstrations": plan.has_demonstrations})
+        return cls(own, model, role, plan, started)
 
     async def tokenize(self, limits: Limits) -> None:
         """Also refuses a request that is past a limit, before the model has done any work."""
@@ -63,8 +70,13 @@ class Job:
 
     async def score(self, executor: Executor, slot: QueueSlot | None = None) -> None:
         """Gives a result to every context that has none yet."""
-        model, indices = self._model, self._unanswered
-        progress = JobProgress(model, self.num_tokens, slot)
+        model, progress = self._model, JobProgress(self._model, self.num_tokens, slot)
+        try:
+            for batch in self._batches if self._unanswered else []:
+                await batch.measure_lean(executor, progress)
+        except DecisionError as error:
+            self._record(dict.fromkeys(self._unanswered, error))
+        indices = self._unanswered
         shards = [(b, part) for b in self._batches for part in b.split(indices, model.shard_tokens)]
 
         async def score_shard(number: int) -> None:
@@ -75,10 +87,14 @@ class Job:
 
     def respond(self) -> DecisionResponse:
         finished, indices = time.perf_counter(), range(len(self.request.contexts))
+        assert self.request.prompt_version
+        assert self.request.scoring
         return DecisionResponse(
             model=self._model.name,
             created=int(time.time()),
-            prompt_version=self._model.compiler.resolve_version(self.request),
+            prompt_version=self.request.prompt_version,
+            scoring=self.request.scoring,
+            demonstrations=self._plan.has_demonstrations,
             results=[self._results[index] for index in indices],
             usage=self._total_usage(),
             timings=Timings(
@@ -124,8 +140,9 @@ class Job:
             )
         num_values = len(batch.contexts) * plan.count_returned_values(request)
         if request.trace:
-            lengths = (len(plan.prompt.prefix) + len(c.tokens) for c in batch.contexts.values())
-            num_values += len(plan.variables) * sum(lengths)
+            fixed = len(plan.prompt.prefix) + request.reasoning_tokens
+            lengths = (fixed + len(context.tokens) for context in batch.contexts.values())
+            num_values += len(plan.questions) * sum(lengths)
         if num_values > limits.max_returned_values:
             raise InvalidRequestError(
                 f"the request would return {num_values:,} values; the limit is"
@@ -158,4 +175,5 @@ class Job:
             context_tokens=context_tokens,
             scored_rows=sum(usage.scored_rows for usage in usages),
             truncated_tokens=num_truncated if self.request.truncate else None,
+            reasoning_tokens=count_reasoning_tokens(usages),
         )

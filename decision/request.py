@@ -6,10 +6,19 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from decision.calibration.profile import Probability, Profile
 from decision.errors import InvalidRequestError, explain
 from decision.json_input import Integer, is_deeper, parse_json
-from decision.limits import MAX_CONTEXTS, MAX_NESTING, MAX_PERMUTATIONS, MAX_TIMEOUT_MS, MAX_VALUES
+from decision.limits import (
+    MAX_CONTEXTS,
+    MAX_EXAMPLES,
+    MAX_NESTING,
+    MAX_PERMUTATIONS,
+    MAX_REASONING_TOKENS,
+    MAX_TIMEOUT_MS,
+    MAX_VALUES,
+)
 
 Mode: TypeAlias = Literal["auto", "tree", "greedy"]
 Layout: TypeAlias = Literal["catalogue", "question"]
+Scoring: TypeAlias = Literal["forks", "whole"]
 Truncation: TypeAlias = Literal["head", "tail", "ends"]
 ErrorScope: TypeAlias = Literal["field", "decision"]
 _Rate: TypeAlias = Annotated[float, Field(ge=1e-6, le=1 - 1e-6)]
@@ -32,6 +41,18 @@ def _check_nesting(schema: dict[str, Any]) -> dict[str, Any]:
 Text: TypeAlias = Annotated[str, AfterValidator(_mend_surrogates)]
 
 
+class Example(BaseModel):
+    """A text with its right answer."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
+    )
+
+    context: Annotated[str, Field(min_length=1), AfterValidator(_mend_surrogates)]
+    decision: Annotated[dict[str, Any], AfterValidator(_check_nesting)]
+    """As in a result. It may leave fields out."""
+
+
 class DecisionRequest(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
@@ -48,6 +69,14 @@ class DecisionRequest(BaseModel):
     """Compact `{name: spec}`, or a JSON Schema object."""
     instructions: Text = ""
     """Shown to the model with the fields, and cached with them."""
+    examples: list[Example] = Field([], max_length=MAX_EXAMPLES, fail_fast=True)
+    """Shown to the model before each context, and cached with the fields."""
+    demonstrations: bool | None = None
+    """Show each value in an example made from its description. By default, if there is room."""
+    reasoning_tokens: Integer = Field(0, ge=0, le=MAX_REASONING_TOKENS)
+    """The model first writes up to this many tokens about each context."""
+    scoring: Scoring | None = None
+    """`forks` weighs the tokens where values part, and `whole` weighs each value's whole text."""
     layout: Layout = "catalogue"
     """`question` asks each field on its own after the context, so that none affects another."""
     mode: Mode = "auto"
@@ -98,6 +127,14 @@ class DecisionRequest(BaseModel):
         calibrated = self.calibration and self.calibration.cascade
         return calibrated.threshold if calibrated and self.cascade is True else self.cascade
 
+    def inherit_from_profile(self) -> Self:
+        """With the profile's choice wherever the request leaves one open."""
+        if not self.calibration:
+            return self
+        setup, keys = self.calibration.setup, ("prompt_version", "scoring", "demonstrations")
+        inherited = {key: getattr(setup, key) for key in keys if getattr(self, key) is None}
+        return self.model_copy(update=inherited)
+
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         has_threshold = self.calibration and self.calibration.cascade
@@ -115,6 +152,8 @@ class DecisionRequest(BaseModel):
                 f"confidence: must be at least {_MIN_CONFIDENCE}. It is the chance that max_error"
                 " is kept, such as 0.95, and not the chance that it is broken"
             )
+        if self.reasoning_tokens and self.layout == "question":
+            raise ValueError("reasoning_tokens needs the catalogue layout, where fields come first")
         if self.trace and self.permutations > 1:
             raise ValueError("trace is for one order of the options; leave out permutations")
         return self

@@ -26,6 +26,8 @@ class FieldAnswer(_Model):
     """Tree fields only. Keyed by the bare string, or by the JSON text of any other value."""
     interval_p10_p90: tuple[Value, Value] | None = _optional()
     """Numeric tree fields only."""
+    expected_value: float | None = _optional()
+    """Numeric tree fields only: the mean under `probabilities`, given that it is not null."""
     scored_nodes: int
     """Points where the model chose between tokens."""
     tree: bool
@@ -41,12 +43,15 @@ class FieldTrace(_Model):
     prompt_token_ids: list[int]
     paths: dict[str, list[int]]
     """The tokens that follow the prompt, for each value."""
+    bias: dict[str, float] | None = _optional()
+    """Added to each value's log-probability, to correct the model's lean."""
 
 
 class ResultUsage(_Model):
     context_tokens: int
     scored_rows: int
     truncated_tokens: int | None = _optional()
+    reasoning_tokens: int | None = _optional()
 
 
 class Result(_Model):
@@ -55,6 +60,8 @@ class Result(_Model):
     fields: dict[str, FieldAnswer]
     """Flat: the names of nested fields are joined with dots."""
     usage: ResultUsage
+    reasoning: str | None = _optional()
+    """With `reasoning_tokens`: what the model wrote before the fields were scored."""
     trace: dict[str, FieldTrace] | None = _optional()
     answered_by: Role | None = _optional()
     """With `cascade`, as is the next."""
@@ -83,6 +90,9 @@ class DecisionResponse(_Model):
     model: str
     created: int
     prompt_version: int
+    scoring: Literal["forks", "whole"] = "forks"
+    demonstrations: bool = False
+    """Whether the prompt had any."""
     results: list[Result | ErrorResponse]
     usage: Usage
     timings: Timings

@@ -66,7 +66,7 @@ class ShardWork(Work):
 
     @property
     def _input(self) -> object:
-        return self.shard.prefix, self.shard.contexts, self.shard.queries
+        return self.shard.prefix, self.shard.contexts, self.shard.queries, self.shard.reasoning
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentree.query import TreeQuery
+from tokentree.reasoning import Thought
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Scores:
     """Leading context tokens that were read from the prefix cache."""
     num_rows: int
     """Tokens run through the model after the context."""
+    thought: Thought | None = None
+    """What the model wrote before the tree, in a shard with reasoning."""
 
 
 class Scorer(Protocol):

@@ -14,7 +14,7 @@ from decision.errors import (
     UnauthorizedError,
     UnavailableError,
 )
-from decision.request import DecisionRequest
+from decision.request import DecisionRequest, Example
 from decision.response import DecisionResponse, FieldAnswer, Result
 from speculative.request import VerifyRequest, VerifyResponse
 from treeserve.answer import Answer
@@ -29,6 +29,7 @@ __all__ = [
     "DecisionRequest",
     "DecisionResponse",
     "ErrorResponse",
+    "Example",
     "FieldAnswer",
     "InvalidRequestError",
     "OverloadedError",

@@ -16,6 +16,8 @@ class Answer(Generic[Instance]):
     """By name, with dots for nested ones."""
     model: str | None = None
     """With `cascade`, the one that answered."""
+    reasoning: str | None = None
+    """With `reasoning_tokens`, what the model wrote first."""
 
     @property
     def error(self) -> DecisionError | None:

@@ -116,12 +116,13 @@ def _check(text: object) -> TextOrError:
 def _build_answer(schema: Schema, outcome: Outcome) -> Answer[Any]:
     if isinstance(outcome, DecisionError):
         return Answer(outcome, {})
+    details = outcome.fields, outcome.model, outcome.reasoning
     if isinstance(schema, Mapping):
-        return Answer(outcome.decision, outcome.fields, outcome.model)
+        return Answer(outcome.decision, *details)
     try:
         # As JSON, in which even a strict model takes an enum by its value.
         instance = schema.model_validate_json(json.dumps(outcome.decision))
     except ValidationError as error:
         problem = DecisionError(f"{schema.__name__} refused the answer: {explain(error)}")
-        return Answer(problem, outcome.fields, outcome.model)
-    return Answer(instance, outcome.fields, outcome.model)
+        return Answer(problem, *details)
+    return Answer(instance, *details)

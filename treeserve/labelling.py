@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
-from decision import DecisionError
+from decision import DecisionError, DecisionResponse
 from decision.schema.parse import parse_schema
 from treeserve.backend import Backend
 from treeserve.batches import Batcher, Outcome
@@ -45,13 +45,19 @@ class Labelling:
             if not done.num_bytes:
                 output.append(self._format.write_header())
             request = self._request | {"top_probabilities": 0}
-            batcher = Batcher(lambda texts: backend.decide(request | {"contexts": texts}), warn)
+
+            async def send(texts: list[str]) -> DecisionResponse:
+                keys = {"contexts": texts, "prompt_version": done.prompt_version}
+                response = await backend.decide(request | keys)
+                done.prompt_version = response.prompt_version
+                return response
+
             remaining = islice(self._source.read_texts(), done.num_rows, None)
             with show_progress(is_wanted=not (output.file is stdout and stdout.isatty())) as bar:
                 task = bar.add_task(
                     "Labelling", total=self._source.num_rows, completed=done.num_rows
                 )
-                async with aclosing(batcher.run(remaining)) as batches:
+                async with aclosing(Batcher(send, warn).run(remaining)) as batches:
                     async for batch in batches:
                         data = self._format.write_rows(self._label(*pair) for pair in batch)
                         num_failed = sum(isinstance(o, DecisionError) for _, o in batch)
@@ -62,23 +68,28 @@ class Labelling:
     def _open_output(
         self, model: str, stdout: BinaryIO, overwrite: bool
     ) -> AbstractContextManager[Output]:
-        if self._output_path is None:
-            return nullcontext(Output(stdout, Checkpoint(job={})))
         options = dict(self._request)
+        version, examples = options.pop("prompt_version", None), options.pop("examples", None)
+        if self._output_path is None:
+            return nullcontext(Output(stdout, Checkpoint(job={}, prompt_version=version)))
         job = {
             "input": f"{self._source.digest()} {self._source.encoding}",
             "column": self._source.table.text_column,
             "schema": _digest(options.pop("schema")),
             "profile": _digest(options.pop("calibration", None)),
+            "set of examples": _digest(examples) if examples else "",
             "set of options": json.dumps(options, sort_keys=True),
             "model": model,
         }
-        return open_output(self._output_path, job, overwrite)
+        return open_output(
+            self._output_path, Checkpoint(job=job, prompt_version=version), overwrite
+        )
 
     def _label(self, row: Row, outcome: Outcome) -> dict[str, Any]:
         if isinstance(outcome, DecisionError):
             return row.cells | {self._names[None, _ERROR]: f"line {row.line}: {outcome.message}"}
         added: dict[_Key, object] = {(None, "model"): outcome.model}
+        added[None, "reasoning"] = outcome.reasoning or ""
         for name, field in outcome.fields.items():
             added[name, "value"] = field.value
             added[name, "probability"] = round(field.probability, 4)
@@ -100,6 +111,8 @@ def _name_columns(taken: list[str], request: dict[str, Any]) -> dict[_Key, str]:
             wanted[field.name, "set"] = f"{field.name}_set"
         if "max_error" in request:
             wanted[field.name, "abstain"] = f"{field.name}_abstain"
+    if "reasoning_tokens" in request:
+        wanted[None, "reasoning"] = "reasoning"
     if "cascade" in request:
         wanted[None, "model"] = "model"
     names: dict[_Key, str] = {}

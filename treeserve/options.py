@@ -3,21 +3,28 @@
 Their defaults and descriptions are the request's own.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, TypedDict
 
+from pydantic_core import to_jsonable_python
+
 from decision.calibration.profile import Profile
-from decision.request import ErrorScope, Layout, Mode, Truncation
+from decision.request import ErrorScope, Example, Layout, Mode, Scoring, Truncation
 
 
 class PromptOptions(TypedDict, total=False):
     """Flags of every command that reads rows."""
 
     instructions: str
+    examples: Sequence[Example | Mapping[str, Any]]
+    demonstrations: bool
+    reasoning_tokens: int
+    scoring: Scoring
     layout: Layout
     truncate: Truncation
     permutations: int
+    prompt_version: int
 
 
 class ProfileOptions(PromptOptions, total=False):
@@ -38,7 +45,6 @@ class Options(ProfileOptions, total=False):
     tree_max: int
     cache_prompt: bool
     top_probabilities: int
-    prompt_version: int
     timeout_ms: int
 
 
@@ -47,4 +53,7 @@ def write_options(options: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(profile := options.get("calibration"), str | PathLike):
         profile = Profile.load(profile)
     loaded = {"calibration": profile.model_dump()} if isinstance(profile, Profile) else {}
+    if examples := options.get("examples"):
+        # A decision may be an instance of the schema's model.
+        loaded["examples"] = to_jsonable_python(examples, by_alias=True)
     return {**options, **loaded, "on_error": "item"}

@@ -26,6 +26,12 @@ def choose_labels(probabilities: Sequence[float], counts: range) -> set[int]:
     return set(ranked[: min(max(num_likely, counts[0]), counts[-1])])
 
 
+def expect(field: Field, probabilities: Sequence[float]) -> float | None:
+    """The mean of a numeric field, given that it is not null."""
+    total = sum(probabilities[index] for _, index in field.numbers)
+    return sum(value * probabilities[i] for value, i in field.numbers) / total if total else None
+
+
 def quantile(field: Field, probabilities: Sequence[float], level: float) -> int:
     """The lowest value whose cumulative probability reaches `level`."""
     total = 0.0

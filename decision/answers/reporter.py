@@ -51,6 +51,7 @@ class Reporter:
             decision=assemble(self._fields, answers),
             fields={name: self._cut(answer) for name, answer in answers.items()},
             usage=scores.usage,
+            reasoning=scores.reasoning,
             trace=scores.trace,
             model=self._model_name,
             answered_by=self._role,

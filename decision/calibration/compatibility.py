@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from decision.calibration.profile import Setup, Stage, Weights
 from decision.errors import InvalidRequestError, quote
 from decision.request import DecisionRequest
+from decision.schema.examples import read_examples, shuffle
 from decision.schema.field import Field, list_variables
 from decision.schema.parse import find_description
 
@@ -15,30 +16,32 @@ class MismatchError(InvalidRequestError):
     pass
 
 
-def describe_setup(request: DecisionRequest, fields: Sequence[Field], version: int) -> Setup:
-    # Stored in profiles: what the model reads and what is reported, however it was spelt.
-    parts = [
-        [f.path, f.texts, f.description, f.notes, f.question, f.step, f.aggregate, f.is_presence]
-        + ([f.label_counts.start, f.label_counts.stop] if f.label_counts else [])
-        for f in fields
-    ]
-    schema = json.dumps([find_description(request.schema_), parts])
+def describe_setup(request: DecisionRequest, fields: Sequence[Field]) -> Setup:
+    """`request` leaves none of the prompt's options open."""
+    assert request.prompt_version is not None
+    assert request.scoring
+    shots = shuffle(read_examples(request.examples, fields))
     return Setup(
-        schema_digest=hashlib.sha256(schema.encode()).hexdigest(),
+        schema_digest=_digest([find_description(request.schema_), list(map(_describe, fields))]),
         instructions=request.instructions,
         layout=request.layout,
         permutations=request.permutations,
-        prompt_version=version,
+        prompt_version=request.prompt_version,
+        scoring=request.scoring,
+        demonstrations=bool(request.demonstrations),
+        reasoning_tokens=request.reasoning_tokens,
+        examples_digest=_digest(shots) if shots else "",
     )
 
 
 def check_setup(request: DecisionRequest, fields: Sequence[Field]) -> None:
     if (profile := request.calibration) is None:
         return
-    version = request.prompt_version or profile.setup.prompt_version
-    setup = describe_setup(request, fields, version)
+    setup = describe_setup(request.inherit_from_profile(), fields)
     if setup.schema_digest != profile.setup.schema_digest:
         raise _mismatch("another schema; any change to a name, value or description counts")
+    if setup.examples_digest != (wanted := profile.setup.examples_digest):
+        raise _mismatch("other examples" if wanted else "no examples")
     _compare(profile.setup, setup, "")
     sizes = {variable.id: len(variable.texts) for variable in list_variables(fields)}
     for stage in filter(None, (profile.target, profile.cascade)):
@@ -49,6 +52,19 @@ def check_setup(request: DecisionRequest, fields: Sequence[Field]) -> None:
 
 def check_weights(stage: Stage, weights: Weights, role: str) -> None:
     _compare(stage.weights, weights, f"the {role}'s ")
+
+
+def _describe(f: Field) -> list[object]:
+    """What the model reads and what is reported, however it was spelt. Profiles hold its digest."""
+    return [
+        *(f.path, f.texts, f.description, f.notes, f.question, f.step, f.aggregate, f.is_presence),
+        *([f.label_counts.start, f.label_counts.stop] if f.label_counts else []),
+        *([case.conditions, _describe(case)] for case in f.cases),
+    ]
+
+
+def _digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data).encode()).hexdigest()
 
 
 def _compare(made_with: Setup | Weights, found: Setup | Weights, owner: str) -> None:

@@ -33,4 +33,4 @@ class Corrector:
         (scale, bias, matrix), x = self._terms[variable_id], centre(raw.probabilities)
         logits = scale * x + bias + (x @ matrix if matrix.size else 0)
         weights = np.exp(logits - logits.max())
-        return raw._replace(probabilities=(weights / weights.sum()).tolist())
+        return raw._replace(probabilities=(weights / weights.sum()).tolist(), by_case=None)

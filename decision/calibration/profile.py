@@ -37,6 +37,11 @@ class Setup(_Model):
     layout: str
     permutations: int
     prompt_version: int
+    # The defaults are what the profiles that lack these keys were made with.
+    scoring: Literal["forks", "whole"] = "forks"
+    demonstrations: bool = False
+    reasoning_tokens: int = 0
+    examples_digest: str = ""
 
 
 class Correction(_Model):

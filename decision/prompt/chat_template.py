@@ -1,6 +1,7 @@
 """The model's chat template, reduced to the text around the catalogue and the context."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
 from unittest.mock import patch
@@ -12,67 +13,90 @@ if TYPE_CHECKING:
 
 # The template is rendered once, around these, so users' text never passes through Jinja.
 _CATALOGUE, _CONTEXT, _ANSWER = "@@catalogue@@", "@@context@@", "@@answer@@"
-_OPEN_THOUGHT = re.compile(r"<((?:\w+:)?(?:think|thinking|thought|reasoning))>\s*$")
+_THOUGHT = "@@thought@@"
+_MARKERS = re.compile(f"({_CATALOGUE}|{_CONTEXT}|{_ANSWER}|{_THOUGHT})")
+_TAG = r"((?:\w+:)?(?:think|thinking|thought|reasoning))"
+_OPEN_THOUGHT, _CLOSED_THOUGHT = re.compile(rf"<{_TAG}>\s*$"), re.compile(rf"</{_TAG}>\s*$")
 # Some templates print the date. Scores should not change at midnight.
 _DATE = datetime(2026, 1, 1)
 
+_Message = dict[str, str]
+_WITH_SYSTEM = [{"role": "system", "content": _CATALOGUE}, {"role": "user", "content": _CONTEXT}]
+_WITHOUT_SYSTEM = [{"role": "user", "content": f"{_CATALOGUE}\n\n{_CONTEXT}"}]
+_REPLY = {"role": "assistant", "content": _ANSWER}
+_THOUGHTFUL_REPLY = _REPLY | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
+
 
 class ChatFrame(NamedTuple):
-    """A prompt is: opening, catalogue, lead, context, closing, answer."""
+    """A prompt is: opening, catalogue, lead, message, closing, answer.
+
+    Each example goes before the message, as: its message, `reply`, its answer, `follow`. The
+    defaults of those two keep the examples within one turn.
+    """
 
     opening: str
     lead: str
     closing: str
-
-    def ask(self, question: str) -> "ChatFrame":
-        """With the user's message being `question`, a format string of `context`."""
-        before, after = question.format(context=_CONTEXT).split(_CONTEXT)
-        lead, closing = self.lead + before, after + self.closing
-        # A word on each side keeps the context from changing the catalogue's or answer's tokens.
-        return ChatFrame(
-            self.opening,
-            lead if lead.strip() else "\n\nThe text:\n",
-            closing if closing.strip() else "\n\nThe answer:\n",
-        )
+    reply: str = "\n"
+    follow: str = "\n\n"
+    bridge: str = ""
+    """If the closing begins a thought, this ends it."""
 
 
 def find_frame(tokenizer: "PreTrainedTokenizerBase") -> ChatFrame:
-    joined = f"{_CATALOGUE}\n\n{_CONTEXT}"
-    if tokenizer.chat_template:
-        text = _render(tokenizer, system=_CATALOGUE, user=_CONTEXT)
-        text = text or _render(tokenizer, user=joined)
-        if text is None:
-            raise ValueError("the model's chat template does not render a user's message")
-    else:
+    if not tokenizer.chat_template:
         has_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        text = f"{tokenizer.bos_token if has_bos else ''}{joined}\n"
-    return ChatFrame(*re.split(f"{_CATALOGUE}|{_CONTEXT}", text))
+        return ChatFrame(str(tokenizer.bos_token) if has_bos else "", "\n\n", "\n")
+    template = _Template(tokenizer, is_thinking=False)
+    messages, frame = template.find_start()
+    # A finished reply shows what else precedes an answer: an empty thought, or a channel's name.
+    finished = template.split([*messages, _REPLY], _ANSWER)
+    if finished and finished[:2] == [*frame[:2]] and finished[2].startswith(frame.closing):
+        frame = frame._replace(closing=finished[2])
+    if thought := _OPEN_THOUGHT.search(frame.closing):
+        return frame._replace(closing=f"{frame.closing}\n</{thought[1]}>\n\n")
+    return frame
 
 
-def _render(tokenizer: "PreTrainedTokenizerBase", **turns: str) -> str | None:
-    """The conversation up to the answer's first character, unless the template cannot hold it."""
+def find_thinking_frame(tokenizer: "PreTrainedTokenizerBase") -> ChatFrame | None:
+    """With the template's own block for a thought, if it has one."""
+    if not tokenizer.chat_template:
+        return None
+    template = _Template(tokenizer, is_thinking=True)
+    messages, frame = template.find_start()
+    if finished := template.split([*messages, _THOUGHTFUL_REPLY], _THOUGHT, _ANSWER):
+        return frame._replace(closing=finished[2], bridge=finished[3])
+    if not (thought := _CLOSED_THOUGHT.search(find_frame(tokenizer).closing)):
+        return None
+    start = "" if _OPEN_THOUGHT.search(frame.closing) else f"<{thought[1]}>\n"
+    return frame._replace(closing=frame.closing + start, bridge=f"\n</{thought[1]}>\n\n")
 
-    def apply(turns: dict[str, str], *, add_generation_prompt: bool) -> str:
+
+class _Template(NamedTuple):
+    tokenizer: "PreTrainedTokenizerBase"
+    is_thinking: bool
+
+    def find_start(self) -> tuple[list[_Message], ChatFrame]:
+        """The first messages that it can hold, and its frame up to where a reply is generated."""
+        for messages in (_WITH_SYSTEM, _WITHOUT_SYSTEM):
+            if pieces := self.split(messages):
+                chat = self.split([*messages, _REPLY, _WITH_SYSTEM[1]], _ANSWER, _CONTEXT)
+                turns = chat[2:4] if chat and chat[:2] == pieces[:2] else []
+                return messages, ChatFrame(*pieces, *turns)
+        raise ValueError("the model's chat template does not render a user's message")
+
+    def split(self, messages: Sequence[_Message], *later_markers: str) -> list[str] | None:
+        """The text around the catalogue, the context and these, if it holds them in that order."""
         try:
             with patch("transformers.utils.chat_template_utils.datetime", now=lambda: _DATE):
-                text = tokenizer.apply_chat_template(
-                    [{"role": role, "content": content} for role, content in turns.items()],
+                text = self.tokenizer.apply_chat_template(
+                    list(messages),
                     tokenize=False,
-                    add_generation_prompt=add_generation_prompt,
-                    enable_thinking=False,
-                    thinking=False,
+                    add_generation_prompt=messages[-1]["role"] == "user",
+                    enable_thinking=self.is_thinking,
+                    thinking=self.is_thinking,
                 )
         except TemplateError:
-            return ""
-        return str(text)
-
-    text = apply(turns, add_generation_prompt=True)
-    if re.findall(f"{_CATALOGUE}|{_CONTEXT}", text) != [_CATALOGUE, _CONTEXT]:
-        return None
-    # A finished reply shows what else precedes an answer: an empty thought, or a channel's name.
-    finished = apply(turns | {"assistant": _ANSWER}, add_generation_prompt=False)
-    if finished.startswith(text) and _ANSWER in finished:
-        text = finished.partition(_ANSWER)[0]
-    if thought := _OPEN_THOUGHT.search(text):
-        text += f"\n</{thought[1]}>\n\n"
-    return text
+            return None
+        pieces = _MARKERS.split(str(text))
+        return pieces[::2] if pieces[1::2] == [_CATALOGUE, _CONTEXT, *later_markers] else None

@@ -2,7 +2,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from decision.errors import InvalidRequestError
-from decision.prompt.chat_template import ChatFrame
 from decision.prompt.encoder import Encoder
 from decision.request import Truncation
 from tokentree import Path
@@ -37,12 +36,21 @@ class Prompt:
     """
 
     def __init__(
-        self, encoder: Encoder, frame: ChatFrame, catalogue: str, answers: Sequence[str]
+        self,
+        encoder: Encoder,
+        head: str,
+        lead: str,
+        closing: str,
+        answers: Sequence[str],
+        bridge: str = "",
     ) -> None:
-        self._encoder = encoder
-        opening, self._lead, self._closing = map(encoder.trust, frame)
+        """The text is: head, lead, context, closing, any thought and its bridge, and an answer.
 
-        head = opening + catalogue + self._lead
+        Lead and closing each hold a word, which keeps the context from changing others' tokens.
+        """
+        self._encoder, self._lead, self._closing = encoder, lead, closing
+
+        head += lead
         bare, whole, alone = encoder.encode_all([head, head + _SAMPLE, self._lead + _SAMPLE])
         num_common = count_shared(whole[::-1], alone[::-1])
         self.prefix = whole[: len(whole) - num_common]
@@ -50,7 +58,11 @@ class Prompt:
         """The prefix, and the rest of the lead."""
         self._num_skipped = len(alone) - num_common
 
-        self.paths, self._num_dropped = encode_branches(encoder, self._closing, answers)
+        self.paths, num_dropped = encode_branches(encoder, bridge or closing, answers)
+        self._end = None if bridge else -num_dropped
+        bare, bridged = encoder.encode_all([_SAMPLE, _SAMPLE + bridge])
+        self.bridge = tuple(bridged[count_shared(bare, bridged) : -num_dropped])
+        """From a thought to the root of the tree."""
         self.min_tokens = len(self.prefix) + len(self._encode([_SAMPLE[0]])[0])
         """The length of the shortest prompt."""
 
@@ -88,7 +100,7 @@ class Prompt:
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._encoder.encode_all([self._lead + text + self._closing for text in texts])
-        return [tokens[self._num_skipped : -self._num_dropped] for tokens in encoded]
+        return [tokens[self._num_skipped : self._end] for tokens in encoded]
 
     def _truncate(self, text: str, room: int, num_kept: int, keep: Truncation) -> list[int]:
         """Cut the text, not its tokens, so that what is scored is still a text's tokenisation."""

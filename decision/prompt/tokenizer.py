@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from decision.prompt.chat_template import ChatFrame, find_frame
+from decision.prompt.chat_template import ChatFrame, find_frame, find_thinking_frame
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -15,6 +15,7 @@ class TokenizerSpec:
     chat_template: str
     unknown_token_id: int | None
     frame: ChatFrame
+    thinking_frame: ChatFrame | None
     max_tokens: int
     """The most that a prompt and one answer may hold together."""
 
@@ -27,5 +28,6 @@ class TokenizerSpec:
             str(tokenizer.chat_template or ""),
             tokenizer.unk_token_id,
             find_frame(tokenizer),
+            find_thinking_frame(tokenizer),
             max_tokens,
         )

@@ -1,19 +1,25 @@
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from decision.response import Value
-from decision.schema.order import Order
 
 Aggregate: TypeAlias = Literal["mode", "median", "mean"]
 BOOLEAN_TEXTS = ("true", "false")
 
 
+class Condition(NamedTuple):
+    """That the field of this name has the value with this text."""
+
+    name: str
+    text: str
+
+
 @dataclass(frozen=True)
 class Field:
-    """One question, and every answer that it allows."""
+    """One thing to decide, and every answer that it allows."""
 
     path: tuple[str, ...]
     """The names of the objects that hold it, and then its own."""
@@ -33,8 +39,12 @@ class Field:
     """It asks whether the optional object at `path` is there."""
     label: str | None = None
     """In a variable of a multi-label field, the text of the value that it asks about."""
-    order: Order = Order()  # noqa: RUF009
-    """In which its values are shown."""
+    cases: tuple["Field", ...] = ()
+    """If it depends on other fields: what it is under each of their values. `texts` joins them."""
+    conditions: tuple[Condition, ...] = ()
+    """In a case, what it presumes, outermost first. No two cases of a field hold at once."""
+    is_omissible: bool = False
+    """A member of a union, which is left out of the decision if none of its cases holds."""
 
     @cached_property
     def name(self) -> str:
@@ -42,8 +52,9 @@ class Field:
 
     @cached_property
     def id(self) -> str:
-        """Unlike the name, it differs between the variables of one field."""
-        return self.name if self.label is None else f"{self.name}[{self.label}]"
+        """Unlike the name, it differs between the variables and cases of one field."""
+        label = "" if self.label is None else f"[{self.label}]"
+        return self.name + label + "".join(f"|{name}={text}" for name, text in self.conditions)
 
     @property
     def is_boolean(self) -> bool:
@@ -54,12 +65,17 @@ class Field:
         """The random variables that are scored: the field itself, or a boolean for each label."""
         if self.label_counts is None:
             return [self]
-        variable = replace(self, texts=BOOLEAN_TEXTS, step=None, label_counts=None)
+        variable = replace(self, texts=BOOLEAN_TEXTS, step=None, label_counts=None, cases=())
         notes = self.notes or [""] * len(self.texts)
         return [
             replace(variable, label=text, notes=(note, ""))
             for text, note in zip(self.texts, notes, strict=True)
         ]
+
+    @property
+    def openings(self) -> list[str]:
+        """How a list can begin: with each label as its only one, with each and more, or empty."""
+        return [*(f"[{t}]" for t in self.texts), *(f"[{t}," for t in self.texts), "[]"]
 
     @cached_property
     def values(self) -> list[Value]:
@@ -75,6 +91,22 @@ class Field:
         """The index of one of its values."""
         return self._indices[type(value), value]
 
+    def find_case(self, chosen: Mapping[str, object]) -> "Field | None":
+        """The one that holds, given the other fields' values by name."""
+        return next((case for case in list_cases([self]) if case.holds(chosen)), None)
+
+    def holds(self, chosen: Mapping[str, object], *, is_partial: bool = False) -> bool:
+        """With `is_partial`, a field that is missing from `chosen` may have any value."""
+        return all(
+            json.dumps(chosen[name]) == spelling if name in chosen else is_partial
+            for name, spelling in self._presumed
+        )
+
+    @cached_property
+    def _presumed(self) -> list[tuple[str, str]]:
+        # Spelt one way, as one range may write 0.5 where another writes 0.50.
+        return [(name, json.dumps(json.loads(text))) for name, text in self.conditions]
+
     @cached_property
     def _indices(self) -> dict[tuple[type, Value], int]:
         # With the type, as True equals 1.
@@ -83,12 +115,23 @@ class Field:
     @cached_property
     def ascending(self) -> list[tuple[float, int]]:
         """Each value with its index, lowest first. Empty unless all values are numbers."""
+        return self.numbers if len(self.numbers) == len(self.values) else []
+
+    @cached_property
+    def numbers(self) -> list[tuple[float, int]]:
+        """The same, but there may be a null beside them."""
         numbers = [
             (value, index)
             for index, value in enumerate(self.values)
             if isinstance(value, int | float) and not isinstance(value, bool)
         ]
-        return sorted(numbers) if len(numbers) == len(self.values) else []
+        is_numeric = len(numbers) + (None in self.values) == len(self.values)
+        return sorted(numbers) if is_numeric and not self.label_counts else []
+
+
+def list_cases(fields: Iterable[Field]) -> list[Field]:
+    """A field that depends on no other is its own only case."""
+    return [case for field in fields for case in field.cases or [field]]
 
 
 def list_variables(fields: Iterable[Field]) -> list[Field]:

@@ -1,3 +1,4 @@
+import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -15,3 +16,8 @@ class Order(NamedTuple):
         shift = self.number // 2 * len(items) // ((self.total + 1) // 2)
         rotated = [*items[shift:], *items[:shift]]
         return rotated[::-1] if self.number % 2 else rotated
+
+
+def scramble(*texts: str) -> bytes:
+    """A key that sorts into an order which looks random, and is always the same."""
+    return hashlib.sha256("\0".join(texts).encode()).digest()

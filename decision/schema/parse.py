@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, ValidationError
 from pydantic.alias_generators import to_camel
@@ -11,12 +11,12 @@ from pydantic.alias_generators import to_camel
 from decision.errors import InvalidRequestError, explain, quote
 from decision.json_input import as_integer
 from decision.limits import MAX_BODY_BYTES, MAX_FIELDS, MAX_NESTING, MAX_VALUES
-from decision.schema.field import BOOLEAN_TEXTS, Field
+from decision.schema.dependence import find_tag, merge_cases, order_by_parent
+from decision.schema.field import BOOLEAN_TEXTS, Condition, Field
 from decision.schema.refs import Resolver, Spec, is_null
+from decision.schema.shapes import get_properties, is_json_schema, is_object, spell_out
 from decision.schema.values import Choice, ValueSpec, check_count, check_distinct
 
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "description"}
-_NULL: Spec = {"type": "null"}
 _Count = Annotated[NonNegativeInt, BeforeValidator(as_integer)]
 
 
@@ -31,12 +31,34 @@ class _ListSpec(BaseModel):
     unique_items: bool = True
 
 
+class _Place(NamedTuple):
+    """Where in the schema a spec stands."""
+
+    path: tuple[str, ...] = ()
+    about: str = ""
+    """The descriptions of the objects that hold it."""
+    conditions: tuple[Condition, ...] = ()
+    is_in_union: bool = False
+
+    def enter(self, name: str) -> "_Place":
+        return self._replace(path=(*self.path, name))
+
+    def given(self, parent: Field, text: str) -> "_Place":
+        return self._replace(conditions=(*parent.conditions, Condition(parent.name, text)))
+
+    def make_field(self, texts: tuple[str, ...], **details: Any) -> Field:
+        details |= {"conditions": self.conditions, "is_omissible": self.is_in_union}
+        return Field(self.path, texts, self.about, **details)
+
+
 def parse_schema(schema: Mapping[str, Any]) -> tuple[Field, ...]:
-    reader = _Reader(schema)
+    reader, fields = _Reader(schema), []
     with _blaming(()):
-        root = reader.resolver.resolve(schema) if _is_json_schema(schema) else None
-        reader.read_members((), schema if root is None else _properties(root), "")
-    return tuple(reader.fields)
+        reader.read_root(schema)
+    for cases in reader.cases.values():
+        with _blaming(cases[0].path):
+            fields.append(merge_cases(cases, reader.sizes))
+    return tuple(fields)
 
 
 def find_description(schema: Mapping[str, Any]) -> str:
@@ -52,48 +74,105 @@ def field_error(name: str, problem: str) -> InvalidRequestError:
 class _Reader:
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self.resolver = Resolver(schema)
-        self.fields: list[Field] = []
-        self._ids: set[str] = set()
+        self.cases: dict[str, list[Field]] = {}
+        """By the name of their field."""
+        self.sizes: dict[tuple[str, tuple[Condition, ...]], int] = {}
+        """How many values each case has, by its name and conditions."""
+        self._owners: dict[str, tuple[str, ...]] = {}
         self._num_characters = 0
 
-    def read_members(self, path: tuple[str, ...], specs: Mapping[str, Any], about: str) -> None:
+    def read_root(self, schema: Mapping[str, Any]) -> None:
+        if not is_json_schema(schema):
+            self._read_members(_Place(), schema)
+        elif len(variants := list(self.resolver.alternatives(schema))) > 1:
+            self._read_union(_Place(), variants)
+        else:
+            self._read_members(_Place(), get_properties(variants[0]))
+
+    def _read_members(self, place: _Place, specs: Mapping[str, Any]) -> None:
         if not 1 <= len(specs) <= MAX_FIELDS:
             raise ValueError(f"has {len(specs):,} fields; it needs 1 to {MAX_FIELDS}")
-        if len(path) >= MAX_NESTING:
+        if len(place.path) >= MAX_NESTING:
             raise ValueError("holds itself, or is nested too deeply, so it is not finite")
-        for name, spec in specs.items():
-            with _blaming((*path, name)):
+        for name in order_by_parent(specs):
+            with _blaming((*place.path, name)):
                 if not name:
                     raise ValueError("the name is empty")
-                self._read((*path, name), spec, about)
+                if isinstance(spec := specs[name], Mapping) and "depends_on" in spec:
+                    self._read_dependent(place, name, dict(spec))
+                else:
+                    self._read(place.enter(name), spec)
 
-    def _read(self, path: tuple[str, ...], raw: object, about: str) -> None:
-        """`about` describes the objects that hold it."""
+    def _read(self, place: _Place, raw: object) -> None:
         specs, description = self._list_alternatives(raw)
-        about = f"{about} {description}".strip()
-        first, *others = [spec for spec in specs if not is_null(spec)] or specs
-        if _is_object(first) and not others:
-            if len(specs) > 1:
-                self._add(Field(path, BOOLEAN_TEXTS, about, is_presence=True))
-            self.read_members(path, _properties(first), about)
+        place = place._replace(about=f"{place.about} {description}".strip())
+        first, *others = stated = [spec for spec in specs if not is_null(spec)] or specs
+        if all(map(is_object, stated)):
+            if len(specs) > len(stated):
+                self._add(place.make_field(BOOLEAN_TEXTS, is_presence=True))
+            if others:
+                self._read_union(place, stated)
+            else:
+                self._read_members(place, get_properties(first))
         elif first.get("type") == "array" and not others:
-            self._add(self._read_labels(path, _ListSpec.model_validate(first), about))
+            self._add(self._read_labels(place, _ListSpec.model_validate(first)))
         else:
-            self._add(self._read_values(path, specs, about))
+            self._add(self._read_values(place, specs))
+
+    def _read_dependent(self, holder: _Place, name: str, spec: Spec) -> None:
+        parent_name, by_key = spec.pop("depends_on"), spec.pop("choices", None)
+        parents = [
+            case
+            for case in self.cases.get(".".join([*holder.path, str(parent_name)]), [])
+            if case.conditions[: len(holder.conditions)] == holder.conditions
+        ]
+        if not parents or any(parent.label_counts or parent.is_presence for parent in parents):
+            raise ValueError(
+                f"depends_on: {quote(parent_name)} must name another field beside it, which has one"
+                " value at a time and does not depend on this one"
+            )
+        if not (isinstance(by_key, dict) and by_key):
+            raise ValueError(f"choices must map values of {quote(parent_name)} to their choices")
+        if unknown := by_key.keys() - {key for parent in parents for key in parent.keys}:
+            raise ValueError(f"choices: {quote(min(unknown))} is no value of {quote(parent_name)}")
+        for parent in parents:
+            for key, text in zip(parent.keys, parent.texts, strict=True):
+                if key in by_key:
+                    place = holder.enter(name).given(parent, text)
+                    self._read(place, spec | {"choices": by_key[key]})
+
+    def _read_union(self, place: _Place, variants: list[Spec]) -> None:
+        """The tag is a field, and each variant's other members depend on it."""
+        name, groups = find_tag(variants, self._read_tag)
+        choices = [Choice(text, _describe_group(group)) for text, group in groups.items()]
+        self._add(tag := _make_field(place.enter(name), choices))
+        for text, group in groups.items():
+            inner = place.given(tag, text)._replace(is_in_union=True)
+            if len(group) > 1:
+                self._read_union(inner, group)
+            elif members := get_properties(group[0]):
+                self._read_members(inner, members)
+
+    def _read_tag(self, raw: object) -> list[str]:
+        """The texts of its values, if a member lists them."""
+        spec = self.resolver.resolve(raw)
+        if spec.keys().isdisjoint({"const", "enum"}):
+            return []
+        return list(self._read_values(_Place(), spell_out(spec)).texts)
 
     def _list_alternatives(self, raw: object) -> tuple[list[Spec], str]:
         """Also gives their description. Where there are several, each one's own is its note."""
         whole = self.resolver.resolve(raw)
-        specs = [spec for each in self.resolver.alternatives(whole) for spec in _spell_out(each)]
+        specs = [spec for each in self.resolver.alternatives(whole) for spec in spell_out(each)]
         described = [spec for spec in specs if not is_null(spec)]
         own = described[0].pop("description", None) if len(described) == 1 else None
         if not isinstance(description := whole.get("description") or own or "", str):
             raise ValueError("description: must be a string")
         return specs, description
 
-    def _read_labels(self, path: tuple[str, ...], spec: _ListSpec, about: str) -> Field:
+    def _read_labels(self, place: _Place, spec: _ListSpec) -> Field:
         specs, description = self._list_alternatives(spec.items)
-        field = self._read_values(path, specs, about or description)
+        field = self._read_values(place._replace(about=place.about or description), specs)
         counts = range(spec.min_items, min(spec.max_items, len(field.texts)) + 1)
         if not counts:
             raise ValueError("minItems is above maxItems, or above the number of labels")
@@ -101,11 +180,11 @@ class _Reader:
             raise ValueError(f"aggregate {field.aggregate} is not for a list")
         return replace(field, label_counts=counts)
 
-    def _read_values(self, path: tuple[str, ...], specs: list[Spec], about: str) -> Field:
+    def _read_values(self, place: _Place, specs: list[Spec]) -> Field:
         choices: list[Choice] = []
         parsed, steps = [], []
         for raw in specs:
-            if _is_object(raw) or raw.get("type") == "array":
+            if is_object(raw) or raw.get("type") == "array":
                 raise ValueError(
                     "an object or a list cannot be one of several answers: give each its own field"
                 )
@@ -118,36 +197,48 @@ class _Reader:
             choices += [choice for choice in own if choice.text not in known]
             check_count(len(choices))
             steps += [] if spec.type == "null" else [step]
-        texts, notes = zip(*choices, strict=True)
-        field = Field(
-            path,
-            texts,
-            about,
-            steps[0] if len(steps) == 1 else None,
-            next((spec.aggregate for spec in parsed if spec.aggregate != "mode"), "mode"),
-            notes if any(notes) else (),
-            next((spec.question for spec in parsed if spec.question), ""),
+        field = _make_field(
+            place,
+            choices,
+            step=steps[0] if len(steps) == 1 else None,
+            aggregate=next((spec.aggregate for spec in parsed if spec.aggregate != "mode"), "mode"),
+            question=next((spec.question for spec in parsed if spec.question), ""),
         )
-        check_distinct(field.values, field.keys)
         if field.aggregate != "mode" and not field.ascending:
             raise ValueError(f"aggregate {field.aggregate} needs numeric values, and no null")
         return field
 
     def _add(self, field: Field) -> None:
-        if len(self.fields) == MAX_FIELDS:
+        if field.name not in self.cases and len(self.cases) == MAX_FIELDS:
             raise ValueError(f"with it, the schema has more than {MAX_FIELDS} fields")
+        if len(field.conditions) > MAX_NESTING:
+            raise ValueError(f"depends on a chain of more than {MAX_NESTING} fields")
         own = "".join([field.name, field.description, field.question])
         values = "".join([*field.texts, *field.notes])
         num_variables = len(field.texts) if field.label_counts else 1
         self._num_characters += num_variables * len(own) + len(values)
+        self._num_characters += len(field.texts) * (len(field.id) - len(field.name))
         if self._num_characters > MAX_BODY_BYTES:
             raise ValueError(f"with it, the schema expands to over {MAX_BODY_BYTES:,} characters")
         (own + values).encode()
-        ids = {field.name, *(variable.id for variable in field.variables)}
-        if not ids.isdisjoint(self._ids):
-            raise ValueError("another field has the same name")
-        self._ids |= ids
-        self.fields.append(field)
+        for id_ in {field.name, field.id, *(variable.id for variable in field.variables)}:
+            if self._owners.setdefault(id_, field.path) != field.path:
+                raise ValueError("another field has the same name")
+        self.cases.setdefault(field.name, []).append(field)
+        self.sizes[field.name, field.conditions] = len(field.texts)
+
+
+def _make_field(place: _Place, choices: list[Choice], **details: Any) -> Field:
+    check_count(len(choices))
+    texts, notes = zip(*choices, strict=True)
+    field = place.make_field(texts, notes=notes if any(notes) else (), **details)
+    check_distinct(field.values, field.keys)
+    return field
+
+
+def _describe_group(variants: list[Spec]) -> str:
+    """Pydantic writes each model's docstring there."""
+    return " ".join(filter(None, map(find_description, variants)))
 
 
 @contextmanager
@@ -163,50 +254,3 @@ def _blaming(path: tuple[str, ...]) -> Iterator[None]:
         if path:
             raise field_error(".".join(path), problem) from None
         raise InvalidRequestError(f"schema: {problem}") from None
-
-
-def _spell_out(spec: Spec) -> list[Spec]:
-    """`nullable`, `multi` and a type that may be null, as the alternatives that they stand for."""
-    is_nullable, is_multi = spec.pop("nullable", False), spec.pop("multi", False)
-    if not (isinstance(is_nullable, bool) and isinstance(is_multi, bool)):
-        raise ValueError("nullable and multi must be true or false")
-    kinds = spec.get("type")
-    if isinstance(kinds, list) and len(others := [kind for kind in kinds if kind != "null"]) == 1:
-        spec["type"] = others[0]
-        listed = spec.get("enum")
-        if "null" in kinds and isinstance(listed, list) and None in listed:
-            spec["enum"], is_nullable = [value for value in listed if value is not None], True
-        elif "null" in kinds and spec.keys().isdisjoint({"enum", "const"}):
-            is_nullable = True
-    if is_multi:
-        outer = {k: spec.pop(k) for k in ("description", "minItems", "maxItems") if k in spec}
-        spec = {"type": "array", "items": spec} | outer
-    return [spec, _NULL.copy()] if is_nullable else [spec]
-
-
-def _is_json_schema(schema: Mapping[str, Any]) -> bool:
-    # Compact fields may have these names too, but a spec is an object that holds plain values.
-    properties = schema.get("properties")
-    return any(isinstance(schema.get(key), str) for key in ("type", "$ref")) or (
-        isinstance(properties, dict) and all(isinstance(p, dict) for p in properties.values())
-    )
-
-
-def _is_object(spec: Spec) -> bool:
-    return spec.get("type") == "object" or "properties" in spec
-
-
-def _properties(spec: Spec) -> dict[str, Any]:
-    properties = spec.get("properties")
-    if spec.get("type", "object") != "object" or not isinstance(properties, dict):
-        raise ValueError('must be {name: {"type": ...}}, or a JSON Schema object with properties')
-    if unknown := spec.keys() - _OBJECT_KEYWORDS:
-        raise ValueError(f"the keyword {quote(min(unknown))} is not supported")
-    str(spec.get("description")).encode()
-    required = spec.get("required", [])
-    if not isinstance(required, list):
-        raise ValueError("required must be a list of names")
-    for name in required:
-        if not isinstance(name, str) or name not in properties:
-            raise ValueError(f"{quote(name)} is required but not in properties")
-    return properties

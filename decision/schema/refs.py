@@ -34,6 +34,8 @@ class Resolver:
         spec.pop("description", None)
         for option in options:
             for alternative in self.alternatives(option, depth + 1):
+                if "discriminator" in spec:  # that of a union within this one comes second
+                    alternative.pop("discriminator", None)
                 yield alternative if is_null(alternative) else _merge(alternative, spec)
 
     def resolve(self, raw: object, depth: int = 0) -> Spec:

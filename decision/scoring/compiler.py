@@ -1,6 +1,5 @@
 import hashlib
 import json
-from collections.abc import Mapping
 from threading import Condition
 
 from cachetools import LRUCache, cached
@@ -9,9 +8,10 @@ from decision.errors import InvalidRequestError, quote
 from decision.prompt.encoder import Encoder
 from decision.prompt.layout import PromptBuilder
 from decision.prompt.tokenizer import TokenizerSpec
-from decision.prompt.wording import WORDINGS, Wording
+from decision.prompt.wordings import WORDINGS
 from decision.request import DecisionRequest
 from decision.schema.order import Order
+from decision.schema.parse import parse_schema
 from decision.scoring.plan import Plan
 
 # The cache is bounded in tokens, as plans differ in size ten thousandfold.
@@ -22,39 +22,39 @@ _PLAN_OVERHEAD_TOKENS = 1000
 class Compiler:
     """Compiles each schema once for one model. Safe to call from several threads."""
 
-    def __init__(
-        self,
-        spec: TokenizerSpec,
-        wordings: Mapping[int, Wording] = WORDINGS,
-        max_cached_tokens: int = _MAX_CACHED_TOKENS,
-    ) -> None:
+    def __init__(self, spec: TokenizerSpec, max_cached_tokens: int = _MAX_CACHED_TOKENS) -> None:
         self._encoder = Encoder(spec)
         self._spec = spec
-        self._wordings = wordings
         plans = LRUCache[bytes, Plan](max_cached_tokens, lambda p: p.size + _PLAN_OVERHEAD_TOKENS)
-        self.compile = cached(plans, self._fingerprint, condition=Condition())(self._compile)
+        self._find_plan = cached(plans, _fingerprint, condition=Condition())(self._compile)
 
-    def resolve_version(self, request: DecisionRequest) -> int:
-        version = request.prompt_version
-        if version is None and request.calibration:
-            version = request.calibration.setup.prompt_version
-        if version is None:
-            return max(self._wordings)
-        if version not in self._wordings:
-            asked, known = quote(version), ", ".join(map(str, self._wordings))
-            raise InvalidRequestError(
-                f"prompt_version: {asked} is unknown; this server has {known}"
-            )
-        return version
+    def compile(self, request: DecisionRequest, order_number: int = 0) -> Plan:
+        return self._find_plan(settle(request), order_number)
 
-    def _fingerprint(self, request: DecisionRequest, order_number: int = 0) -> bytes:
-        version = self.resolve_version(request)
-        inputs = [request.schema_, request.instructions, request.layout, version]
-        inputs += [request.mode, request.tree_max, bool(request.calibration)]
-        inputs += [order_number, request.permutations]
-        return hashlib.sha256(json.dumps(inputs, default=repr).encode()).digest()
+    def _compile(self, request: DecisionRequest, order_number: int) -> Plan:
+        assert request.prompt_version
+        kind = WORDINGS[request.prompt_version][request.layout]
+        wording = kind(parse_schema(request.schema_), Order(order_number, request.permutations))
+        return Plan(request, PromptBuilder(self._encoder, self._spec, wording, request))
 
-    def _compile(self, request: DecisionRequest, order_number: int = 0) -> Plan:
-        wording, spec = self._wordings[self.resolve_version(request)], self._spec
-        builder = PromptBuilder(self._encoder, spec.frame, wording, spec.max_tokens)
-        return Plan(request, builder, Order(order_number, request.permutations))
+
+def settle(request: DecisionRequest) -> DecisionRequest:
+    """With a prompt version and a scoring: its own, or else its profile's, or else the default."""
+    request = request.inherit_from_profile()
+    version = max(WORDINGS) if request.prompt_version is None else request.prompt_version
+    if version not in WORDINGS:
+        asked, known = quote(version), ", ".join(map(str, WORDINGS))
+        raise InvalidRequestError(f"prompt_version: {asked} is unknown; this server has {known}")
+    return request.model_copy(
+        update={"prompt_version": version, "scoring": request.scoring or "forks"}
+    )
+
+
+def _fingerprint(request: DecisionRequest, order_number: int) -> bytes:
+    inputs: list[object] = [request.schema_, request.instructions, request.layout]
+    inputs += [request.prompt_version]
+    inputs += [[(example.context, example.decision) for example in request.examples]]
+    inputs += [request.demonstrations, request.reasoning_tokens, request.scoring]
+    inputs += [request.mode, request.tree_max, bool(request.calibration)]
+    inputs += [order_number, request.permutations]
+    return hashlib.sha256(json.dumps(inputs, default=repr).encode()).digest()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from decision.scoring.model import Model
-from tokentree import Scorer, Scores, Shard
+from tokentree import Reasoner, Scorer, Scores, Shard
 
 
 class QueueSlot(Protocol):
@@ -48,14 +48,11 @@ class LocalExecutor:
 
     model: Model
     scorer: Scorer
+    reasoner: Reasoner | None = None
 
     async def get_model(self) -> Model:
         return self.model
 
     async def score(self, shard: Shard, number: int, job: JobProgress) -> list[Scores]:
-        return [
-            await self.scorer.score(
-                shard.prefix + context, query, shard.cache_salt, len(shard.prefix)
-            )
-            for context, query in zip(shard.contexts, shard.queries, strict=True)
-        ]
+        indices = range(len(shard.contexts))
+        return [await shard.score_context(i, self.scorer, self.reasoner) for i in indices]

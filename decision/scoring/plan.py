@@ -1,11 +1,13 @@
-from dataclasses import replace
+from itertools import chain
 
 from decision.errors import InvalidRequestError, quote
 from decision.prompt.layout import Branch, PromptBuilder
 from decision.request import DecisionRequest
-from decision.schema.field import Field, list_variables
-from decision.schema.order import Order
-from decision.schema.parse import field_error, find_description, parse_schema
+from decision.schema.examples import Shot, read_examples, shuffle
+from decision.schema.field import Field
+from decision.schema.parse import field_error
+from decision.scoring.lean import Lean
+from decision.scoring.marginals import Marginals
 from decision.scoring.trie import Forest, IndistinctValuesError, ValueTrie
 from tokentree import TreeQuery
 
@@ -16,30 +18,36 @@ _MAX_STEM_TOKENS = 4_000_000
 class Plan:
     """A compiled schema: all that is the same for every context."""
 
-    def __init__(self, request: DecisionRequest, builder: PromptBuilder, order: Order) -> None:
-        self.fields = [replace(field, order=order) for field in parse_schema(request.schema_)]
-        self.variables = variables = list_variables(self.fields)
-        self.tree_variables = [v for v in variables if _is_tree(v, request)]
-        self.greedy_variables = [v for v in variables if not _is_tree(v, request)]
+    def __init__(self, request: DecisionRequest, builder: PromptBuilder) -> None:
+        wording = builder.wording
+        self.fields = wording.fields
+        self.questions = questions = wording.list_questions()
+        parents = {name for question in questions for name, _ in question.conditions}
+        self.tree_questions = [q for q in questions if _is_tree(q, request, parents)]
+        self.greedy_questions = [q for q in questions if not _is_tree(q, request, parents)]
 
-        texts = request.instructions, find_description(request.schema_)
-        is_catalogue = request.layout == "catalogue"
-        build = builder.build_catalogue if is_catalogue else builder.build_questions
-        self.prompt, branches = build(self.fields, "\n\n".join(filter(None, texts)))
-        self.tries = _build_tries(variables, branches)
-        self.forest = Forest([self.tries[variable.id] for variable in self.tree_variables])
+        shots, demonstrated = _choose_shots(request, builder)
+        self.has_demonstrations = bool(demonstrated)
+        self.prompt, branches = builder.build(shots)
+        self.reasoning = builder.plan_reasoning(self.prompt)
+        self.tries = _build_tries(questions, branches, request.scoring == "whole")
+        self.forest = Forest([self.tries[question.id] for question in self.tree_questions])
+        self.marginals = Marginals(self.fields, questions)
+        corrected = self.tree_questions if wording.corrects_lean else []
+        self.lean = Lean(corrected, self.tries, demonstrated)
 
-        greedy_tries = [self.tries[variable.id] for variable in self.greedy_variables]
+        greedy_tries = [self.tries[question.id] for question in self.greedy_questions]
         forks = self.forest.forks + [trie.nodes[0].fork for trie in greedy_tries if trie.nodes]
         self.first_query = TreeQuery(forks) if forks else None
-        """Every fork of the tree variables, then the first fork of each greedy one."""
-        self.max_rows = len(self.first_query.tree) if self.first_query else 0
-        """The most tree rows that one context can need, in all its rounds."""
+        """Every fork of the tree questions, then the first fork of each greedy one."""
+        thought_room = self.reasoning.max_length if self.reasoning else 0
+        self.max_rows = thought_room + len(self.first_query.tree) if self.first_query else 0
+        """The most tokens that one context can need after it, in all its rounds."""
         for trie in greedy_tries:
             self.max_rows += (max(map(len, trie.reads)) - 1) * _depth(trie) if trie.nodes else 0
 
-        depth = max(map(_depth, self.tries.values()))
-        self.max_prompt_tokens = builder.max_tokens - depth
+        depth = thought_room + max(map(_depth, self.tries.values()))
+        self.max_prompt_tokens = builder.spec.max_tokens - depth
         if (num_tokens := self.prompt.min_tokens) > self.max_prompt_tokens:
             raise builder.overflow(f"{num_tokens + depth:,} tokens")
 
@@ -49,36 +57,54 @@ class Plan:
 
     def count_returned_values(self, request: DecisionRequest) -> int:
         """For one context, apart from its prompt's tokens in a trace."""
-        top = request.top_probabilities
-        sizes = [len(variable.texts) for variable in self.tree_variables]
-        count = len(self.variables) + sum(size if top is None else min(size, top) for size in sizes)
+        top, greedy = request.top_probabilities, {q.name for q in self.greedy_questions}
+        variables = [v for field in self.fields for v in field.variables]
+        sizes = [len(variable.texts) for variable in variables if variable.name not in greedy]
+        count = len(variables) + sum(size if top is None else min(size, top) for size in sizes)
         count += sum(sizes) if request.coverage else 0
         return count + (self._num_traced if request.trace else 0)
 
 
-def _is_tree(variable: Field, request: DecisionRequest) -> bool:
+def _choose_shots(request: DecisionRequest, builder: PromptBuilder) -> tuple[list[Shot], set[str]]:
+    """All that the model is shown, and the names of the fields that have demonstrations."""
+    wording = builder.wording
+    examples = read_examples(request.examples, wording.fields)
+    by_field = {} if request.demonstrations is False else wording.list_demonstrations()
+    # Mixed, as a model leans to the answers that it saw last.
+    shots = wording.order.arrange(shuffle(chain(examples, *by_field.values())))
+    if request.demonstrations or not by_field or builder.has_room(shots):
+        return shots, set(by_field)
+    return wording.order.arrange(shuffle(examples)), set()
+
+
+def _is_tree(question: Field, request: DecisionRequest, parents: set[str]) -> bool:
     reasons = {
-        f"aggregate {variable.aggregate}": variable.aggregate != "mode",
+        f"aggregate {question.aggregate}": question.aggregate != "mode",
         "calibration": request.calibration,
         "permutations": request.permutations > 1,
+        "scoring whole": request.scoring == "whole",
+        "a dependence between fields": question.conditions or question.name in parents,
     }
     needs_tree = next((reason for reason, applies in reasons.items() if applies), None)
     if request.mode == "greedy" and needs_tree:
-        raise field_error(variable.name, f"{needs_tree} needs mode tree or auto")
-    if needs_tree or variable.label is not None or request.mode == "tree":
+        raise field_error(question.name, f"{needs_tree} needs mode tree or auto")
+    if needs_tree or question.label is not None or question.label_counts or request.mode == "tree":
         return True
-    return request.mode == "auto" and len(variable.texts) <= request.tree_max
+    return request.mode == "auto" and len(question.texts) <= request.tree_max
 
 
-def _build_tries(variables: list[Field], branches: list[Branch]) -> dict[str, ValueTrie]:
+def _build_tries(
+    questions: list[Field], branches: list[Branch], is_whole: bool
+) -> dict[str, ValueTrie]:
     tries, num_stem_tokens = {}, 0
-    for variable, branch in zip(variables, branches, strict=True):
+    for question, branch in zip(questions, branches, strict=True):
         try:
-            tries[variable.id] = trie = ValueTrie(branch.paths)
+            tries[question.id] = trie = ValueTrie(branch.paths, is_whole=is_whole)
         except IndistinctValuesError as error:
-            first, second = (quote(variable.values[index]) for index in error.args)
+            replies = question.openings if question.label_counts else question.values
+            first, second = (quote(replies[index]) for index in error.args)
             raise field_error(
-                variable.name, f"the model's tokenizer cannot tell {first} from {second}"
+                question.name, f"the model's tokenizer cannot tell {first} from {second}"
             ) from None
         num_stem_tokens += len(branch.stem) * len(trie.nodes)
         if num_stem_tokens > _MAX_STEM_TOKENS:

@@ -5,10 +5,11 @@ from decision.prompt.tokenize import Context
 from decision.request import DecisionRequest
 from decision.response import FieldAnswer, FieldTrace, ResultUsage
 from decision.schema.field import Field
+from decision.scoring.lean import Biases, add_bias
 from decision.scoring.plan import Plan
 from decision.scoring.scores import ContextScores
 from decision.scoring.trie import GreedyWalk, Node
-from tokentree import Scores, TreeQuery
+from tokentree import Scores, Thought, TreeQuery
 
 
 class ContextRounds:
@@ -16,10 +17,12 @@ class ContextRounds:
 
     def __init__(self, plan: Plan, context: Context, request: DecisionRequest) -> None:
         self._plan, self._context, self._request = plan, context, request
-        self._walks = {v.id: GreedyWalk(plan.tries[v.id].root) for v in plan.greedy_variables}
+        self._walks = {q.id: GreedyWalk(plan.tries[q.id].root) for q in plan.greedy_questions}
+        self._thought: Thought | None = None
         self._tree_logprobs = np.empty(0)
         self._num_rows = 0
-        self.tokens = plan.prompt.prefix + context.tokens
+        self.tokens = context.tokens
+        """Between the prefix and the tree."""
         self.query = plan.first_query
         self.num_rounds = 0
 
@@ -27,6 +30,9 @@ class ContextRounds:
         logprobs = scores.logprobs.astype(np.float64)
         if self.num_rounds == 0:
             self._tree_logprobs, logprobs = np.split(logprobs, [self._plan.forest.num_reads])
+        if scores.thought:
+            self._thought = scores.thought
+            self.tokens = [*self.tokens, *scores.thought.tokens, *self._plan.prompt.bridge]
         self.num_rounds += 1
         self._num_rows += scores.num_rows
         for walk in self._walks.values():
@@ -36,21 +42,27 @@ class ContextRounds:
         forks = [w.position.fork for w in self._walks.values() if isinstance(w.position, Node)]
         self.query = TreeQuery(forks) if forks else None
 
-    def read(self) -> ContextScores:
-        plan, request = self._plan, self._request
-        weighed = zip(plan.tree_variables, plan.forest.weigh(self._tree_logprobs), strict=True)
-        by_variable = {
-            v.id: VariableScores(*weights, len(plan.tries[v.id].nodes)) for v, weights in weighed
+    def read(self, biases: Biases) -> ContextScores:
+        plan, request, thought = self._plan, self._request, self._thought
+        weighed = zip(plan.tree_questions, plan.forest.weigh(self._tree_logprobs), strict=True)
+        by_question = {
+            q.id: VariableScores(*weights, plan.tries[q.id].num_choice_points)
+            for q, weights in weighed
         }
+        by_question |= {id_: add_bias(by_question[id_], bias) for id_, bias in biases.items()}
+        num_tokens = len(plan.prompt.prefix) + len(self.tokens) - plan.prompt.num_shared_tokens
+        num_thought = len(thought.tokens) if thought else 0
         return ContextScores(
-            by_variable,
-            greedy_answers={v.name: self._answer_greedy(v) for v in plan.greedy_variables},
+            plan.marginals.sum(by_question),
+            greedy_answers={q.name: self._answer_greedy(q) for q in plan.greedy_questions},
             usage=ResultUsage(
-                context_tokens=max(0, len(self.tokens) - plan.prompt.num_shared_tokens),
+                context_tokens=max(0, num_tokens - num_thought),
                 scored_rows=self._num_rows,
                 truncated_tokens=self._context.num_truncated if request.truncate else None,
+                reasoning_tokens=num_thought if thought else None,
             ),
-            trace={v.id: self._trace(v) for v in plan.variables} if request.trace else None,
+            trace={q.id: self._trace(q, biases) for q in plan.questions} if request.trace else None,
+            reasoning=thought.text if thought else None,
         )
 
     def _answer_greedy(self, field: Field) -> FieldAnswer:
@@ -64,10 +76,12 @@ class ContextRounds:
             label_mass=walk.label_mass,
         )
 
-    def _trace(self, variable: Field) -> FieldTrace:
-        trie = self._plan.tries[variable.id]
-        paths = zip(variable.keys, trie.paths, strict=True)
+    def _trace(self, question: Field, biases: Biases) -> FieldTrace:
+        trie, prefix = self._plan.tries[question.id], self._plan.prompt.prefix
+        keys = question.openings if question.label_counts else question.keys
+        paths, bias = zip(keys, trie.paths, strict=True), biases.get(question.id)
         return FieldTrace(
-            prompt_token_ids=[*self.tokens, *trie.stem, *trie.paths[0][: trie.num_shared]],
+            prompt_token_ids=[*prefix, *self.tokens, *trie.stem, *trie.paths[0][: trie.num_shared]],
             paths={key: list(path[trie.num_shared :]) for key, path in paths},
+            bias=None if bias is None else dict(zip(keys, bias.tolist(), strict=True)),
         )

@@ -16,6 +16,7 @@ class ContextScores(NamedTuple):
     greedy_answers: dict[str, FieldAnswer]
     usage: ResultUsage
     trace: dict[str, FieldTrace] | None
+    reasoning: str | None
 
 
 def average(by_order: Sequence[ContextScores]) -> ContextScores:
@@ -27,6 +28,7 @@ def average(by_order: Sequence[ContextScores]) -> ContextScores:
         context_tokens=sum(scores.usage.context_tokens for scores in by_order),
         scored_rows=sum(scores.usage.scored_rows for scores in by_order),
         truncated_tokens=first.usage.truncated_tokens,
+        reasoning_tokens=count_reasoning_tokens([scores.usage for scores in by_order]),
     )
     by_variable = {
         id_: _average([s.by_variable[id_] for s in by_order]) for id_ in first.by_variable
@@ -34,7 +36,19 @@ def average(by_order: Sequence[ContextScores]) -> ContextScores:
     return first._replace(by_variable=by_variable, usage=usage)
 
 
+def count_reasoning_tokens(usages: Sequence[ResultUsage]) -> int | None:
+    counts = [usage.reasoning_tokens for usage in usages if usage.reasoning_tokens is not None]
+    return sum(counts) if counts else None
+
+
 def _average(by_order: list[VariableScores]) -> VariableScores:
     masses = [scores.label_mass for scores in by_order if scores.label_mass is not None]
     probabilities = np.mean([scores.probabilities for scores in by_order], axis=0).tolist()
-    return VariableScores(probabilities, fmean(masses) if masses else None, by_order[0].num_nodes)
+    cases = [scores.by_case for scores in by_order if scores.by_case]
+    by_case = (
+        {id_: np.mean([c[id_] for c in cases], axis=0).tolist() for id_ in cases[0]}
+        if cases
+        else None
+    )
+    mass = fmean(masses) if masses else None
+    return VariableScores(probabilities, mass, by_order[0].num_nodes, by_case)

@@ -8,10 +8,11 @@ from decision.errors import DecisionError
 from decision.prompt.tokenize import Context
 from decision.request import DecisionRequest
 from decision.scoring.executor import Executor, JobProgress
+from decision.scoring.lean import PROBES, Biases
 from decision.scoring.plan import Plan
 from decision.scoring.rounds import ContextRounds
 from decision.scoring.scores import ContextScores
-from tokentree import Scores, Shard
+from tokentree import Scores, Shard, TreeQuery
 
 
 class TokenizedBatch:
@@ -27,13 +28,28 @@ class TokenizedBatch:
         self._request, self._cache_salt = request, cache_salt
         self.num_rounds = 0
         self._cached_lengths: list[int] = []
+        self._biases: Biases = {}
 
     @property
     def num_cached_tokens(self) -> int:
         return min(self.plan.prompt.num_shared_tokens, min(self._cached_lengths, default=0))
 
     def count_tokens(self, indices: Iterable[int]) -> int:
-        return len(self.plan.prompt.prefix) + sum(map(self._cost, indices))
+        query = self.plan.lean.query
+        num_probe_rows = len(PROBES) * len(query.tree) if query else 0
+        return len(self.plan.prompt.prefix) + num_probe_rows + sum(map(self._cost, indices))
+
+    async def measure_lean(self, executor: Executor, job: JobProgress) -> None:
+        """Before any shard is scored. Raises `DecisionError`."""
+        lean = self.plan.lean
+        if self._cache_salt and lean.query:
+            # Or its speed would tell the caller that another request had this schema.
+            self._biases = await self._score_probes(lean.query, executor, job)
+            return
+        async with lean.lock:
+            if lean.biases is None and lean.query:
+                lean.biases = await self._score_probes(lean.query, executor, job)
+        self._biases = lean.biases or {}
 
     def split(self, indices: Iterable[int], shard_tokens: int) -> list[list[int]]:
         """Consecutive contexts of at most `shard_tokens` together, or one larger context alone."""
@@ -53,9 +69,11 @@ class TokenizedBatch:
         """One shard's contexts, through all the rounds that their greedy fields take."""
         ongoing = {i: ContextRounds(self.plan, self.contexts[i], self._request) for i in indices}
         failures: dict[int, ContextScores | DecisionError] = {}
+        prefix, reasoning = self.plan.prompt.prefix, self.plan.reasoning
         while queries := {i: rounds.query for i, rounds in ongoing.items() if rounds.query}:
-            contexts = [self.contexts[index].tokens for index in queries]
-            shard = Shard(self.plan.prompt.prefix, contexts, [*queries.values()], self._cache_salt)
+            contexts = [ongoing[index].tokens for index in queries]
+            shard = Shard(prefix, contexts, [*queries.values()], self._cache_salt, reasoning)
+            reasoning = None  # later rounds follow the same thought
             outcomes: Sequence[Scores | DecisionError]
             try:
                 outcomes = await executor.score(shard, number, job)
@@ -66,7 +84,19 @@ class TokenizedBatch:
                 if failure := self._record(index, ongoing[index], outcomes[position]):
                     del ongoing[index]
                     failures[index] = failure
-        return failures | {index: rounds.read() for index, rounds in ongoing.items()}
+        return failures | {index: rounds.read(self._biases) for index, rounds in ongoing.items()}
+
+    async def _score_probes(self, query: TreeQuery, executor: Executor, job: JobProgress) -> Biases:
+        """With reasoning, each has an empty thought."""
+        prompt = self.plan.prompt
+        probes = prompt.encode_contexts(PROBES, self.plan.max_prompt_tokens, "head")
+        contexts = [[*own.tokens, *prompt.bridge] for own in probes if isinstance(own, Context)]
+        shard = Shard(prompt.prefix, contexts, [query] * len(contexts), self._cache_salt)
+        by_probe = await executor.score(shard, 0, job)
+        if not all(np.isfinite(scores.logprobs).all() for scores in by_probe):
+            raise DecisionError("the model gave scores that are not finite")
+        self._cached_lengths += [scores.num_cached_tokens for scores in by_probe]
+        return self.plan.lean.estimate([scores.logprobs.astype(np.float64) for scores in by_probe])
 
     def _cost(self, index: int) -> int:
         return len(self.contexts[index].tokens) + self.plan.max_rows

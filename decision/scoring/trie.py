@@ -1,4 +1,4 @@
-"""One field's values as a trie of tokens, and the two ways to get probabilities from it."""
+"""One question's values as a trie of tokens, and the ways to get probabilities from it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,8 +28,9 @@ class Node:
 
 
 class ValueTrie:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.paths = paths
+    def __init__(self, paths: Sequence[Path], *, is_whole: bool = False) -> None:
+        """With `is_whole`, every token from the first fork on is read, even an only choice."""
+        self.paths, self.is_whole = paths, is_whole
         self.stem: Path = ()
         """What precedes every path."""
         self.nodes: list[Node] = []
@@ -45,26 +46,28 @@ class ValueTrie:
         self.num_shared = count_shared(paths[order[0]], paths[order[-1]])
 
         roots: list[Node | int] = []
-        pending = [(order, roots)]
+        pending = [(order, self.num_shared, roots)]
         while pending:
-            values, siblings = pending.pop()
-            if len(values) == 1:
+            values, depth, siblings = pending.pop()
+            if not is_whole:
+                depth = count_shared(paths[values[0]], paths[values[-1]])
+            if depth == len(paths[values[0]]):
                 siblings.append(values[0])
             else:
-                node, groups = self._add_node(values)
+                node, groups = self._add_node(values, depth)
                 siblings.append(node)
-                pending += [(group, node.children) for group in reversed(groups)]
+                pending += [(group, depth + 1, node.children) for group in reversed(groups)]
         self.root = roots[0]
+        self.num_choice_points = sum(len(node.children) > 1 for node in self.nodes)
 
     def graft_onto(self, stem: Path) -> None:
         self.stem = stem
         for node in self.nodes:
             node.fork = node.fork._replace(path=stem + node.fork.path)
 
-    def _add_node(self, values: list[int]) -> tuple[Node, list[list[int]]]:
+    def _add_node(self, values: list[int], depth: int) -> tuple[Node, list[list[int]]]:
         """`values` are sorted by path, as are the groups that they part into."""
         paths = self.paths
-        depth = count_shared(paths[values[0]], paths[values[-1]])
         groups = sorted((list(g) for _, g in groupby(values, lambda v: paths[v][depth])), key=min)
         fork = Fork(paths[values[0]][:depth], tuple(paths[group[0]][depth] for group in groups))
         node = Node(fork, [])
@@ -81,6 +84,7 @@ class Forest:
 
     def __init__(self, tries: Sequence[ValueTrie]) -> None:
         self.forks = [node.fork for trie in tries for node in trie.nodes]
+        self._is_whole = any(trie.is_whole for trie in tries)
         self._widths = np.array([len(fork.choices) for fork in self.forks], np.intp)
         self._fork_starts = self._widths.cumsum() - self._widths
         self._value_bounds = np.cumsum([0] + [len(trie.paths) for trie in tries]).tolist()
@@ -96,11 +100,15 @@ class Forest:
     def weigh(self, logprobs: Floats) -> list[tuple[list[float], float | None]]:
         """For each trie: its values' probabilities, and its first fork's whole-vocabulary mass.
 
-        A value's probability is the product of a softmax over each fork on its path.
+        A value's probability is the product of a softmax over each fork on its path. In whole
+        tries, it is the product of its tokens' own probabilities, normalised over the values.
         """
         log_masses = np.logaddexp.reduceat(logprobs, self._fork_starts)
-        choices = logprobs - log_masses.repeat(self._widths)
+        choices = logprobs if self._is_whole else logprobs - log_masses.repeat(self._widths)
         totals = np.bincount(self._step_values, choices[self._step_reads], self._value_bounds[-1])
+        if self._is_whole:
+            sizes = np.diff(self._value_bounds)
+            totals = totals - np.logaddexp.reduceat(totals, self._value_bounds[:-1]).repeat(sizes)
         probabilities = np.exp(totals).tolist()
         masses = np.exp(log_masses.clip(max=0)).tolist()
         return [

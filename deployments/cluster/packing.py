@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from cachetools import LRUCache
 
-from tokentree import Shard
+from tokentree import Reasoning, Shard
 
 Digest: TypeAlias = bytes
 
@@ -22,6 +22,7 @@ class PackedShard:
     contexts: list[list[int]]
     queries: list[Digest]
     cache_salt: str | None
+    reasoning: Reasoning | None
     parts: dict[Digest, bytes]
     """The pickles of the prefix and the queries, or of some."""
 
@@ -63,6 +64,7 @@ class ShardPacker:
             shard.contexts,
             [parts[id(query)].digest for query in shard.queries],
             salt,
+            shard.reasoning,
             {part.digest: part.pickled for part in parts.values()},
         )
         return whole, replace(whole, parts=unsent)
@@ -84,4 +86,5 @@ class ShardUnpacker:
                 self._received[digest] = part = _Part(pickle.loads(pickled), digest, pickled)
             values[digest] = part.value
         queries = [values[digest] for digest in packed.queries]
-        return Shard(values[packed.prefix], packed.contexts, queries, packed.cache_salt)
+        prefix = values[packed.prefix]
+        return Shard(prefix, packed.contexts, queries, packed.cache_salt, packed.reasoning)

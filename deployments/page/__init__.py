@@ -5,7 +5,7 @@ from importlib import resources
 
 from fastapi import FastAPI, Request, Response
 
-_SCRIPTS = ("main", "api", "bars", "examples", "form", "race", "snippets")
+_SCRIPTS = ("main", "api", "bars", "form", "presets", "race", "snippets")
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page/style.css": ("style.css", "text/css"),

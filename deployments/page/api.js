@@ -55,8 +55,9 @@ export async function watchingForStart(work, onStarting) {
 }
 
 /** The schema goes as it was typed: parsing would reorder keys that are numbers. */
-export function writeRequest(schemaText, texts) {
-  return `{"schema": ${schemaText}, "contexts": ${JSON.stringify(texts)}, "on_error": "item"}`;
+export function writeRequest({ schemaText, texts, keys }) {
+  const rest = JSON.stringify({ contexts: texts, ...keys, on_error: "item" });
+  return `{"schema": ${schemaText}, ${rest.slice(1)}`;
 }
 
 export async function* readEvents(response) {

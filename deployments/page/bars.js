@@ -7,11 +7,19 @@ export function element(tag, className, ...children) {
   return node;
 }
 
-export function drawResult(text, result) {
-  const body = result.error
-    ? element("p", "failure", result.error.message)
-    : element("div", "fields", ...Object.entries(result.fields).map(drawField));
-  return element("article", "", element("h2", "", text), body);
+/** `onCorrect` gets the text and its decision. */
+export function drawResult(text, result, onCorrect) {
+  const card = element("article", "", element("h2", "", text));
+  if (result.error) {
+    card.append(element("p", "failure", result.error.message));
+    return card;
+  }
+  const correct = element("button", "correct", "Correct as an example");
+  correct.onclick = () => onCorrect(text, result.decision);
+  card.prepend(correct);
+  if (result.reasoning) card.append(element("p", "reasoning", result.reasoning));
+  card.append(element("div", "fields", ...Object.entries(result.fields).map(drawField)));
+  return card;
 }
 
 function drawField([name, field]) {
@@ -21,6 +29,9 @@ function drawField([name, field]) {
   const rows = entries.map(([key, chance]) => drawBar(key, chance, isChosen(key, field.value)));
   const node = element("div", "", element("h3", "", `${name}: `, element("span", "answer", show(field.value))));
   node.append(element("ul", "", ...rows.splice(0, MAX_BARS)));
+  if ("expected_value" in field) {
+    node.append(element("small", "", `Expected value: ${field.expected_value.toFixed(2)}`));
+  }
   if (rows.length) {
     const summary = element("summary", "", `${rows.length} more`);
     node.append(element("details", "", summary, element("ul", "", ...rows)));

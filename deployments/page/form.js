@@ -1,27 +1,30 @@
-/** The schema and texts. Each example keeps its own edits for as long as the tab lives. */
+/** The schema, texts and examples. Each preset keeps its own edits for as long as the tab lives. */
 
 import { element } from "./bars.js";
-import { examples } from "./examples.js";
+import { presets } from "./presets.js";
 
 const $ = (id) => document.getElementById(id);
 const STORAGE_KEY = "treeserve.form";
 const state = load() ?? { chosen: null, edits: {} };
 
-/** `onChange` hears of every edit, and of a change of example. */
+/** `onChange` hears of every edit, and of a change of preset. */
 export function setUpForm(onChange) {
   const changing = (action) => (event) => {
     action(event);
     save();
     onChange();
   };
-  $("example").append(...Object.keys(examples).map((name) => new Option(name, name)));
-  if (state.chosen in examples) $("example").value = state.chosen;
-  $("example").onchange = changing(show);
-  $("schema").oninput = $("texts").oninput = changing(noteEdit);
-  $("texts").addEventListener("remove-text", changing(noteEdit));
+  $("preset").append(...Object.keys(presets).map((name) => new Option(name, name)));
+  if (state.chosen in presets) $("preset").value = state.chosen;
+  $("preset").onchange = changing(show);
+  for (const id of ["schema", "texts", "examples", "reasoning"]) {
+    $(id).oninput = changing(noteEdit);
+    $(id).addEventListener("remove-row", changing(noteEdit));
+  }
+  $("add-example").onclick = () => addExample({ context: "", decisionText: "" }).focus();
   $("add-text").onclick = () => addText("").focus();
   $("reset").onclick = changing(() => {
-    delete state.edits[$("example").value];
+    delete state.edits[$("preset").value];
     show();
     $("schema").focus();
   });
@@ -29,45 +32,100 @@ export function setUpForm(onChange) {
   markEdits();
 }
 
+/** Gives the schema as it was typed, the texts, and the request's other keys that are set. */
 export function readForm() {
   const schemaText = $("schema").value;
-  try {
-    JSON.parse(schemaText);
-  } catch (error) {
-    throw new Error(`The schema is not JSON: ${error.message}`);
-  }
+  parse(schemaText, "The schema");
   const texts = listTexts().filter((text) => text.trim());
   if (!texts.length) throw new Error("Enter at least one text.");
-  return [schemaText, texts];
+  const examples = listExamples()
+    .filter(({ context, decisionText }) => (context + decisionText).trim())
+    .map(({ context, decisionText }) => ({
+      context,
+      decision: parse(decisionText, `The answer to the example “${context.slice(0, 40)}”`),
+    }));
+  const keys = examples.length ? { examples } : {};
+  if (+$("reasoning").value) keys.reasoning_tokens = +$("reasoning").value;
+  return { schemaText, texts, keys };
+}
+
+/** Starts an example from an answer, for the user to correct. The answers stay on the page. */
+export function keepAsExample(context, decision) {
+  $("help").open = true;
+  const box = addExample({ context, decisionText: formatJson(decision) });
+  box.nextSibling.focus();
+  noteEdit();
+  save();
+}
+
+function parse(json, subject) {
+  try {
+    return JSON.parse(json);
+  } catch (error) {
+    throw new Error(`${subject} is not JSON: ${error.message}`);
+  }
 }
 
 function show() {
-  const name = $("example").value;
-  const { schema, texts } = examples[name];
+  const name = $("preset").value;
+  const { schema, texts } = presets[name];
   const shown = state.edits[name] ?? { schemaText: formatSchema(schema), texts };
   $("schema").value = shown.schemaText;
   $("texts").replaceChildren();
   shown.texts.forEach(addText);
+  $("examples").replaceChildren();
+  shown.examples?.forEach(addExample);
+  $("reasoning").value = shown.reasoning ?? 0;
+  $("help").open = shown.examples?.length || +shown.reasoning;
 }
 
 function addText(text) {
-  const box = Object.assign(element("textarea", ""), { value: text, rows: 2, ariaLabel: "Text" });
+  return addRow($("texts"), makeBox("Text", text));
+}
+
+function addExample({ context, decisionText }) {
+  const answer = Object.assign(makeBox("Example's answer", decisionText), {
+    placeholder: '{"field": "value"}',
+    className: "json",
+    spellcheck: false,
+  });
+  return addRow($("examples"), makeBox("Example's text", context), answer);
+}
+
+function makeBox(ariaLabel, value) {
+  return Object.assign(element("textarea", ""), { value, rows: 2, ariaLabel });
+}
+
+/** Gives the first box. The list is followed by its button for adding a row. */
+function addRow(list, ...boxes) {
   const remove = Object.assign(element("button", "", "×"), { type: "button", ariaLabel: "Remove" });
-  const row = $("texts").appendChild(element("div", "row", box, remove));
+  const row = list.appendChild(element("div", "row", ...boxes, remove));
   remove.onclick = () => {
     row.remove();
-    $("texts").dispatchEvent(new Event("remove-text"));
-    $("add-text").focus();
+    list.dispatchEvent(new Event("remove-row"));
+    list.nextElementSibling.focus();
   };
-  return box;
+  return boxes[0];
 }
 
 function listTexts() {
   return [...$("texts").querySelectorAll("textarea")].map((box) => box.value);
 }
 
+function listExamples() {
+  return [...$("examples").children].map(({ children: [text, answer] }) => ({
+    context: text.value,
+    decisionText: answer.value,
+  }));
+}
+
 function noteEdit() {
-  state.edits[$("example").value] = { schemaText: $("schema").value, texts: listTexts() };
+  state.edits[$("preset").value] = {
+    schemaText: $("schema").value,
+    texts: listTexts(),
+    examples: listExamples(),
+    reasoning: $("reasoning").value,
+  };
 }
 
 function load() {
@@ -79,7 +137,7 @@ function load() {
 }
 
 function save() {
-  state.chosen = $("example").value;
+  state.chosen = $("preset").value;
   markEdits();
   try {
     sessionStorage.setItem(STORAGE_KEY, JSON.stringify(state));
@@ -89,16 +147,20 @@ function save() {
 }
 
 function markEdits() {
-  for (const option of $("example").options) {
+  for (const option of $("preset").options) {
     option.text = option.value + (option.value in state.edits ? " (edited)" : "");
   }
-  $("reset").hidden = !($("example").value in state.edits);
+  $("reset").hidden = !($("preset").value in state.edits);
 }
 
 /** One field on each line. */
 function formatSchema(schema) {
-  const join = (_, opening, closing) => opening + closing || " ";
-  const spaced = (spec) => JSON.stringify(spec, null, 1).replace(/([[{]?)\n *([\]}]?)/g, join);
-  const lines = Object.entries(schema).map(([name, spec]) => `  "${name}": ${spaced(spec)}`);
+  const lines = Object.entries(schema).map(([name, spec]) => `  "${name}": ${formatJson(spec)}`);
   return `{\n${lines.join(",\n")}\n}`;
+}
+
+/** On one line, with spaces. */
+function formatJson(value) {
+  const join = (_, opening, closing) => opening + closing || " ";
+  return JSON.stringify(value, null, 1).replace(/([[{]?)\n *([\]}]?)/g, join);
 }

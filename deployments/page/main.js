@@ -1,6 +1,6 @@
 import { call, callForJson, watchingForStart, writeRequest } from "./api.js";
 import { drawResult, element } from "./bars.js";
-import { readForm, setUpForm } from "./form.js";
+import { keepAsExample, readForm, setUpForm } from "./form.js";
 import { MAX_RACED_TEXTS, formatTime, generateJson, timed, warmUp } from "./race.js";
 import { asCurl, asPython } from "./snippets.js";
 
@@ -37,38 +37,40 @@ async function showModel() {
   $("model").textContent = data[0].id;
 }
 
-function requestDecision(schemaText, texts, options) {
-  return callForJson("/v1/decision", { ...options, body: writeRequest(schemaText, texts) });
+function requestDecision(form, options) {
+  return callForJson("/v1/decision", { ...options, body: writeRequest(form) });
 }
 
 function showDecision({ model, results }, texts) {
   $("model").textContent = model;
-  $("results").append(...results.map((result, n) => drawResult(texts[n], result)));
+  $("results").append(...results.map((result, n) => drawResult(texts[n], result, keepAsExample)));
   revealAnswers();
 }
 
-async function decide(schemaText, texts, options) {
+async function decide(form, options) {
   say("Deciding…");
-  const [response, ms] = await timed(watching(requestDecision(schemaText, texts, options)));
-  showDecision(response, texts);
+  const [response, ms] = await timed(watching(requestDecision(form, options)));
+  showDecision(response, form.texts);
   say(`Answered in ${formatTime(ms)}.`);
 }
 
-async function race(schemaText, texts, options) {
+async function race(form, options) {
+  const { schemaText, texts } = form;
   if (texts.length > MAX_RACED_TEXTS) {
     throw new Error(`A race takes at most ${MAX_RACED_TEXTS} texts.`);
   }
   say("Warming up both lanes…");
-  const body = writeRequest(schemaText, ["-"]);
+  const trial = { ...form, texts: ["-"] };
+  const body = writeRequest(trial);
   const grammarText = await (await call("/page/grammar", { ...options, body })).text();
   const task = { schemaText, grammarText, options };
-  await watching(requestDecision(schemaText, ["-"], options));
+  await watching(requestDecision(trial, options));
   await warmUp(task);
 
   // One lane after the other, so that neither slows the other down.
   $("lanes").hidden = false;
   say("Deciding…");
-  const [response, passMs] = await timed(requestDecision(schemaText, texts, options), $("pass-timer"));
+  const [response, passMs] = await timed(requestDecision(form, options), $("pass-timer"));
   showDecision(response, texts);
   const decisions = response.results.filter((result) => !result.error).map((r) => r.decision);
   $("decided").append(...decisions.map((one) => element("div", "", JSON.stringify(one, null, 2))));
@@ -91,13 +93,13 @@ async function submit(action) {
   const mine = (running = new AbortController());
   $("stop").hidden = false;
   revealAnswers();
-  await reporting(() => action(...readForm(), { key: $("key").value, signal: mine.signal }));
+  await reporting(() => action(readForm(), { key: $("key").value, signal: mine.signal }));
   mine.abort();
   if (running === mine) $("stop").hidden = true;
 }
 
 async function copy(write) {
-  $("snippet").textContent = write(...readForm(), !$("key-row").hidden);
+  $("snippet").textContent = write(readForm(), !$("key-row").hidden);
   $("snippet").hidden = false;
   // Only localhost and HTTPS have a clipboard. Elsewhere the selection is there to copy.
   getSelection().selectAllChildren($("snippet"));

@@ -2,21 +2,24 @@ import { baseUrl, writeRequest } from "./api.js";
 
 // Neither holds the key itself: both read it from the environment.
 
-export function asCurl(schemaText, texts, needsKey) {
+export function asCurl(form, needsKey) {
   const quote = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
   return [
     `curl ${quote(`${baseUrl}/v1/decision`)}`,
     ...(needsKey ? ['-H "Authorization: Bearer $TREESERVE_API_KEY"'] : []),
-    `-d ${quote(writeRequest(schemaText, texts))}`,
+    `-d ${quote(writeRequest(form))}`,
   ].join(" \\\n  ");
 }
 
-export function asPython(schemaText, texts) {
+export function asPython({ schemaText, texts, keys }) {
+  const write = (value) => asPythonLiteral(JSON.stringify(value, null, 4));
+  const lines = Object.entries(keys).map(([key, value]) => `${key} = ${write(value)}\n`);
+  const options = Object.keys(keys).map((key) => `, ${key}=${key}`);
   return `from treeserve import Client
 
 schema = ${asPythonLiteral(schemaText.trim())}
-texts = ${asPythonLiteral(JSON.stringify(texts, null, 4))}
-for answer in Client(${JSON.stringify(baseUrl)}).decide(schema, texts):
+texts = ${write(texts)}
+${lines.join("")}for answer in Client(${JSON.stringify(baseUrl)}).decide(schema, texts${options.join("")}):
     print(answer.value, answer.probabilities)
 `;
 }

@@ -2,6 +2,7 @@ import hashlib
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ray import serve
@@ -13,7 +14,7 @@ from deployments.cluster.process import prepare_process
 from deployments.messages import ModelInfo, Refusal, ShardWork
 from deployments.metrics import EngineMetrics
 from deployments.replicas.budget import Budget
-from tokentree import Scores, Shard
+from tokentree import Reasoner, Scores, Shard
 from tokentree.tasks import map_concurrently
 from treepass import check_vllm_version
 
@@ -32,6 +33,8 @@ class ModelReplica:
 
     Subclasses import vLLM in their constructors, as routers and the app builder import their files.
     """
+
+    _reasoner: Reasoner | None = None
 
     def __init__(self) -> None:
         prepare_process()
@@ -91,11 +94,10 @@ class ModelReplica:
             )
 
         async def score_context(index: int) -> Scores:
-            async with self._budget.hold(costs[index], job_tokens):
-                tokens = shard.prefix + shard.contexts[index]
-                scores = await self._engine.scorer.score(
-                    tokens, shard.queries[index], shard.cache_salt, len(shard.prefix)
-                )
+            take_turn = partial(self._budget.hold, costs[index], job_tokens)
+            scores = await shard.score_context(
+                index, self._engine.scorer, self._reasoner, take_turn
+            )
             self._engine_metrics.count_prefix(len(shard.prefix), scores.num_cached_tokens)
             return scores
 

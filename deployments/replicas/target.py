@@ -1,5 +1,5 @@
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, nullcontext
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, nullcontext
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -15,7 +15,9 @@ from deployments.replicas.logits import fetch_logits
 from deployments.replicas.model import ModelReplica
 from speculative import SpeculationOptions
 from speculative.request import VerifyRequest, VerifyResponse
+from speculative.target.sequence import Speculation
 from speculative.validation import DraftError, validate_draft
+from tokentree import Reasoning, Thought
 
 
 class TargetReplica(ModelReplica):
@@ -45,6 +47,7 @@ class TargetReplica(ModelReplica):
         self._speculation = speculation
         self._drafters = DraftPool(draft, engine.add_drafter) if draft else None
         self._is_draft_on_standby = is_draft_on_standby
+        self._reasoner = self
         self._generator = Generator(
             engine,
             config.served_name,
@@ -63,12 +66,34 @@ class TargetReplica(ModelReplica):
         pool = drafters.NAME if drafters else None
         chunks = self._generator.generate(generation, self._speculation, pool)
         is_drafted = generation.speculation is not False and not generation.prediction
-        with self._generations.add(1), drafters.use() if drafters and is_drafted else nullcontext():
+        with self._generating(drafters if is_drafted else None):
             async with aclosing(chunks):
                 while chunk := await self._guard(lambda: anext(chunks, "")):
                     yield chunk
                     if not isinstance(chunk, str):
                         return
+
+    async def reason(
+        self, prompt: list[int], reasoning: Reasoning, cache_salt: str | None
+    ) -> Thought:
+        """Drafted as a generation is that does not set `speculation`."""
+        from treepass.frontend.reasoner import EngineReasoner
+
+        engine, options = self._engine, self._speculation
+        can_draft = not engine.draft_obstacles
+        drafters = self._drafters if can_draft and not self._is_draft_on_standby else None
+        speculation = None
+        if drafters or (can_draft and options.lookup):
+            speculation = Speculation(options, drafters.NAME if drafters else None)
+        with self._generating(drafters):
+            return await EngineReasoner(engine.llm, speculation).reason(
+                prompt, reasoning, cache_salt
+            )
+
+    @contextmanager
+    def _generating(self, drafters: DraftPool | None) -> Iterator[None]:
+        with self._generations.add(1), drafters.use() if drafters else nullcontext():
+            yield
 
     async def _verify(self, request: VerifyRequest) -> VerifyResponse:
         from treepass.frontend.verify_api import answer_verify

@@ -20,6 +20,7 @@ from speculative.protocol import DrafterAddress
 from tokentree import Fork, TreeQuery
 from treepass.config import EngineFeatures, build_config
 from treepass.frontend.load import EngineLoad
+from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
@@ -94,7 +95,8 @@ class Engine:
 
     def as_executor(self, name: str) -> LocalExecutor:
         """For decisions in this process. `name` is what responses call the model."""
-        return LocalExecutor(Model(name, self.weights, Compiler(self.tokenizer_spec)), self.scorer)
+        model = Model(name, self.weights, Compiler(self.tokenizer_spec))
+        return LocalExecutor(model, self.scorer, EngineReasoner(self.llm))
 
     @property
     def step_tokens(self) -> int:

@@ -1,16 +1,17 @@
 """What `treeserve evaluate` reports. Its JSON is these models."""
 
 from collections import Counter
+from functools import partial
 from statistics import fmean
 
 import numpy as np
 from pydantic import BaseModel
-from scipy.stats import binomtest
+from scipy.stats import binomtest, spearmanr
 
 from decision.calibration.thresholds import count_rows_for_error, find_answer_floor
 from decision.response import Value
 from decision.schema.field import Field
-from treeserve.calibration.labels import Label
+from treeserve.calibration.labels import as_value
 from treeserve.calibration.marks import Mark, Marks
 
 _NUM_BINS, _NUM_CONFUSIONS, _MAX_CURVE_POINTS = 10, 5, 200
@@ -41,6 +42,10 @@ class Figures(BaseModel):
     """A share of the rows, surest first, and the error among them."""
     confusions: list[Confusion] = []
     f1: float | None = None
+    mean_error: float | None = None
+    """Of a number: how far the answer is from the label, where neither is null."""
+    rank_correlation: float | None = None
+    """Spearman's, of `expected_value` with the label. Null if either never varies."""
     coverage: float | None = None
     set_size: float | None = None
     answered: float | None = None
@@ -55,6 +60,7 @@ class Evaluation(BaseModel):
     """The fewest that can prove `max_error`, if all of them are right."""
     failed_rows: int = 0
     unlabelled_rows: int = 0
+    example_rows: int = 0
     unlabelled_fields: list[str]
     fields: dict[str, Figures]
     decision: Figures | None
@@ -123,10 +129,7 @@ def _trace_risk(marks: list[Mark]) -> list[tuple[float, float]]:
 
 
 def _detail(field: Field, marks: list[Mark]) -> dict[str, object]:
-    def show(label: Label) -> Value | list[Value]:
-        values = [field.values[index] for index in sorted(label)]
-        return values if field.label_counts else values[0]
-
+    show = partial(as_value, field)
     wrong = Counter((mark.label, mark.reported) for mark in marks if not mark.is_right)
     details: dict[str, object] = {
         "confusions": [
@@ -139,4 +142,16 @@ def _detail(field: Field, marks: list[Mark]) -> dict[str, object]:
     if sets := [(m.label, m.prediction_set) for m in marks if m.prediction_set is not None]:
         details["coverage"] = fmean(label <= values for label, values in sets)
         details["set_size"] = fmean(len(values) for _, values in sets)
-    return details
+    return details | _compare_numbers(field, marks)
+
+
+def _compare_numbers(field: Field, marks: list[Mark]) -> dict[str, float]:
+    numbers = {frozenset([index]): number for number, index in field.numbers}
+    marks = [mark for mark in marks if mark.label in numbers]
+    errors = [abs(numbers[m.reported] - numbers[m.label]) for m in marks if m.reported in numbers]
+    figures = {"mean_error": fmean(errors)} if errors else {}
+    expected = [mark.expected_value for mark in marks if mark.expected_value is not None]
+    truths = [numbers[mark.label] for mark in marks if mark.expected_value is not None]
+    if len(set(expected)) > 1 and len(set(truths)) > 1:
+        figures["rank_correlation"] = float(spearmanr(expected, truths).statistic)
+    return figures

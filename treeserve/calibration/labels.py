@@ -8,7 +8,9 @@ from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from decision.errors import quote
-from decision.schema.field import Field
+from decision.response import Value
+from decision.schema.examples import find_contradiction
+from decision.schema.field import Field, list_cases
 from treeserve.files.table import FileError, Row, Table, find_column, is_same_name
 
 Label: TypeAlias = frozenset[int]
@@ -38,19 +40,28 @@ def read_labels(table: Table, fields: Sequence[Field]) -> list[Labels]:
     return labels
 
 
+def as_value(field: Field, label: Label) -> Value | list[Value]:
+    values = [field.values[index] for index in sorted(label)]
+    return values if field.label_counts else values[0]
+
+
 def _read_row(row: Row, fields: Sequence[Field], readers: dict[str, "_Column"]) -> Labels:
     by_field, is_complete = {}, True
     absent: list[tuple[str, ...]] = []
+    values: dict[str, Value | list[Value]] = {}
     for field in fields:
         if any(field.path[: len(path)] == path for path in absent):
             continue
         reader = None if row.problem else readers.get(field.name)
-        if reader is None or (label := reader.read(row)) is None:
+        exists = any(case.holds(values, is_partial=True) for case in list_cases([field]))
+        if reader is None or (label := reader.read(row, exists)) is None:
             is_complete = False
             continue
-        by_field[field.name] = label
+        by_field[field.name], values[field.name] = label, as_value(field, label)
         if field.is_presence and field.find(False) in label:
             absent.append(field.path)
+    if problem := find_contradiction(fields, values):
+        raise FileError(f"line {row.line}: {problem}")
     return Labels(by_field, is_complete)
 
 
@@ -67,7 +78,10 @@ class _Column:
                 self._loose[spelling].add(index)
         self._first_blank_line, self._has_labels = 0, False
 
-    def read(self, row: Row) -> Label | None:
+    def read(self, row: Row, exists: bool) -> Label | None:
+        """`exists` is false if the row's other labels leave a dependent field no choices."""
+        if not (exists or _as_text(row.cells.get(self._name, "")).strip()):
+            return frozenset([] if self._field.label_counts else [self._field.find(None)])
         cell = row.cells.get(self._name, _UNKNOWN)
         text = _as_text(cell)
         if text not in self._exact:

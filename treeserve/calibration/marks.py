@@ -19,6 +19,7 @@ class Mark(NamedTuple):
     label: Label = frozenset()
     reported: Label = frozenset()
     prediction_set: Label | None = None
+    expected_value: float | None = None
 
 
 class Marks:
@@ -64,6 +65,7 @@ def _mark(field: Field, answer: FieldAnswer, label: Label) -> Mark:
         label,
         reported,
         None if answer.prediction_set is None else as_label(field, answer.prediction_set),
+        answer.expected_value,
     )
 
 

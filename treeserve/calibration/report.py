@@ -52,6 +52,8 @@ def _list_notes(evaluation: Evaluation) -> list[str]:
         notes.append(f"Rows left out because they failed: {evaluation.failed_rows:,}")
     if evaluation.unlabelled_rows:
         notes.append(f"Rows left out because they have no label: {evaluation.unlabelled_rows:,}")
+    if evaluation.example_rows:
+        notes.append(f"Rows left out because they are examples: {evaluation.example_rows:,}")
     if names := ", ".join(map(_printable, evaluation.unlabelled_fields)):
         notes.append(f"Fields left out because they have no labels: {names}")
     if any(figures.rows < evaluation.rows_needed for _, figures in _list_sections(evaluation)):
@@ -82,6 +84,10 @@ def _format(figures: Figures, evaluation: Evaluation) -> dict[str, str]:
     }
     if figures.f1 is not None:
         cells["F1"] = f"{figures.f1:.3f}"
+    if figures.mean_error is not None:
+        cells["Mean error"] = f"{figures.mean_error:.3g}"
+    if figures.rank_correlation is not None:
+        cells["Rank correlation"] = f"{figures.rank_correlation:.3f}"
     if figures.coverage is not None:
         cells["Coverage"] = f"{figures.coverage:.1%} (sets of {figures.set_size:.1f})"
     if figures.answered is not None:

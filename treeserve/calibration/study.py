@@ -43,12 +43,20 @@ class Study:
             if source.num_rows > (limit := MAX_PROBABILITIES // max(num_values, 100)):
                 raise FileError(f"has {source.num_rows:,} rows; this schema's limit is {limit:,}")
             self.labels = read_labels(source.table, self.fields)
+            shown = {example["context"].strip() for example in request.get("examples", [])}
+            texts = enumerate(text for _, text in source.read_texts())
+            self.rows = {n for n, text in texts if str(text).strip() not in shown}
+            """All but the examples, whose answers the model can read."""
+            self.num_examples = source.num_rows - len(self.rows)
+            if self.num_examples and not self.rows:
+                raise FileError("has only rows that are examples, so it would measure nothing")
 
     @property
     def setup(self) -> Setup:
         """Once rows have been scored."""
-        request = DecisionRequest.from_data({**self._request, "contexts": [""]})
-        return describe_setup(request, self.fields, self._response.prompt_version)
+        settled = self._response.model_dump(include={"prompt_version", "scoring", "demonstrations"})
+        request = DecisionRequest.from_data({**self._request, **settled, "contexts": [""]})
+        return describe_setup(request, self.fields)
 
     @property
     def model(self) -> str | None:
@@ -56,7 +64,7 @@ class Study:
         return self._response.model if hasattr(self, "_response") else None
 
     async def mark(self) -> Marks:
-        rows = {n for n, labels in enumerate(self.labels) if labels.by_field}
+        rows = {n for n in self.rows if self.labels[n].by_field}
         if not rows:
             names = ", ".join(quote(field.name) for field in self.fields[:8])
             raise FileError(f"{self._source.path}: has no labels in a column named {names}")
@@ -70,7 +78,7 @@ class Study:
         request = {**self._request, "cascade": 0.0 if role == "draft" else False}
         rows = {
             n: self._read_scores(result)
-            async for n, result in self._run(request, set(range(len(self.labels))), role)
+            async for n, result in self._run(request, self.rows, role)
             if result.answered_by in (None, role)
         }
         if not rows or role not in self._response.weights:

@@ -46,13 +46,13 @@ def calibrate(
 
     if agreement and not url:
         raise typer.BadParameter("--agreement needs the --url of a server that has a drafter")
-    options.check_output(output, schema, data)
-    request = options.read_request(schema, {**keys, "confidence": confidence})
+    options.check_output(output, schema, data, keys["examples"])
+    request = options.read_request(schema, {**keys, "confidence": confidence}, column, encoding)
     source = Source.open(data, column, encoding)
     backend = options.choose_backend(url, model, engine_args, device)
     study = Study(request, source, backend)
     with blaming(data):
-        split = Split(dict(enumerate(study.labels)), len(study.fields), held_out)
+        split = Split({n: study.labels[n] for n in study.rows}, len(study.fields), held_out)
         if agreement:
             split.divide_for_cascade(agreement, confidence)
 
@@ -75,6 +75,8 @@ def calibrate(
     output.write_text(profile.model_dump_json(), "utf-8")
 
     _print_methods(study.fields, profile.target)
+    if study.num_examples:
+        typer.echo(f"Rows left out because they are examples: {study.num_examples:,}")
     if cascade:
         typer.echo(f"In a cascade, the drafter answers about {drafted_share:.0%} of the rows.")
     if split.held_out:

@@ -51,7 +51,8 @@ def decide(
         return
     if not (schema and input_):
         raise typer.BadParameter("give SCHEMA and INPUT, or --worker")
-    request = options.read_request(schema, keys)
+    request = options.read_request(schema, keys, column, encoding)
+    options.check_output(output, keys["examples"])
     labelling = Labelling(request, Source.open(input_, column, encoding), output)
     try:
         with options.running(backend) as (runner, stdout):

@@ -43,9 +43,11 @@ def evaluate(
     calibration, max_error = keys["calibration"], keys["max_error"]
     if max_error is not None and not 1e-6 <= max_error <= 0.999:
         raise typer.BadParameter("must be from 0.000001 to 0.999", param_hint="--max-error")
-    options.check_output(json_path, schema, labelled, calibration, html_path)
-    options.check_output(html_path, schema, labelled, calibration)
-    request = options.read_request(schema, keys if calibration else {**keys, "max_error": None})
+    inputs = schema, labelled, calibration, keys["examples"]
+    options.check_output(json_path, *inputs, html_path)
+    options.check_output(html_path, *inputs)
+    wanted = keys if calibration else {**keys, "max_error": None}
+    request = options.read_request(schema, wanted, column, encoding)
     source = Source.open(labelled, column, encoding)
     backend = options.choose_backend(url, model, engine_args, device)
     if calibration and request["calibration"]["data_digest"] == source.digest():
@@ -56,7 +58,8 @@ def evaluate(
 
     evaluation = figures.evaluate(marks, max_error or DEFAULT_MAX_ERROR, keys["confidence"])
     evaluation.model, evaluation.failed_rows = study.model, study.num_failed
-    evaluation.unlabelled_rows = sum(not labels.by_field for labels in study.labels)
+    evaluation.unlabelled_rows = sum(not study.labels[n].by_field for n in study.rows)
+    evaluation.example_rows = study.num_examples
     if json_path:
         json_path.write_text(evaluation.model_dump_json(indent=2), "utf-8")
     if html_path:

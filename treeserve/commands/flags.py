@@ -16,6 +16,10 @@ _NARROWER = {
     "calibration": Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="A profile from calibrate.")
     ],
+    "examples": Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Labelled rows to show the model."),
+    ],
     "cascade": Annotated[
         bool, typer.Option("--cascade", help="Let the server's drafter answer what it is sure of.")
     ],
@@ -34,6 +38,7 @@ def with_request_flags(command: Command) -> Command:
 def _make_flag(name: str, kind: Any) -> inspect.Parameter:
     field = DecisionRequest.model_fields[name]
     annotation = _NARROWER.get(name, Annotated[kind, typer.Option(help=field.description)])
+    default = None if name == "examples" else field.default
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )

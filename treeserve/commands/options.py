@@ -19,7 +19,8 @@ from decision.schema.parse import parse_schema
 from treeserve.backend import DEFAULT_MODEL, Backend, LocalModel
 from treeserve.connection import Connection
 from treeserve.environment import Device
-from treeserve.files.source import blaming
+from treeserve.examples import load_examples
+from treeserve.files.source import Source, blaming
 from treeserve.files.table import FileError
 from treeserve.options import write_options
 
@@ -42,12 +43,16 @@ Column = Annotated[str | None, typer.Option(help="Of the texts. By default, text
 Encoding = Annotated[str, typer.Option(help="Of the input.")]
 
 
-def read_request(schema_path: Path, keys: Mapping[str, Any]) -> dict[str, Any]:
+def read_request(
+    schema_path: Path, keys: Mapping[str, Any], column: str | None, encoding: str
+) -> dict[str, Any]:
     """All but its contexts, checked as far as it can be without a model. Defaults are left out."""
     with blaming(schema_path):
         body = {"contexts": [""], "schema": parse_json(schema_path.read_bytes(), "the schema")}
         fields = parse_schema(DecisionRequest.from_data(body).schema_)
-    request = DecisionRequest.from_data(body | write_options(keys))
+    path = keys["examples"]
+    examples = load_examples(Source.open(path, column, encoding), fields) if path else []
+    request = DecisionRequest.from_data(body | write_options({**keys, "examples": examples}))
     check_setup(request, fields)
     data = request.model_dump(exclude={"contexts", "calibration"}, exclude_defaults=True)
     return data | ({"calibration": request.calibration.model_dump()} if request.calibration else {})

@@ -19,6 +19,8 @@ class Checkpoint(BaseModel):
     version: Literal[1] = 1
     job: dict[str, str]
     """All that decides the output's content, by the name that a message gives it."""
+    prompt_version: int | None = 1
+    """None until a row is answered. A file without this key is from before version 2."""
     num_bytes: int = 0
     num_rows: int = 0
     num_failed: int = 0
@@ -47,17 +49,16 @@ class Output:
 
 
 @contextmanager
-def open_output(path: Path, job: dict[str, str], overwrite: bool) -> Iterator[Output]:
-    """The checkpoint goes once the block has ended without an error."""
+def open_output(path: Path, checkpoint: Checkpoint, overwrite: bool) -> Iterator[Output]:
+    """`checkpoint` is that of a fresh start. Its file goes once the block ends without an error."""
     checkpoint_path = path.with_name(f"{path.name}.resume")
     with path.open("ab") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FileError(f"{path}: is being written by another run") from None
-        checkpoint = Checkpoint(job=job)
         if not overwrite and path.stat().st_size:
-            checkpoint = _resume(path, checkpoint_path, job)
+            checkpoint = _resume(path, checkpoint_path, checkpoint)
         output = Output(file, checkpoint, checkpoint_path)
         output.append(b"")
         file.truncate(checkpoint.num_bytes)
@@ -71,7 +72,7 @@ def open_output(path: Path, job: dict[str, str], overwrite: bool) -> Iterator[Ou
         checkpoint_path.unlink()
 
 
-def _resume(path: Path, checkpoint_path: Path, job: dict[str, str]) -> Checkpoint:
+def _resume(path: Path, checkpoint_path: Path, fresh: Checkpoint) -> Checkpoint:
     hint = "Choose another name, or give --overwrite."
     try:
         checkpoint = Checkpoint.model_validate_json(checkpoint_path.read_bytes())
@@ -79,7 +80,11 @@ def _resume(path: Path, checkpoint_path: Path, job: dict[str, str]) -> Checkpoin
         raise FileError(f"{path}: already exists. {hint}") from None
     except ValidationError:
         raise FileError(f"{path}: has a checkpoint that cannot be read. {hint}") from None
-    if changed := [name for name in job if checkpoint.job.get(name) != job[name]]:
+    changed = [name for name, value in fresh.job.items() if checkpoint.job.get(name, "") != value]
+    checkpoint.prompt_version = checkpoint.prompt_version or fresh.prompt_version
+    if fresh.prompt_version not in (None, checkpoint.prompt_version):
+        changed.append("prompt version")
+    if changed:
         raise FileError(f"{path}: was begun with a different {' and '.join(changed)}. {hint}")
     if path.stat().st_size < checkpoint.num_bytes:
         raise FileError(f"{path}: has been shortened since it was begun. {hint}")

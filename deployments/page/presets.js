@@ -1,4 +1,4 @@
-export const examples = {
+export const presets = {
   "Support tickets": {
     schema: {
       category: { type: "enum", choices: ["billing", "technical", "shipping"] },

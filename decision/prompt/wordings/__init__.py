@@ -1,0 +1,17 @@
+"""What the model is told. A released wording never changes: scores compare only within one."""
+
+from collections.abc import Mapping
+
+from decision.prompt.wordings.objects import ObjectWording
+from decision.prompt.wordings.questions import QuestionWording
+from decision.prompt.wordings.sentences import SentenceWording
+from decision.prompt.wordings.wording import Wording
+from decision.request import Layout
+
+__all__ = ["WORDINGS", "QuestionWording", "Wording"]
+
+WORDINGS: Mapping[int, Mapping[Layout, type[Wording]]] = {
+    1: {"catalogue": SentenceWording, "question": QuestionWording},
+    2: {"catalogue": ObjectWording, "question": QuestionWording},
+}
+"""By prompt version."""

@@ -1,0 +1,80 @@
+from collections.abc import Iterable
+from functools import cached_property
+
+from decision.prompt.demonstrations import make_demonstrations
+from decision.prompt.wordings.wording import (
+    Wording,
+    describe,
+    escape,
+    join_paragraphs,
+)
+from decision.schema.examples import Shot
+from decision.schema.field import Field, list_cases
+
+_TASK = (
+    "Classify the user's text. For each field, choose the allowed value that matches the text best."
+)
+
+
+class ObjectWording(Wording):
+    """Version 2's catalogue layout, in which each answer begins a JSON object."""
+
+    message = 'Text: "{context}"'
+    corrects_lean = True
+
+    def write_system(self, instructions: str) -> str:
+        return join_paragraphs(instructions, _TASK, "\n".join(map(self._write_entry, self.fields)))
+
+    def list_questions(self) -> list[Field]:
+        """A list is also asked how it begins, as a small model says yes to almost any label."""
+        lists = [case for case in list_cases(self.fields) if case.label_counts]
+        return super().list_questions() + lists
+
+    def write_replies(self, question: Field) -> list[str]:
+        start = "{" + _write_members([*question.conditions, (question.name, "")])
+        if question.label is not None:
+            return [f"{start}{{{question.label}: {text}}}" for text in question.texts]
+        if question.label_counts:
+            return [f"{start}{text}{'}' * text.endswith(']')}" for text in question.openings]
+        return [f"{start}{text}}}" for text in question.texts]
+
+    def write_turns(self, shot: Shot) -> list[tuple[str, str]]:
+        members = [
+            (name, f"[{', '.join(texts)}]" if name in self._list_names else texts[0])
+            for name, texts in shot.answers.items()
+        ]
+        return [(self.message.format(context=shot.context), f"{{{_write_members(members)}}}")]
+
+    def list_demonstrations(self) -> dict[str, list[Shot]]:
+        return make_demonstrations(self.fields)
+
+    @cached_property
+    def _list_names(self) -> set[str]:
+        return {field.name for field in self.fields if field.label_counts}
+
+    def _write_entry(self, field: Field) -> str:
+        shared = describe(field) or field.question
+        title = f'"{escape(field.name)}": {shared}'.strip()
+        if not field.cases:
+            return f"{title} {self._describe_values(field)}"
+        lines = [title]
+        for case in field.cases:
+            own = "" if (about := describe(case)) in ("", shared) else f" {about}"
+            given = _write_members(case.conditions)
+            lines.append(f"- With {given}:{own} {self._describe_values(case)}")
+        return "\n".join(lines)
+
+    def _describe_values(self, field: Field) -> str:
+        if field.label_counts:
+            return f"Any of: {self.list_values(field)}"
+        if field.is_boolean and not field.notes:
+            return "true or false"
+        if field.step and len(field.numbers) > 1:
+            low, high = (field.texts[field.numbers[end][1]] for end in (0, -1))
+            step = "" if field.step == "1" else f" in steps of {field.step}"
+            return f"A number from {low} to {high}{step}{', or null' * (None in field.values)}"
+        return f"One of: {self.list_values(field)}"
+
+
+def _write_members(members: Iterable[tuple[str, str]]) -> str:
+    return ", ".join(f'"{escape(name)}": {text}' for name, text in members)
