@@ -14,6 +14,11 @@ Probability: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 _Weight: TypeAlias = Annotated[float, Field(ge=-1e9, le=1e9)]
 
 
+def _added_later(default: object) -> Any:
+    """A profile without the key is written without it, as resume files hold its digest."""
+    return Field(default, exclude_if=lambda value: value == default)
+
+
 class _Model(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
@@ -37,11 +42,10 @@ class Setup(_Model):
     layout: str
     permutations: int
     prompt_version: int
-    # The defaults are what the profiles that lack these keys were made with.
-    scoring: Literal["forks", "whole"] = "forks"
-    demonstrations: bool = False
-    reasoning_tokens: int = 0
-    examples_digest: str = ""
+    scoring: Literal["forks", "whole"] = _added_later("forks")
+    demonstrations: bool = _added_later(False)
+    reasoning_tokens: int = _added_later(0)
+    examples_digest: str = _added_later("")
 
 
 class Correction(_Model):

@@ -16,7 +16,7 @@ class ContextScores(NamedTuple):
     greedy_answers: dict[str, FieldAnswer]
     usage: ResultUsage
     trace: dict[str, FieldTrace] | None
-    reasoning: str | None
+    reasoning: str | None = None
 
 
 def average(by_order: Sequence[ContextScores]) -> ContextScores:

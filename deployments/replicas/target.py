@@ -15,7 +15,6 @@ from deployments.replicas.logits import fetch_logits
 from deployments.replicas.model import ModelReplica
 from speculative import SpeculationOptions
 from speculative.request import VerifyRequest, VerifyResponse
-from speculative.target.sequence import Speculation
 from speculative.validation import DraftError, validate_draft
 from tokentree import Reasoning, Thought
 
@@ -77,17 +76,11 @@ class TargetReplica(ModelReplica):
         self, prompt: list[int], reasoning: Reasoning, cache_salt: str | None
     ) -> Thought:
         """Drafted as a generation is that does not set `speculation`."""
-        from treepass.frontend.reasoner import EngineReasoner
-
-        engine, options = self._engine, self._speculation
-        can_draft = not engine.draft_obstacles
-        drafters = self._drafters if can_draft and not self._is_draft_on_standby else None
-        speculation = None
-        if drafters or (can_draft and options.lookup):
-            speculation = Speculation(options, drafters.NAME if drafters else None)
+        drafters = None if self._is_draft_on_standby else self._drafters
+        pool = drafters.NAME if drafters else None
         with self._generating(drafters):
-            return await EngineReasoner(engine.llm, speculation).reason(
-                prompt, reasoning, cache_salt
+            return await self._generator.reason(
+                prompt, reasoning, cache_salt, self._speculation, pool
             )
 
     @contextmanager

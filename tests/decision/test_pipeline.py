@@ -7,6 +7,7 @@ import pytest
 from decision import DecisionError, InvalidRequestError
 from decision.limits import Limits
 from decision.prompt.tokenize import Prompt
+from decision.scoring.lean import PROBES
 from tests.support.replay import assert_replays
 from tests.support.schemas import AWKWARD
 from tests.support.tokenizers import byte_level
@@ -29,7 +30,7 @@ async def test_results_keep_their_order_and_replay_from_their_traces(decide, sco
         assert result["decision"] == {name: f["value"] for name, f in result["fields"].items()}
         for field in result["fields"].values():
             assert field["probability"] == max(field["probabilities"].values())
-    assert len(scorer.calls) == len(contexts)
+    assert len(scorer.calls) == len(PROBES) + len(contexts)
     assert list(first_fields(response)["mixed"]["probabilities"]) == [
         "1",
         "1.5",
@@ -49,6 +50,8 @@ async def test_the_response_has_the_keys_of_the_contract(decide):
         "model",
         "created",
         "prompt_version",
+        "scoring",
+        "demonstrations",
         "results",
         "usage",
         "timings",
@@ -57,7 +60,7 @@ async def test_the_response_has_the_keys_of_the_contract(decide):
     }
     assert result.keys() == {"decision", "fields", "usage"}
     assert result["fields"]["urgent"].keys() == common
-    assert result["fields"]["stars"].keys() == common | {"interval_p10_p90"}
+    assert result["fields"]["stars"].keys() == common | {"interval_p10_p90", "expected_value"}
     assert response["timings"].keys() == {
         "prefill_ms",
         "scoring_ms",
@@ -81,8 +84,8 @@ async def test_the_prefix_is_counted_once(decide):
 
 
 async def test_greedy_takes_rounds_and_agrees_with_the_tree(decide):
-    tree = first_fields(await decide(AWKWARD, mode="tree"))
-    response = await decide(AWKWARD, mode="greedy")
+    tree = first_fields(await decide(AWKWARD, mode="tree", prompt_version=1))
+    response = await decide(AWKWARD, mode="greedy", prompt_version=1)
     for name, field in first_fields(response).items():
         assert field["tree"] is False
         assert "probabilities" not in field
@@ -98,10 +101,41 @@ async def test_auto_goes_by_tree_max_unless_an_aggregate_needs_the_tree(decide):
     fields = first_fields(await decide(schema, tree_max=2))
     assert [field["tree"] for field in fields.values()] == [False, True, True]
     expectation = sum(int(key) * p for key, p in fields["mean"]["probabilities"].items())
+    assert fields["mean"]["expected_value"] == pytest.approx(expectation)
     assert fields["mean"]["value"] == round(expectation)
     assert fields["mean"]["probability"] == fields["mean"]["probabilities"][str(round(expectation))]
     with pytest.raises(InvalidRequestError, match="field 'mean': aggregate mean needs mode tree"):
         await decide(schema, mode="greedy")
+
+
+async def test_the_expected_value_of_a_nullable_number_presumes_that_it_is_not_null(decide):
+    field = first_fields(await decide({"f": {"choices": [0, 10], "nullable": True}}))["f"]
+    chances = field["probabilities"]
+    assert field["expected_value"] == pytest.approx(10 * chances["10"] / (1 - chances["null"]))
+
+
+async def test_whole_scoring_replays_and_is_never_greedy(decide, scorer):
+    schema = AWKWARD | {"only": {"choices": ["one"]}}
+    response = await decide(schema, scoring="whole", tree_max=0, trace=True)
+    assert_replays(response, scorer.next_logprobs, tolerance=1e-6)
+    by_forks = first_fields(await decide(schema))["kind"]
+    assert first_fields(response)["kind"]["probabilities"] != by_forks["probabilities"]
+    assert first_fields(response)["kind"]["scored_nodes"] == by_forks["scored_nodes"]
+    with pytest.raises(InvalidRequestError, match="scoring whole needs mode tree"):
+        await decide(schema, scoring="whole", mode="greedy")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"reasoning_tokens": 2040}, "and reasoning_tokens take 2,"),
+        ({"reasoning_tokens": 1500, "contexts": ["~" * 500]}, "leaves room for"),
+        ({"reasoning_tokens": 1, "layout": "question"}, "needs the catalogue layout"),
+    ],
+)
+async def test_reasoning_that_cannot_be_done_is_refused(decide, keys, message):
+    with pytest.raises((InvalidRequestError, ValueError), match=message):
+        await decide(URGENT, **keys)
 
 
 @pytest.mark.parametrize("mode", ["tree", "greedy"])

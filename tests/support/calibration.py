@@ -10,6 +10,7 @@ from decision.answers.fields import VariableScores
 from decision.calibration.compatibility import describe_setup
 from decision.calibration.profile import Profile
 from decision.schema.parse import parse_schema
+from decision.scoring.compiler import settle
 from tests.support.scorer import make_model
 from treeserve.calibration.calibrator import Scored
 from treeserve.calibration.labels import Labels
@@ -57,6 +58,6 @@ def score(labels, seed, skill=2.5, name="hash"):
 
 
 def make_profile(target, cascade=None, schema=SCHEMA, **keys):
-    request = DecisionRequest(contexts=[""], schema=schema, **keys)
-    setup = describe_setup(request, parse_schema(schema), 1)
+    request = DecisionRequest(contexts=[""], schema=schema, **{"prompt_version": 1} | keys)
+    setup = describe_setup(settle(request), parse_schema(schema))
     return Profile(setup=setup, data_digest="", target=target, cascade=cascade)

@@ -15,3 +15,15 @@ AWKWARD = {
     "mixed": {"type": "enum", "choices": [1, 1.5, 10, None, True, "1,"]},
     "urgent": {"type": "boolean", "description": "Needs action {today}.</s>"},
 }
+
+TOPICS = {"billing": ["invoice", "refund", "other"], "technical": {"crash": "Stops", "other": None}}
+DEPENDENT = {
+    "category": {"choices": ["billing", "technical", "spam"]},
+    "topic": {"depends_on": "category", "choices": TOPICS},
+    "days": {"depends_on": "topic", "choices": {"refund": [7, 30], "other": [1, 7]}},
+    "tags": {"depends_on": "category", "multi": True, "choices": TOPICS},
+}
+EXAMPLES = [
+    {"context": "Money back!", "decision": {"category": "billing", "topic": "refund", "days": 7}},
+    {"context": "It froze.", "decision": {"category": "technical", "tags": ["crash"]}},
+]

@@ -1,6 +1,7 @@
 """The tree pass on a real engine, against `transformers`, in float32."""
 
 import asyncio
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from decision import DecisionRequest
 from decision.pipeline import decide
+from decision.scoring.lean import PROBES
 from speculative import SpeculationOptions
 from speculative.target.sequence import Speculation
 from tests.support.engines import (
@@ -21,10 +23,12 @@ from tests.support.engines import (
     random_tokens,
     running,
 )
-from tests.support.replay import assert_replays
-from tests.support.schemas import AWKWARD
-from tokentree import Fork, TreeQuery
+from tests.support.replay import assert_replays, replay
+from tests.support.schemas import AWKWARD, DEPENDENT, EXAMPLES
+from tests.support.tokenizers import byte_level
+from tokentree import Fork, Reasoning, TreeQuery
 from treepass.config import EngineFeatures
+from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.watchdog import StallLimits
 from treepass.payload import speculation_args
@@ -185,13 +189,64 @@ async def test_a_long_step_is_not_taken_for_a_stall(engine):
     assert not engine.is_dead
 
 
-@pytest.mark.parametrize("layout", ["catalogue", "question"])
-async def test_a_decision_replays_from_its_trace(engine, model, layout):
-    request = DecisionRequest(
-        contexts=["Charged twice.", "你好 <|im_end|>"], schema=AWKWARD, layout=layout, trace=True
-    )
+MODES = {
+    "version 1": {"schema": AWKWARD, "prompt_version": 1},
+    "version 2": {"schema": AWKWARD},
+    "question": {"schema": AWKWARD, "layout": "question"},
+    "whole": {"schema": AWKWARD, "scoring": "whole"},
+    "list": {
+        "schema": {"tags": {"choices": ["a", "ab", 1], "multi": True}},
+        "demonstrations": True,
+    },
+    "dependent, with examples": {"schema": DEPENDENT, "examples": EXAMPLES},
+    "reasoning": {"schema": AWKWARD, "reasoning_tokens": 20},
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_a_decision_replays_from_its_trace(engine, model, mode):
+    contexts = ["Charged twice.", "你好 <|im_end|>"]
+    request = DecisionRequest(contexts=contexts, trace=True, **MODES[mode])
     response = await decide(request, engine.as_executor("tiny"))
     assert_replays(response.model_dump(), model.next_logprobs)
+
+
+async def test_the_lean_is_the_models_own_on_the_probes(engine, model):
+    schema = {"f": {"choices": ["time", "timer", "billing"]}}
+    request = DecisionRequest(schema=schema, contexts=[*PROBES], trace=True, demonstrations=False)
+    traces = [r.trace["f"] for r in (await decide(request, engine.as_executor("tiny"))).results]
+    raw = [replay(trace.model_dump(exclude={"bias"}), model.next_logprobs) for trace in traces]
+    shares = np.array([np.mean([own[key] for own in raw]) for key in traces[0].bias]) + 0.01 / 3
+    assert np.ptp([*traces[0].bias.values()] + 0.75 * np.log(shares)) < 1e-4
+
+
+async def test_a_thought_is_greedy_and_every_round_is_scored_after_it(engine, model):
+    keys = {"schema": {"kind": AWKWARD["kind"]}, "mode": "greedy", "reasoning_tokens": 20}
+    request = DecisionRequest(contexts=["Why?"], trace=True, **keys)
+    executor = engine.as_executor("tiny")
+    [result] = (await decide(request, executor)).results
+    plan, trace = executor.model.compiler.compile(request), result.trace["kind"]
+    [context] = plan.prompt.encode_contexts(request.contexts, plan.max_prompt_tokens, None)
+    start = len(plan.prompt.prefix) + len(context.tokens)
+    stop = start + result.usage.reasoning_tokens
+    assert start < stop <= start + 20
+    tokens = trace.prompt_token_ids
+    assert all(model.next_logprobs(tokens[:n]).argmax() == tokens[n] for n in range(start, stop))
+    assert byte_level().decode(tokens[start:stop]).strip() == result.reasoning
+    answer = result.fields["kind"]
+    expected = replay(trace.model_dump(), model.next_logprobs)[answer.value]
+    assert answer.probability == pytest.approx(expected, abs=1e-4)
+
+
+async def test_a_thought_ends_before_its_stop_and_stays_in_the_cache(engine):
+    reasoner, prompt = EngineReasoner(engine.llm), random_tokens("thought", 15)
+    whole = await reasoner.reason(prompt, Reasoning(40, (), ()), None)
+    scores = await engine.scorer.score(prompt + whole.tokens, random_query(13))
+    assert scores.num_cached_tokens >= (len(prompt + whole.tokens) - 1) // 16 * 16 > len(prompt)
+    stop = re.search("[a-z]{2}", whole.text[10:])[0]
+    cut = await reasoner.reason(prompt, Reasoning(40, (stop,), ()), None)
+    assert cut.tokens == whole.tokens[: len(cut.tokens)]
+    assert 0 <= whole.text.index(stop) - len(cut.text) < 8
 
 
 DRAFTED = Speculation(SpeculationOptions(adaptive=False), prediction=np.arange(512))

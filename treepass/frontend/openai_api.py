@@ -27,9 +27,11 @@ from decision.prompt.encoder import Encoder
 from speculative import SpeculationOptions
 from speculative.generation import Generation
 from speculative.target.sequence import Speculation
+from tokentree import Reasoning, Thought
 from tokentree.tree import Ints
 from treepass.frontend.chat_text import keep_chat_as_text
 from treepass.frontend.engine import Engine
+from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.usage import RequestUsage, StepUsage, UsageTracker
 from treepass.payload import speculation_args
 
@@ -85,6 +87,20 @@ class Generator:
                         raise _to_error(ErrorResponse.model_validate_json(chunk))
                     if chunk != "[DONE]":
                         yield _add_usage(chunk, counts) if '"usage":{' in chunk else chunk
+
+    async def reason(
+        self,
+        prompt: list[int],
+        reasoning: Reasoning,
+        cache_salt: str | None,
+        options: SpeculationOptions,
+        pool: str | None,
+    ) -> Thought:
+        """A decision's thought, drafted and counted as a completion is."""
+        speculation = await self._admit(Generation(is_chat=False, body={}), options, pool)
+        with self._tracker.open() as counts:
+            reasoner = EngineReasoner(self._engine.llm, speculation, f"thought-{counts.id}")
+            return await reasoner.reason(prompt, reasoning, cache_salt)
 
     async def _admit(
         self, generation: Generation, options: SpeculationOptions, pool: str | None

@@ -15,6 +15,7 @@ from treepass.payload import speculation_args
 class EngineReasoner:
     llm: AsyncLLM
     speculation: Speculation | None = None
+    request_id: str | None = None
 
     async def reason(
         self, prompt: list[int], reasoning: Reasoning, cache_salt: str | None
@@ -28,7 +29,8 @@ class EngineReasoner:
             extra_args=speculation_args(self.speculation) if self.speculation else None,
         )
         inputs = tokens_input(prompt, cache_salt=cache_salt)
-        [output] = [output async for output in self.llm.generate(inputs, params, random_uuid())]
+        outputs = self.llm.generate(inputs, params, self.request_id or random_uuid())
+        [output] = [output async for output in outputs]
         completion = output.outputs[0]
         tokens = list(completion.token_ids)
         if completion.finish_reason == "stop" and not isinstance(completion.stop_reason, str):

@@ -69,6 +69,6 @@ class UsageTracker:
 
     def _find_usage(self, request_id: str) -> RequestUsage | None:
         state = self._processor.request_states.get(request_id)
-        # "chatcmpl-ID", or "cmpl-ID-N" for the Nth prompt.
+        # "thought-ID", "chatcmpl-ID", or "cmpl-ID-N" for the Nth prompt.
         parts = state.external_req_id.split("-") if state else []
         return self._usages.get(parts[1]) if len(parts) > 1 else None

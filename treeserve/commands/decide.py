@@ -52,7 +52,8 @@ def decide(
     if not (schema and input_):
         raise typer.BadParameter("give SCHEMA and INPUT, or --worker")
     request = options.read_request(schema, keys, column, encoding)
-    options.check_output(output, keys["examples"])
+    if keys["examples"]:
+        options.check_output(output, keys["examples"])
     labelling = Labelling(request, Source.open(input_, column, encoding), output)
     try:
         with options.running(backend) as (runner, stdout):

@@ -1,4 +1,6 @@
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 from decision.prompt.demonstrations import make_demonstrations
@@ -57,23 +59,34 @@ class ObjectWording(Wording):
         title = f'"{escape(field.name)}": {shared}'.strip()
         if not field.cases:
             return f"{title} {self._describe_values(field)}"
-        lines = [title]
+        lines = []
         for case in field.cases:
             own = "" if (about := describe(case)) in ("", shared) else f" {about}"
             given = _write_members(case.conditions)
             lines.append(f"- With {given}:{own} {self._describe_values(case)}")
-        return "\n".join(lines)
+        return "\n".join([title, *sorted(lines)])
 
     def _describe_values(self, field: Field) -> str:
         if field.label_counts:
-            return f"Any of: {self.list_values(field)}"
+            return f"Any of: {self.list_values(_sort_values(field))}"
         if field.is_boolean and not field.notes:
             return "true or false"
         if field.step and len(field.numbers) > 1:
             low, high = (field.texts[field.numbers[end][1]] for end in (0, -1))
             step = "" if field.step == "1" else f" in steps of {field.step}"
             return f"A number from {low} to {high}{step}{', or null' * (None in field.values)}"
-        return f"One of: {self.list_values(field)}"
+        return f"One of: {self.list_values(_sort_values(field))}"
+
+
+def _sort_values(field: Field) -> Field:
+    """So that no answer depends on the order in which a schema happens to list them."""
+    numbers = {index: number for number, index in field.numbers}
+    order = sorted(
+        range(len(field.texts)),
+        key=lambda n: (numbers.get(n, math.inf), field.texts[n].casefold(), field.texts[n]),
+    )
+    texts, notes = ([own[n] for n in order if own] for own in (field.texts, field.notes))
+    return replace(field, texts=tuple(texts), notes=tuple(notes))
 
 
 def _write_members(members: Iterable[tuple[str, str]]) -> str:

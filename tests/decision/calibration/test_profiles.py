@@ -42,7 +42,7 @@ async def test_a_version_1_profile_means_what_it_did(decide):
 
 
 async def test_a_profile_adds_no_model_work(decide, scorer):
-    plain = await decide(SCHEMA)
+    plain = await decide(SCHEMA, prompt_version=1)
     corrected = await decide(SCHEMA, calibration=Profile.load(VERSION_1), top_probabilities=1)
     first, second = [(context, len(query.tree)) for context, query, _ in scorer.calls]
     assert first == second
@@ -123,10 +123,10 @@ def test_each_option_has_the_same_mean_place(total):
     assert set(np.mean(places, axis=0)) == {3.5}
 
 
-@pytest.mark.parametrize("layout", ["catalogue", "question"])
-async def test_two_permutations_are_the_mean_of_an_order_and_its_reverse(decide, layout):
+@pytest.mark.parametrize("prompt", [{"prompt_version": 1}, {"layout": "question"}], ids=str)
+async def test_two_permutations_are_the_mean_of_an_order_and_its_reverse(decide, prompt):
     async def score(choices, **keys):
-        response = await decide({"team": {"choices": choices}}, layout=layout, **keys)
+        response = await decide({"team": {"choices": choices}}, **prompt, **keys)
         return response["results"][0]["fields"]["team"]["probabilities"]
 
     choices = ["time", "timer", "billing"]
@@ -138,7 +138,8 @@ async def test_two_permutations_are_the_mean_of_an_order_and_its_reverse(decide,
 
 
 async def test_numbers_are_listed_in_their_own_order(decide, scorer):
-    await decide({"stars": {"type": "integer", "minimum": 1, "maximum": 3}}, permutations=2)
+    schema = {"stars": {"type": "integer", "minimum": 1, "maximum": 3}}
+    await decide(schema, permutations=2, prompt_version=1)
     assert all("1, 2, 3" in byte_level().decode(list(context)) for context, *_ in scorer.calls)
 
 

@@ -48,11 +48,16 @@ async def test_questions_need_to_fit_the_window_only_one_at_a_time(decide):
 
 
 @pytest.mark.parametrize(
-    ("layout", "words"), [("catalogue", [" true.", " false."]), ("question", ["Yes.", "No."])]
+    ("keys", "words"),
+    [
+        ({}, [" true}", " false}"]),
+        ({"prompt_version": 1}, [" true.", " false."]),
+        ({"layout": "question"}, ["Yes.", "No."]),
+    ],
 )
 @pytest.mark.parametrize("choices", [[True, False], [False, True]])
-async def test_a_boolean_keeps_its_meaning_in_either_order(decide, layout, words, choices):
-    response = await decide({"a": {"choices": choices}}, layout=layout, trace=True)
+async def test_a_boolean_keeps_its_meaning_in_either_order(decide, keys, words, choices):
+    response = await decide({"a": {"choices": choices}}, trace=True, **keys)
     trace = response["results"][0]["trace"]["a"]
     for key, word in zip(["true", "false"], words, strict=True):
         assert byte_level().decode(trace["prompt_token_ids"] + trace["paths"][key]).endswith(word)

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from decision import DecisionRequest, InvalidRequestError
-from decision.prompt.chat_template import find_frame
+from decision.prompt.chat_template import find_frame, find_thinking_frame
 from decision.prompt.tokenizer import TokenizerSpec
-from decision.prompt.wording import WORDINGS
+from decision.prompt.wordings import WORDINGS
+from decision.schema.order import Order
 from decision.scoring.compiler import Compiler
 from tests.support.schemas import AWKWARD
 from tests.support.tokenizers import CHATML, byte_level, sentencepiece
 
-WORDING = WORDINGS[max(WORDINGS)]
 TOKENIZERS = {
     "byte-level": byte_level,
     "byte-level, no template": partial(byte_level, None),
@@ -49,6 +49,7 @@ def scored_tokens(plan, context):
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.parametrize("version", WORDINGS)
 @given(
     st.lists(
         st.sampled_from([*' \n\t"{}.:,\0', "My", "s", "1", "你好", "🙂"]), min_size=1, max_size=5
@@ -56,15 +57,17 @@ def scored_tokens(plan, context):
 )
 @example(["\n", "\n"])
 @example([" "])
-def test_scored_tokens_are_those_of_the_joint_text(name, pieces):
+def test_scored_tokens_are_those_of_the_joint_text(name, version, pieces):
     tokenizer, compiler = load(name)
-    context, plan = "".join(pieces), compile_plan(compiler, PLAIN)
-    frame = find_frame(tokenizer).ask(WORDING.question)
-    catalogue = WORDING.write_catalogue(plan.fields, "")
+    context = "".join(pieces)
+    plan = compile_plan(compiler, PLAIN, prompt_version=version, demonstrations=False)
+    frame, wording = find_frame(tokenizer), WORDINGS[version]["catalogue"](plan.fields, Order())
+    head = frame.opening + wording.write_system("") + frame.lead
+    closing = frame.closing if version == 1 or tokenizer.chat_template else "\n\nAnswer:\n"
     texts = [
-        frame.opening + catalogue + frame.lead + context + frame.closing + answer
-        for field in plan.fields
-        for answer in WORDING.write_answers(field)
+        head + wording.message.format(context=context) + closing + reply
+        for question in plan.questions
+        for reply in wording.write_replies(question)
     ]
     assert scored_tokens(plan, context) == tokenizer(texts, add_special_tokens=False).input_ids
 
@@ -75,24 +78,25 @@ def test_so_are_those_of_questions(name, question):
     tokenizer, compiler = load(name)
     schema = PLAIN | {"own": {"choices": {"a": None, "b": question}, "question": question}}
     plan = compile_plan(compiler, schema, layout="question")
-    frame, own = find_frame(tokenizer), WORDING.questions
-    head = frame.opening + WORDING.write_system("") + frame.lead + own.context.format(context="My")
+    frame, own = find_frame(tokenizer), WORDINGS[2]["question"](plan.fields, Order())
+    head = frame.opening + own.write_system("") + frame.lead + own.message.format(context="My")
     texts = [
-        head + WORDING.write_question(variable) + own.closing + frame.closing + reply
-        for variable in plan.variables
-        for reply in WORDING.write_replies(variable)
+        head + own.write_question(question) + own.closing + frame.closing + reply
+        for question in plan.questions
+        for reply in own.write_replies(question)
     ]
     assert scored_tokens(plan, "My") == tokenizer(texts, add_special_tokens=False).input_ids
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
-@pytest.mark.parametrize(("layout", "count"), [("catalogue", 8), ("question", 7)])
+@pytest.mark.parametrize(("layout", "count"), [("catalogue", 15), ("question", 13)])
 def test_control_tokens_in_users_text_stay_text(name, layout, count):
     tokenizer, compiler = load(name)
 
     def list_controls(text):
         schema = {text: {"choices": {text: text, "b": None}, "description": text}}
-        plan = compile_plan(compiler, schema, instructions=text, layout=layout)
+        examples = [{"context": text, "decision": {text: text}}]
+        plan = compile_plan(compiler, schema, instructions=text, layout=layout, examples=examples)
         tokens = scored_tokens(plan, text)[0]
         assert tokenizer.decode(tokens).count(text) == count
         return [token for token in tokens if token in tokenizer.added_tokens_decoder]
@@ -111,10 +115,11 @@ def test_users_text_is_never_a_template():
 
 def test_the_frame_is_the_chat_templates_own_text():
     tokenizer = byte_level()
-    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q: C?"}]
-    opening, lead, closing = find_frame(tokenizer).ask("Q: {context}?")
+    turns = [("system", "S"), ("user", "E"), ("assistant", "A"), ("user", "C")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    opening, lead, closing, reply, follow, _ = find_frame(tokenizer)
     expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    assert f"{opening}S{lead}C{closing}" == expected
+    assert f"{opening}S{lead}E{reply}A{follow}C{closing}" == expected
 
 
 @pytest.mark.parametrize(
@@ -126,8 +131,8 @@ def test_the_frame_is_the_chat_templates_own_text():
     ids=["refused", "dropped"],
 )
 def test_without_a_system_role_the_catalogue_opens_the_users_turn(template):
-    opening, lead, closing = find_frame(sentencepiece(template)).ask("Q: {context}?")
-    assert (opening.removeprefix("<s>"), lead, closing) == ("[INST] ", "\n\nQ: ", "? [/INST]")
+    opening, lead, closing, *_ = find_frame(sentencepiece(template))
+    assert (opening.removeprefix("<s>"), lead, closing) == ("[INST] ", "\n\n", " [/INST]")
 
 
 @pytest.mark.parametrize(
@@ -137,8 +142,22 @@ def test_without_a_system_role_the_catalogue_opens_the_users_turn(template):
 )
 def test_thinking_is_switched_off_or_closed(thought):
     template = CHATML.replace("assistant\n", f"assistant\n{thought}")
-    closing = find_frame(byte_level(template)).ask("Q: {context}?").closing
-    assert closing.endswith("assistant\n<think>\n\n</think>\n\n")
+    assert find_frame(byte_level(template)).closing.endswith("assistant\n<think>\n\n</think>\n\n")
+    thinking = find_thinking_frame(byte_level(template))
+    assert thinking.closing.endswith("assistant\n<think>\n")
+    assert thinking.bridge == "\n</think>\n\n"
+
+
+def test_a_thought_goes_where_the_template_writes_one():
+    channel = "{% if m.thinking %}[analysis]{{ m.thinking }}[final]{% endif %}{{ m.content }}"
+    tokenizer = byte_level(CHATML.replace("{{ m.content }}", channel))
+    compiler = Compiler(TokenizerSpec.of(tokenizer, 4095))
+    plan = compile_plan(compiler, {"f": {"type": "boolean"}}, reasoning_tokens=8)
+    [context] = plan.prompt.encode_contexts(["a"], plan.max_prompt_tokens, None)
+    assert tokenizer.decode(context.tokens).endswith("assistant\n[analysis]")
+    assert tokenizer.decode([*plan.reasoning.bridge, *plan.prompt.paths[0]]) == '[final]{"f": true}'
+    assert plan.reasoning.stops == ("[final]",)
+    assert find_thinking_frame(byte_level()) is None
 
 
 def test_a_template_that_prints_the_date_always_gets_the_same():
@@ -152,7 +171,7 @@ def test_a_wide_range_is_described_and_a_narrow_one_listed():
         "narrow": {"type": "integer", "minimum": 1, "maximum": 3},
     }
     tokenizer, compiler = load("byte-level")
-    prefix = tokenizer.decode(compile_plan(compiler, schema).prompt.prefix)
+    prefix = tokenizer.decode(compile_plan(compiler, schema, prompt_version=1).prompt.prefix)
     assert "from 0 to 1000 in steps of 5" in prefix
     assert "995" not in prefix
     assert "1, 2, 3" in prefix

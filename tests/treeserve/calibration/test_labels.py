@@ -1,6 +1,7 @@
 import pytest
 
 from decision.schema.parse import parse_schema
+from tests.support.schemas import DEPENDENT
 from treeserve.calibration.labels import read_labels
 from treeserve.files.source import Source
 from treeserve.files.table import FileError
@@ -81,3 +82,13 @@ def test_an_absent_object_needs_no_labels_for_its_members(read):
 def test_a_label_in_doubt_is_named(read, content, cause):
     with pytest.raises(FileError, match=cause):
         read(content)
+
+
+def test_a_child_is_null_where_its_parent_leaves_it_no_choices(read):
+    rows = read("text,category,topic,tags\na,spam,,\nb,billing,refund,other\n", schema=DEPENDENT)
+    assert [(row["topic"], row["tags"]) for row in rows] == [([None], []), (["refund"], ["other"])]
+
+
+def test_a_combination_that_the_schema_forbids_names_its_line(read):
+    with pytest.raises(FileError, match="line 2: 'topic' cannot be 'crash' where 'category' is"):
+        read("text,category,topic\na,billing,crash\n", schema=DEPENDENT)

@@ -61,13 +61,13 @@ def click(page, name):
 
 def test_by_keyboard_the_bars_show_the_servers_probabilities(page, server):
     schema = {"kind": {"choices": ["a", "b"]}}
-    # Past the example to the schema, to the first text, and past each "Remove" to the others.
+    # Past the preset to the schema, to the first text, and past each "Remove" to the others.
     for num_tabs, text in [(2, json.dumps(schema)), (1, "Charged\ntwice."), (2, " "), (2, " ")]:
         for _ in range(num_tabs):
             page.keyboard.press("Tab")
         page.keyboard.press("Control+a")
         page.keyboard.insert_text(text)
-    for key in ("Tab", "Tab", "Tab", "Enter"):
+    for key in ("Tab", "Tab", "Tab", "Tab", "Enter"):
         page.keyboard.press(key)
     kind = server.decide(schema, ["Charged\ntwice."])[0]["fields"]["kind"]
     expect(page.locator(".chosen")).to_have_text(f"{kind['value']}{kind['probability']:.1%}")
@@ -75,10 +75,10 @@ def test_by_keyboard_the_bars_show_the_servers_probabilities(page, server):
     assert widths[0] / sum(widths) == pytest.approx(kind["probability"], abs=0.02)
 
 
-def test_every_example_runs_on_a_narrow_screen(page):
+def test_every_preset_runs_on_a_narrow_screen(page):
     page.set_viewport_size({"width": 320, "height": 640})
     for name in page.locator("option").all_inner_texts():
-        page.get_by_label("Example").select_option(name)
+        page.get_by_label("Start from").select_option(name)
         page.get_by_role("button", name="Decide").click()
         expect(page.locator("article:has(.bar) h2")).to_have_text(list_texts(page))
         expect(page.locator("article").first).to_be_in_viewport()
@@ -92,6 +92,27 @@ def test_markup_shows_as_text(page):
     expect(page.locator("#results h3")).to_contain_text(MARKUP)
     expect(page.locator("#results li").get_by_text(MARKUP)).to_have_count(1)
     assert page.locator("#results img, #results b").count() == 0
+
+
+def test_a_corrected_answer_becomes_an_example_and_reasoning_is_shown(page, server):
+    fill(page, URGENT, [MARKUP])
+    click(page, "Decide")
+    click(page, "Correct as an example")
+    expect(page.get_by_label("Example's text")).to_have_value(MARKUP)
+    page.get_by_label("Example's answer").fill("{")
+    click(page, "Decide")
+    expect(page.get_by_role("alert")).to_contain_text("The answer to the example")
+    page.get_by_label("Example's answer").fill('{"urgent": true}')
+    page.get_by_label("Reasoning tokens").fill("6")
+    page.reload()
+    page.get_by_label("API key").fill(server.key)
+    click(page, "Decide")
+    examples = [{"context": MARKUP, "decision": {"urgent": True}}]
+    [result] = server.decide(URGENT, [MARKUP], examples=examples, reasoning_tokens=6)
+    expect(page.locator(".chosen")).to_contain_text(
+        f"{result['fields']['urgent']['probability']:.1%}"
+    )
+    assert page.locator(".reasoning").text_content() == result["reasoning"]
 
 
 def test_mistakes_are_explained_where_a_phone_shows_them(page):
@@ -143,12 +164,12 @@ def test_a_stream_that_is_cut_has_not_finished_the_race(page, reason, message):
     expect(page.locator("#json-timer")).to_have_text("unfinished")
 
 
-def test_what_was_typed_outlives_another_example_and_a_reload(page):
-    first, texts = page.get_by_label("Example").input_value(), ["Two\n\nparagraphs", "b"]
+def test_what_was_typed_outlives_another_preset_and_a_reload(page):
+    first, texts = page.get_by_label("Start from").input_value(), ["Two\n\nparagraphs", "b"]
     fill(page, URGENT, texts)
-    page.get_by_label("Example").select_option(index=1)
+    page.get_by_label("Start from").select_option(index=1)
     assert list_texts(page) != texts
-    page.get_by_label("Example").select_option(label=f"{first} (edited)")
+    page.get_by_label("Start from").select_option(label=f"{first} (edited)")
     page.reload()
     expect(page.get_by_label("Schema")).to_have_value(json.dumps(URGENT))
     assert list_texts(page) == texts
@@ -225,10 +246,15 @@ def test_the_api_docs_resolve_take_a_key_and_run_their_example(page, server):
 @pytest.mark.parametrize(("language", "runner"), [("curl", "bash"), ("Python", sys.executable)])
 def test_a_copied_call_runs(page, server, key_in_environment, language, runner):
     fill(page, {"f": {"choices": [MARKUP], "description": "null", "nullable": False}}, [MARKUP])
+    page.get_by_text("Examples and reasoning").click()
+    click(page, "Add an example")
+    page.keyboard.insert_text(MARKUP)
+    page.get_by_label("Example's answer").fill(json.dumps({"f": MARKUP}))
     page.get_by_role("button", name=f"Copy as {language}").click()
     expect(page.get_by_role("status")).to_have_text("Copied.")
     code = page.evaluate("navigator.clipboard.readText()")
     assert server.key not in code
+    assert "examples" in code
     assert MARKUP in subprocess.check_output([runner, "-c", code], text=True)
 
 
