@@ -32,6 +32,7 @@ from treeserve.calibration.study import Study
 from treeserve.connection import DEFAULT_URL, Connection
 from treeserve.files.source import Source
 
+PROMPT_VERSION = 1
 HELD_OUT, COVERAGE, MAX_ERROR, CONFIDENCE = 0.4, 0.9, 0.05, 0.95
 # The prompt's wording was chosen on these.
 _NUM_SPENT_MESSAGES = 500
@@ -49,7 +50,11 @@ class Sample:
         self._path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         self.schema, self.texts = schema, [row["text"] for row in rows]
         source = Source.open(self._path, None, "utf-8")
-        self._study = Study({"schema": schema, "on_error": "item"}, source, Connection(url))
+        self._study = Study(
+            {"schema": schema, "on_error": "item", "prompt_version": PROMPT_VERSION},
+            source,
+            Connection(url),
+        )
         self.fields, self.labels = self._study.fields, self._study.labels
 
     async def score(self, role: Role = "target") -> tuple[Scored, Setup]:

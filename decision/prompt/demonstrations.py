@@ -1,6 +1,6 @@
 """Examples made from the schema alone, in which a value's description stands for a text.
 
-Shown every value as an answer once, a model no longer leans to the one that is listed first.
+Shown every value as an answer once, a model leans far less to the one that is listed first.
 They are part of prompt version 2, so they never change.
 """
 
@@ -67,7 +67,8 @@ def _demonstrate_flag(field: Field, flags: list[str]) -> list[_Pair]:
     if len(false) < _NUM_FALSE:
         true.append(_spell(field.name))
         false.append(_describe_value(field, False))
-    return [(c, ("true",)) for c in dict.fromkeys(true)] + [(c, ("false",)) for c in false]
+    by_text = {"true": [*dict.fromkeys(true)], "false": false}
+    return [(context, (text,)) for text, contexts in by_text.items() for context in contexts]
 
 
 def _demonstrate_lengths(singles: list[_Pair], counts: range) -> list[_Pair]:

@@ -1,11 +1,11 @@
 """The correction for a model's lean: what it answers whatever the text says.
 
-It is measured once for each schema, on fixed texts, so it costs a context nothing. Demonstrations
-do better where they apply, so it corrects only what they leave. It is part of prompt version 2.
+It is measured once for each schema, on fixed texts, so it costs a context nothing. It is part of
+prompt version 2, so it never changes.
 """
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -30,11 +30,14 @@ PROBES = (
     "I saw them near the old bridge.",
 )
 # Some of what the probes share is a right answer to them, so not all of it is taken out.
-_STRENGTH = 0.75
+_STRENGTH, _STRENGTH_IF_DEMONSTRATED = 0.75, 0.5
+# A demonstrated field that is answered this often in the prompt has too little lean left.
+_ENOUGH_SHOTS = 7
 # As a share of an even probability. It bounds the bias of a value that no probe is given.
 _SMOOTHING = 0.01
-# A label should not apply to the probes. One that is already this unlikely is left alone.
-_PROBE_LOG_ODDS, _MAX_LABEL_SHIFT = -2.0, 5.0
+# The most that a label should have for a probe.
+_LABEL_LOG_ODDS = -2.0
+_MAX_LABEL_SHIFT, _MAX_FLAG_SHIFT = 5.0, 2.5
 _MIDDLE_WEIGHT = 3
 
 
@@ -45,9 +48,11 @@ class Lean:
         self,
         questions: Sequence[Field],
         tries: Mapping[str, ValueTrie],
-        demonstrated: Collection[str],
+        num_shots: Mapping[str, int],
     ) -> None:
-        self._questions = [q for q in questions if _is_corrected(q, q.name in demonstrated)]
+        """`num_shots` has each demonstrated field, with how often the prompt answers it."""
+        self._questions = [q for q in questions if _is_corrected(q, num_shots.get(q.name))]
+        self._strengths = dict.fromkeys(num_shots, _STRENGTH_IF_DEMONSTRATED)
         self._forest = Forest([tries[question.id] for question in self._questions])
         self.query = TreeQuery(self._forest.forks) if self._questions else None
         self.biases: Biases | None = None if self.query else {}
@@ -57,7 +62,11 @@ class Lean:
     def estimate(self, logprobs_by_probe: Sequence[Floats]) -> Biases:
         weighed = [self._forest.weigh(logprobs) for logprobs in logprobs_by_probe]
         return {
-            question.id: _estimate(question, np.array([own[index][0] for own in weighed]))
+            question.id: _estimate(
+                question,
+                np.array([own[index][0] for own in weighed]),
+                self._strengths.get(question.name, _STRENGTH),
+            )
             for index, question in enumerate(self._questions)
         }
 
@@ -67,34 +76,45 @@ def add_bias(scores: VariableScores, bias: Floats) -> VariableScores:
     return scores._replace(probabilities=(weights / weights.sum()).tolist())
 
 
-def _is_corrected(question: Field, is_demonstrated: bool) -> bool:
+def _is_corrected(question: Field, num_shots: int | None) -> bool:
     if question.label is not None:
         return True
-    # A flag may rightly be true of any text, or false, so the probes say nothing about its lean.
+    if question.is_boolean:
+        return num_shots is not None and num_shots < _ENOUGH_SHOTS
     num_stated = sum(not isinstance(value, bool | None) for value in question.values)
-    return num_stated > 1 and not is_demonstrated
+    return num_stated > 1 and (num_shots or 0) < _ENOUGH_SHOTS
 
 
-def _estimate(question: Field, by_probe: Floats) -> Floats:
-    if question.label is not None:
-        log_odds = logit(np.median(by_probe[:, 0]))
-        return np.array([-np.clip(log_odds - _PROBE_LOG_ODDS, 0, _MAX_LABEL_SHIFT), 0])
+def _estimate(question: Field, by_probe: Floats, strength: float) -> Floats:
+    if question.is_boolean:
+        bias, true = np.zeros(2), question.find(True)
+        bias[true] = -_measure_yes(logit(by_probe[:, true]), is_label=question.label is not None)
+        return bias
     mean = by_probe.mean(0)
     if question.label_counts:
-        by_label = _even_out(mean[:-1].reshape(2, -1).sum(0), 1)
+        by_label = _even_out(mean[:-1].reshape(2, -1).sum(0), 1, strength)
         return np.concatenate([by_label, by_label, [0]])
     # Null is the right answer to most probes, so it keeps its share.
     stated = [index for _, index in question.numbers]
     prior = _favour_middle(len(stated)) if stated else 1
     stated = stated or [i for i, value in enumerate(question.values) if value is not None]
     bias = np.zeros(len(mean))
-    bias[stated] = _even_out(mean[stated], prior)
+    bias[stated] = _even_out(mean[stated], prior, strength)
     return bias
 
 
-def _even_out(mean: Floats, prior: Floats | float) -> Floats:
+def _measure_yes(log_odds: Floats, *, is_label: bool) -> float:
+    """How much too readily the model says yes. A model that is sure of its no is left alone."""
+    usual = float(np.median(log_odds))
+    if is_label:
+        return float(np.clip(usual - _LABEL_LOG_ODDS, 0, _MAX_LABEL_SHIFT))
+    # A flag that is false for most probes should be so for all. Another may be true of any text.
+    return float(np.clip(log_odds.max(), 0, _MAX_FLAG_SHIFT)) if usual < 0 else 0
+
+
+def _even_out(mean: Floats, prior: Floats | float, strength: float) -> Floats:
     shares = mean / (mean.sum() or 1) + _SMOOTHING / len(mean)
-    weights = prior * shares**-_STRENGTH
+    weights = prior * shares**-strength
     return np.asarray(np.log(weights * shares.sum() / (weights @ shares)))
 
 

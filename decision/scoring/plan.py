@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import chain
 
 from decision.errors import InvalidRequestError, quote
@@ -26,7 +27,8 @@ class Plan:
         self.tree_questions = [q for q in questions if _is_tree(q, request, parents)]
         self.greedy_questions = [q for q in questions if not _is_tree(q, request, parents)]
 
-        shots, demonstrated = _choose_shots(request, builder)
+        shots, builder = _choose_shots(request, builder)
+        demonstrated = builder.wording.demonstrated
         self.has_demonstrations = bool(demonstrated)
         self.prompt, branches = builder.build(shots)
         self.reasoning = builder.plan_reasoning(self.prompt)
@@ -34,7 +36,8 @@ class Plan:
         self.forest = Forest([self.tries[question.id] for question in self.tree_questions])
         self.marginals = Marginals(self.fields, questions)
         corrected = self.tree_questions if wording.corrects_lean else []
-        self.lean = Lean(corrected, self.tries, demonstrated)
+        num_shots = {name: sum(name in shot.answers for shot in shots) for name in demonstrated}
+        self.lean = Lean(corrected, self.tries, num_shots)
 
         greedy_tries = [self.tries[question.id] for question in self.greedy_questions]
         forks = self.forest.forks + [trie.nodes[0].fork for trie in greedy_tries if trie.nodes]
@@ -65,16 +68,19 @@ class Plan:
         return count + (self._num_traced if request.trace else 0)
 
 
-def _choose_shots(request: DecisionRequest, builder: PromptBuilder) -> tuple[list[Shot], set[str]]:
-    """All that the model is shown, and the names of the fields that have demonstrations."""
+def _choose_shots(
+    request: DecisionRequest, builder: PromptBuilder
+) -> tuple[list[Shot], PromptBuilder]:
+    """All that the model is shown, and a builder whose wording knows what is demonstrated."""
     wording = builder.wording
     examples = read_examples(request.examples, wording.fields)
-    by_field = {} if request.demonstrations is False else wording.list_demonstrations()
-    # Mixed, as a model leans to the answers that it saw last.
-    shots = wording.order.arrange(shuffle(chain(examples, *by_field.values())))
-    if request.demonstrations or not by_field or builder.has_room(shots):
-        return shots, set(by_field)
-    return wording.order.arrange(shuffle(examples)), set()
+    if request.demonstrations is not False and (by_field := wording.list_demonstrations()):
+        # Mixed, as a model leans to the answers that it saw last.
+        shots = wording.order.arrange(shuffle(chain(examples, *by_field.values())))
+        showing = replace(builder, wording=replace(wording, demonstrated=frozenset(by_field)))
+        if request.demonstrations or showing.has_room(shots):
+            return shots, showing
+    return wording.order.arrange(shuffle(examples)), builder
 
 
 def _is_tree(question: Field, request: DecisionRequest, parents: set[str]) -> bool:

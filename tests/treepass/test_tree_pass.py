@@ -1,7 +1,6 @@
 """The tree pass on a real engine, against `transformers`, in float32."""
 
 import asyncio
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -243,7 +242,7 @@ async def test_a_thought_ends_before_its_stop_and_stays_in_the_cache(engine):
     whole = await reasoner.reason(prompt, Reasoning(40, (), ()), None)
     scores = await engine.scorer.score(prompt + whole.tokens, random_query(13))
     assert scores.num_cached_tokens >= (len(prompt + whole.tokens) - 1) // 16 * 16 > len(prompt)
-    stop = re.search("[a-z]{2}", whole.text[10:])[0]
+    stop = next(c for c in whole.text[5:] if c.isascii() and c not in whole.text[:5] + " \n")
     cut = await reasoner.reason(prompt, Reasoning(40, (stop,), ()), None)
     assert cut.tokens == whole.tokens[: len(cut.tokens)]
     assert 0 <= whole.text.index(stop) - len(cut.text) < 8

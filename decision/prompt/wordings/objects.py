@@ -1,5 +1,6 @@
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,6 +17,7 @@ from decision.schema.field import Field, list_cases
 _TASK = (
     "Classify the user's text. For each field, choose the allowed value that matches the text best."
 )
+_PLAIN_WORDS = re.compile(r'"\w+([ -]\w+)*"')
 
 
 class ObjectWording(Wording):
@@ -33,16 +35,24 @@ class ObjectWording(Wording):
         return super().list_questions() + lists
 
     def write_replies(self, question: Field) -> list[str]:
-        start = "{" + _write_members([*question.conditions, (question.name, "")])
+        given = [(name, self._spell(name, text)) for name, text in question.conditions]
+        start = "{" + _write_members([*given, (question.name, "")])
         if question.label is not None:
             return [f"{start}{{{question.label}: {text}}}" for text in question.texts]
         if question.label_counts:
-            return [f"{start}{text}{'}' * text.endswith(']')}" for text in question.openings]
-        return [f"{start}{text}}}" for text in question.texts]
+            alone = [self._spell_list(question.name, [text]) for text in question.texts]
+            followed = [f"{start}{text.removesuffix(']')}," for text in alone]
+            return [*(f"{start}{text}}}" for text in alone), *followed, f"{start}[]}}"]
+        return [f"{start}{self._spell(question.name, text)}}}" for text in question.texts]
 
     def write_turns(self, shot: Shot) -> list[tuple[str, str]]:
         members = [
-            (name, f"[{', '.join(texts)}]" if name in self._list_names else texts[0])
+            (
+                name,
+                self._spell_list(name, texts)
+                if name in self._list_names
+                else self._spell(name, texts[0]),
+            )
             for name, texts in shot.answers.items()
         ]
         return [(self.message.format(context=shot.context), f"{{{_write_members(members)}}}")]
@@ -53,6 +63,17 @@ class ObjectWording(Wording):
     @cached_property
     def _list_names(self) -> set[str]:
         return {field.name for field in self.fields if field.label_counts}
+
+    def _spell(self, name: str, text: str) -> str:
+        """After a quote, a word falls into pieces that mean little. After a space, it is one token.
+
+        A model writes a bare word in JSON only where it has been shown one.
+        """
+        return text[1:-1] if name in self.demonstrated and _PLAIN_WORDS.fullmatch(text) else text
+
+    def _spell_list(self, name: str, texts: Sequence[str]) -> str:
+        gap = " " if texts and name in self.demonstrated else ""
+        return f"[{gap}{', '.join(self._spell(name, text) for text in texts)}]"
 
     def _write_entry(self, field: Field) -> str:
         shared = describe(field) or field.question

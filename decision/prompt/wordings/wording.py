@@ -19,6 +19,8 @@ class Wording(ABC):
 
     fields: Sequence[Field]
     order: Order
+    demonstrated: frozenset[str] = frozenset()
+    """The fields whose demonstrations are in the prompt."""
 
     message: ClassVar[str]
     """The user's message, as a format string of `context`."""

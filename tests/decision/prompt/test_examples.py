@@ -27,7 +27,7 @@ def as_turns(text, reply):
 
 async def test_each_value_is_demonstrated_by_its_description_or_its_name(read_prompt):
     prompt = await read_prompt(TEAM)
-    for text, value in [("Prices", '"sales"'), ("tech help", '"tech_help"'), ("N/A", "null")]:
+    for text, value in [("Prices", "sales"), ("tech help", "tech_help"), ("N/A", "null")]:
         assert as_turns(text, f'{{"team": {value}}}') in prompt
     assert "N/A" not in await read_prompt(TEAM, demonstrations=False)
 
@@ -40,7 +40,7 @@ async def test_demonstrations_give_way_in_a_small_window_unless_they_are_asked_f
 
 
 async def test_an_example_is_a_turn_of_the_chat_and_part_of_the_shared_prefix(decide, read_prompt):
-    prompt = await read_prompt(DEPENDENT, examples=EXAMPLES)
+    prompt = await read_prompt(DEPENDENT, examples=EXAMPLES, demonstrations=False)
     assert as_turns("It froze.", '{"category": "technical", "tags": ["crash"]}') in prompt
     without, given = [(await decide(DEPENDENT, examples=own))["usage"] for own in ([], EXAMPLES)]
     assert given["prompt_tokens"] != without["prompt_tokens"]

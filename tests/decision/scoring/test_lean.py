@@ -43,11 +43,31 @@ async def test_a_value_that_the_model_always_favours_is_given_far_less_often():
     assert after < 60 < 85 < before
 
 
-async def test_null_keeps_its_share_and_flags_are_left_alone():
+async def test_null_keeps_its_share_and_an_undemonstrated_flag_is_left_alone():
     schema = LETTERS | {"flag": {"type": "boolean"}}
     [result] = await decide(LocalExecutor(make_model(), LeaningScorer()), schema, ["a"], trace=True)
     assert result.trace["letter"].bias["A"] < 0 == result.trace["letter"].bias["null"]
     assert result.trace["flag"].bias is None
+
+
+@pytest.mark.parametrize(("usual", "expected"), [(-3, -1.5), (1, 0)])
+async def test_a_flag_that_only_some_probes_set_is_shifted_until_none_does(usual, expected):
+    tokenizer = byte_level()
+    true, false = (tokenizer.encode(text)[0] for text in (" true", " false"))
+
+    class TouchyScorer(HashScorer):
+        def next_logprobs(self, tokens):
+            logprobs = super().next_logprobs(tokens)
+            logprobs[true] = logprobs[false] + (
+                1.5 if "upset" in tokenizer.decode(tokens) else usual
+            )
+            return logprobs
+
+    request = DecisionRequest(
+        schema=LETTERS | {"f": {"type": "boolean"}}, contexts=["a"], trace=True
+    )
+    [result] = (await pipeline.decide(request, LocalExecutor(make_model(), TouchyScorer()))).results
+    assert result.trace["f"].bias == pytest.approx({"true": expected, "false": 0}, abs=1e-5)
 
 
 async def test_it_is_measured_once_for_a_schema_unless_the_cache_is_off():

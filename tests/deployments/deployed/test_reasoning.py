@@ -9,13 +9,11 @@ CONTEXTS = make_contexts(3, seed=2, max_words=5)
 
 def test_a_thought_is_drafted_and_the_fields_after_it_are_exact(app, cluster, model):
     def count_accepted():
-        time.sleep(1)
         return sum(cluster.read_metric("accepted_tokens_total"))
 
     # Metrics are exported late, so those of earlier tests must settle first.
-    before = None
-    while before != (before := count_accepted()):
-        pass
+    time.sleep(3)
+    before = count_accepted()
     response = app.decide(CONTEXTS, schema=SCHEMA, reasoning_tokens=24, trace=True)
     assert_replays(response, model.next_logprobs)
     counts = [result["usage"]["reasoning_tokens"] for result in response["results"]]

@@ -21,7 +21,7 @@ def decide_on_both(app, contexts, **keys):
 
 
 def test_a_request_is_sharded_over_both_replicas_and_keeps_its_order(app):
-    contexts = make_contexts(24)
+    contexts = make_contexts(40)
     response = decide_on_both(app, contexts)
     for context, result in zip(contexts, response["results"], strict=True):
         assert f'"{context}"' in byte_level().decode(result["trace"]["kind"]["prompt_token_ids"])
@@ -46,7 +46,9 @@ def test_a_tree_too_large_to_send_each_time_reaches_both_replicas(app):
 
 def test_greedy_rounds_cross_the_cluster(app):
     contexts = make_contexts(24)
-    tree, greedy = (app.decide(contexts, mode=mode) for mode in ("tree", "greedy"))
+    tree, greedy = (
+        app.decide(contexts, mode=mode, prompt_version=1) for mode in ("tree", "greedy")
+    )
     assert greedy["timings"]["rounds"] > 1
     for exact, walked in zip(tree["results"], greedy["results"], strict=True):
         for name, field in walked["fields"].items():
@@ -74,6 +76,6 @@ def test_small_requests_avoid_the_replica_that_holds_a_large_context(
         wait_for(lambda: large.done() or any(load["running_sequences"] for load in app.loads()))
         idle, busy = count_scored()
         for n in range(10):
-            app.decide(["small"], instructions=f"Prefers replica {n}.")
+            app.decide(["small"], instructions=f"Prefers replica {n}.", prompt_version=1)
         assert count_scored() == [idle + 10, busy]
     assert large.result()["results"][0]["decision"]
