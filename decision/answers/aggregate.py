@@ -12,7 +12,7 @@ def choose(field: Field, probabilities: Sequence[float]) -> int:
     if field.aggregate == "median":
         return quantile(field, probabilities, 0.5)
     if field.aggregate == "mean":
-        mean = sum(value * probabilities[index] for value, index in field.ascending)
+        mean = expect(field, probabilities) or 0
         span = (field.ascending[-1][0] - field.ascending[0][0]) or 1
         nearness = {index: -abs(value - mean) / span for value, index in field.ascending}
         return _first_best([nearness[index] for index in range(len(nearness))])

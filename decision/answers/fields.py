@@ -64,7 +64,8 @@ def _weigh_case(field: Field, case: Field, scores: Sequence[VariableScores]) -> 
     if by_case := scores[0].by_case:
         return by_case[case.id]
     allowed = [scores[0].probabilities[index] for index in indices]
-    return [chance / (sum(allowed) or 1) for chance in allowed]
+    total = sum(allowed) or 1
+    return [chance / total for chance in allowed]
 
 
 def _list_probabilities(field: Field, scores: Sequence[VariableScores]) -> list[float]:
