@@ -182,7 +182,8 @@ NAMES = ["growth", "affinity", "latency", "flood", "streams", "soak"]
 
 
 async def run(port: int, data: Path, names: list[str], **sizes: Any) -> None:
-    tickets, messages = load_workloads(data).values()
+    workloads = load_workloads(data)
+    tickets, messages = workloads["ticket12"], workloads["banking77"]
     async with connect(port) as session:
         client = Client(session, tickets.schema)
         # Long contexts, a shard each: they warm both replicas, and leave few results on the heap.

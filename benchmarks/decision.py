@@ -82,8 +82,11 @@ class Bench:
         """Median milliseconds. The methods take turns, after one round that warms them up."""
         times: dict[str, list[float]] = {name: [] for name in self.methods}
         for _ in range(1 + runs):
-            request = workload.request(count)
+            tree_request = workload.request(count)
+            # Demonstrations would only slow the peer down, with a prefix that it does not need.
+            json_request = tree_request.model_copy(update={"demonstrations": False})
             for name, method in self.methods.items():
+                request = json_request if name == "json" else tree_request
                 assert await self.llm.reset_prefix_cache()
                 await self.prefill_prefix(request)
                 started = time.perf_counter()

@@ -3,13 +3,14 @@
 import itertools
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.banking77 import intent_schema, load_messages
 from decision import DecisionRequest
+from decision.request import Example
 
 SMALL_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,14 +21,14 @@ _TICKET12 = Path(__file__).parents[1] / "examples/ticket12.schema.json"
 class Workload:
     schema: dict[str, Any]
     contexts: Iterator[str]
-    instructions: str | None = None
+    examples: Sequence[Example] = ()
 
     def take(self, count: int) -> list[str]:
         return list(itertools.islice(self.contexts, count))
 
     def request(self, count: int) -> DecisionRequest:
-        keys = {"instructions": self.instructions} if self.instructions else {}
-        return DecisionRequest(schema=self.schema, contexts=self.take(count), **keys)
+        contexts, examples = self.take(count), list(self.examples)
+        return DecisionRequest(schema=self.schema, contexts=contexts, examples=examples)
 
 
 def load_workloads(banking77: Path) -> dict[str, Workload]:
@@ -36,7 +37,8 @@ def load_workloads(banking77: Path) -> dict[str, Workload]:
     rng = random.Random(0)
     # Each ticket opens with a message of its own, so that no two share a first cache block.
     tickets = (" ".join([first, *rng.sample(texts, 7)]) for first in itertools.cycle(texts))
-    examples = "\n".join(f"{m.text} -> {m.intent}" for m in random.Random(1).sample(messages, 520))
+    shown = random.Random(1).sample(messages, 256)
+    examples = [Example(context=m.text, decision={"intent": m.intent}) for m in shown]
     return {
         "ticket12": Workload(json.loads(_TICKET12.read_text()), tickets),
         "banking77": Workload(intent_schema(messages), itertools.cycle(texts)),
