@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ValidationError
@@ -97,6 +97,11 @@ def quote(value: object, max_len: int = 60) -> str:
     """Users' text, fit to stand in a message: short, on one line, and valid Unicode."""
     text = repr(value)
     return text if len(text) <= max_len else text[: max_len - 3] + "..."
+
+
+def quote_first(values: Sequence[object]) -> str:
+    """The first few of a list that may be long, for a message."""
+    return ", ".join(quote(value, 30) for value in values[:8]) + (", ..." if values[8:] else "")
 
 
 def explain(error: ValidationError, max_problems: int = 5, data: object = None) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from decision.errors import InvalidRequestError, quote
+from decision.errors import InvalidRequestError, quote, quote_first
 from decision.request import Example
 from decision.schema.field import Field, list_cases
 from decision.schema.order import scramble
@@ -105,6 +105,5 @@ def _find(field: Field, value: Any) -> int:
     for index, own in enumerate(field.values):
         if own == value and {type(own), type(value)} == {int, float}:
             return index
-    listed = ", ".join(quote(own, 30) for own in field.values[:8])
-    more = ", ..." if field.values[8:] else ""
-    raise ValueError(f"{quote(field.name)} has {quote(value)}, which is none of {listed}{more}")
+    listed = quote_first(field.values)
+    raise ValueError(f"{quote(field.name)} has {quote(value)}, which is none of {listed}")

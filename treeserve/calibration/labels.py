@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
-from decision.errors import quote
+from decision.errors import quote, quote_first
 from decision.response import Value
 from decision.schema.examples import find_contradiction
 from decision.schema.field import Field, list_cases
@@ -117,7 +117,7 @@ class _Column:
         if matches and len(matches) == 1:
             return min(matches)
         keys = [self._field.keys[n] for n in sorted(matches)] if matches else self._field.keys
-        listed = ", ".join(quote(key, 30) for key in keys[:8]) + (", ..." if keys[8:] else "")
+        listed = quote_first(keys)
         problem = "could be any of" if matches else "is none of"
         raise FileError(
             f"line {line}: {quote(self._name)} has {quote(text)}, which {problem} {listed}"

@@ -10,7 +10,7 @@ from decision import DecisionError, DecisionRequest, DecisionResponse
 from decision.answers.fields import VariableScores
 from decision.calibration.compatibility import describe_setup
 from decision.calibration.profile import Setup
-from decision.errors import UnavailableError, quote
+from decision.errors import UnavailableError, quote_first
 from decision.response import Result, Role
 from decision.schema.field import list_variables
 from decision.schema.parse import parse_schema
@@ -66,7 +66,7 @@ class Study:
     async def mark(self) -> Marks:
         rows = {n for n in self.rows if self.labels[n].by_field}
         if not rows:
-            names = ", ".join(quote(field.name) for field in self.fields[:8])
+            names = quote_first([field.name for field in self.fields])
             raise FileError(f"{self._source.path}: has no labels in a column named {names}")
         await self._backend.start()
         marks = Marks(self.fields)

@@ -8,6 +8,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.support.command import treeserve
 from tests.support.servers import SMALL_ENGINE, is_alive, started, wait_for, write_config
 
 KEY = "sesame"
@@ -64,6 +65,18 @@ def server(tiny_model, tmp_path_factory):
         yield Server(url, psutil.Process(process.pid))
     assert process.returncode == 0
     wait_for(lambda: not any(map(is_alive, children)), seconds=60)
+
+
+@pytest.fixture(scope="module")
+def run(server, folder):
+    """Runs a command on the `schema.json` in the module's own `folder`."""
+
+    def run(arguments):
+        command, *rest = arguments.split()
+        options = {"cwd": folder, "env": {"TREESERVE_API_KEY": KEY, "PYTHONUTF8": "1"}}
+        return treeserve(command, "schema.json", *rest, "--url", server.url, **options)
+
+    return run
 
 
 @pytest.fixture

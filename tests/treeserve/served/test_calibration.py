@@ -7,7 +7,7 @@ from statistics import median
 import pytest
 
 from tests.support.cluster import SCHEMA, make_contexts
-from tests.support.command import one_line, treeserve
+from tests.support.command import one_line
 from tests.treeserve.served.conftest import KEY
 from treeserve import Client, Profile
 
@@ -29,16 +29,6 @@ def folder(server, texts, tmp_path_factory):
     (folder / "new.csv").write_text("Text;Kind\r\n" + "".join(lines[220:]), "utf-8-sig")
     (folder / "schema.json").write_text(json.dumps(SCHEMA))
     return folder
-
-
-@pytest.fixture(scope="module")
-def run(server, folder):
-    def run(arguments):
-        command, *rest = arguments.split()
-        options = {"cwd": folder, "env": {"TREESERVE_API_KEY": KEY, "PYTHONUTF8": "1"}}
-        return treeserve(command, "schema.json", *rest, "--url", server.url, **options)
-
-    return run
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from scipy.stats import spearmanr
 
 from tests.support.cluster import make_contexts
-from tests.support.command import one_line, treeserve
+from tests.support.command import one_line
 from tests.support.schemas import DEPENDENT, TOPICS
 from tests.treeserve.served.conftest import KEY
 from treeserve import Client, Profile
@@ -31,16 +31,6 @@ def folder(tmp_path_factory):
         with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file, delimiter=";").writerows([["Text", *SCHEMA], *rows])
     return folder
-
-
-@pytest.fixture(scope="module")
-def run(server, folder):
-    def run(arguments):
-        command, *rest = arguments.split()
-        options = {"cwd": folder, "env": {"TREESERVE_API_KEY": KEY, "PYTHONUTF8": "1"}}
-        return treeserve(command, "schema.json", *rest, "--url", server.url, **options)
-
-    return run
 
 
 def test_a_file_of_examples_gives_what_the_request_does(server, run, folder):
