@@ -16,7 +16,7 @@ import numpy as np
 import typer
 
 from benchmarks.rig import AT_RANDOM, Client, connect, find_processes, measure_mib, serving
-from benchmarks.workloads import Workload, load_workloads
+from benchmarks.workloads import PromptVersion, Workload, load_workloads
 from tokentree.tasks import map_concurrently
 
 _BLOCK_SIZE = 16
@@ -181,11 +181,10 @@ class Scenarios:
 NAMES = ["growth", "affinity", "latency", "flood", "streams", "soak"]
 
 
-async def run(port: int, data: Path, names: list[str], **sizes: Any) -> None:
-    workloads = load_workloads(data)
+async def run(port: int, workloads: dict[str, Workload], names: list[str], **sizes: Any) -> None:
     tickets, messages = workloads["ticket12"], workloads["banking77"]
     async with connect(port) as session:
-        client = Client(session, tickets.schema)
+        client = Client(session, tickets.keys)
         # Long contexts, a shard each: they warm both replicas, and leave few results on the heap.
         await client.decide([" ".join(tickets.take(12)) for _ in range(8)], truncate="head")
         for name in names:
@@ -206,6 +205,7 @@ def main(
     step_tokens: Annotated[int, typer.Option(help="The size of one engine step.")] = 8192,
     soak_s: float = 600,
     port: int = 8000,
+    prompt_version: PromptVersion = None,
 ) -> None:
     config = {"model": model, "num_replicas": 2} | json.loads(target)
     config["engine_args"] = config.get("engine_args", {}) | {
@@ -216,7 +216,7 @@ def main(
     router = {"max_queued_tokens": _QUEUE_TOKENS}
     with serving({"target": config, "draft": json.loads(draft), "router": router}, port) as wait:
         wait()
-        asyncio.run(run(port, data, scenario or NAMES, **sizes))
+        asyncio.run(run(port, load_workloads(data, prompt_version), scenario or NAMES, **sizes))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.utils import random_uuid
 
-from benchmarks.workloads import Workload, load_workloads
+from benchmarks.workloads import PromptVersion, Workload, load_workloads
 from decision import DecisionRequest
 from decision.pipeline import decide
 from treepass.frontend.engine import Engine
@@ -149,8 +149,9 @@ def main(
     ] = None,
     contexts: Annotated[list[int] | None, typer.Option(help="Batch sizes. By default, 1.")] = None,
     runs: Annotated[int, typer.Option(help="With 0, only compare the two scorers.")] = 5,
+    prompt_version: PromptVersion = None,
 ) -> None:
-    workloads = load_workloads(data)
+    workloads = load_workloads(data, prompt_version)
     # Free whitespace would let a model with dummy weights pad its JSON without end.
     compact = {"backend": "xgrammar", "disable_any_whitespace": True}
     args = {"structured_outputs_config": compact} | json.loads(engine_args)

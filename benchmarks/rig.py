@@ -108,11 +108,11 @@ def measure_mib(processes: list[psutil.Process]) -> float:
 @dataclass(frozen=True)
 class Client:
     session: aiohttp.ClientSession
-    schema: dict[str, Any]
+    keys: dict[str, Any]
 
     async def decide(self, contexts: list[str], id_prefix: str = "", **keys: Any) -> dict | None:
         """None for a 429. Any other failure is raised."""
-        body = {"schema": self.schema, "contexts": contexts} | keys
+        body = self.keys | {"contexts": contexts} | keys
         headers = {"X-Request-Id": f"{id_prefix}{uuid.uuid4()}"}
         async with self.session.post("/v1/decision", json=body, headers=headers) as response:
             if response.status not in (200, 429):

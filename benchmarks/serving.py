@@ -16,7 +16,7 @@ import aiohttp
 import typer
 
 from benchmarks.rig import connect, serving, serving_stock
-from benchmarks.workloads import Workload, as_questions, load_workloads
+from benchmarks.workloads import PromptVersion, Workload, as_questions, load_workloads
 from decision import DecisionRequest, pipeline
 from decision.scoring.executor import Executor
 from tokentree.tasks import map_concurrently
@@ -61,19 +61,17 @@ class Bench:
 
     @property
     def _deciders(self) -> dict[str, Call]:
-        schema, questions = self.tickets.schema, as_questions(self.tickets.schema)
+        keys, questions = self.tickets.keys, as_questions(self.tickets.schema)
 
         async def ask(session: aiohttp.ClientSession, texts: list[str]) -> None:
             bodies = [{"state": text, "questions": questions} for text in texts]
             await asyncio.gather(*(_post(session, "/v1/systemone", body) for body in bodies))
 
         async def decide(texts: list[str]) -> None:
-            await pipeline.decide(DecisionRequest(schema=schema, contexts=texts), self.engine)
+            await pipeline.decide(DecisionRequest(**keys, contexts=texts), self.engine)
 
         return ({"engine": decide} if self.engine else {}) | {
-            "decision": lambda t: _post(
-                self.ours, "/v1/decision", {"schema": schema, "contexts": t}
-            ),
+            "decision": lambda t: _post(self.ours, "/v1/decision", keys | {"contexts": t}),
             "systemone": partial(ask, self.ours),
             "vllm_systemone": partial(ask, self.stock),
         }
@@ -149,9 +147,10 @@ def main(
     ] = True,
     max_tokens: Annotated[int, typer.Option(help="Of each chat.")] = 256,
     port: Annotated[int, typer.Option(help="`vllm serve` takes the next.")] = 8000,
+    prompt_version: PromptVersion = None,
 ) -> None:
     sizes = {"contexts": contexts, "runs": runs, "max_tokens": max_tokens}
-    sizes["tickets"] = load_workloads(data)["ticket12"]
+    sizes["tickets"] = load_workloads(data, prompt_version)["ticket12"]
     asyncio.run(run(json.loads(target), port, scenario or NAMES, engine, **sizes))
 
 

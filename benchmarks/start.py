@@ -13,7 +13,7 @@ import httpx
 import psutil
 import typer
 
-from benchmarks.workloads import Workload, load_workloads
+from benchmarks.workloads import PromptVersion, Workload, load_workloads
 
 _REQUEST = Path(__file__).parents[1] / "examples/request.json"
 
@@ -31,7 +31,7 @@ def time_beside_bulk(url: str, tickets: Workload) -> dict[str, list[float]]:
     """Seconds for one ticket, on the idle server and while a bulk job runs."""
 
     def time_tickets(count: int) -> float:
-        body = {"schema": tickets.schema, "contexts": tickets.take(count)}
+        body = tickets.keys | {"contexts": tickets.take(count)}
         return round(
             httpx.post(url, json=body, timeout=None).raise_for_status().elapsed.total_seconds(), 1
         )
@@ -50,6 +50,7 @@ def main(
         Path | None, typer.Argument(help="Banking77's train.csv, to also time ticket12.")
     ] = None,
     port: int = 8000,
+    prompt_version: PromptVersion = None,
 ) -> None:
     command = [Path(sys.executable).with_name("treeserve"), "serve", f"--port={port}"]
     started = time.perf_counter()
@@ -61,7 +62,8 @@ def main(
             seconds = round(time.perf_counter() - started)
             print(json.dumps({"first_answer_s": seconds, "memory_gb": measure_gb(server)}))
             if data:
-                print(json.dumps(time_beside_bulk(url, load_workloads(data)["ticket12"])))
+                tickets = load_workloads(data, prompt_version)["ticket12"]
+                print(json.dumps(time_beside_bulk(url, tickets)))
         finally:
             server.terminate()
 

@@ -6,43 +6,52 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from benchmarks.banking77 import intent_schema, load_messages
 from decision import DecisionRequest
-from decision.request import Example
 
 SMALL_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TICKET12 = Path(__file__).parents[1] / "examples/ticket12.schema.json"
+PromptVersion = Annotated[int | None, typer.Option(help="By default, the newest.")]
 
 
 @dataclass(frozen=True)
 class Workload:
     schema: dict[str, Any]
     contexts: Iterator[str]
-    examples: Sequence[Example] = ()
+    prompt_version: int | None
+    examples: Sequence[dict[str, Any]] = ()
 
     def take(self, count: int) -> list[str]:
         return list(itertools.islice(self.contexts, count))
 
+    @property
+    def keys(self) -> dict[str, Any]:
+        """A request, without its contexts."""
+        keys = {"schema": self.schema, "prompt_version": self.prompt_version}
+        return keys | {"examples": list(self.examples)}
+
     def request(self, count: int) -> DecisionRequest:
-        contexts, examples = self.take(count), list(self.examples)
-        return DecisionRequest(schema=self.schema, contexts=contexts, examples=examples)
+        return DecisionRequest(**self.keys, contexts=self.take(count))
 
 
-def load_workloads(banking77: Path) -> dict[str, Workload]:
+def load_workloads(banking77: Path, prompt_version: int | None) -> dict[str, Workload]:
     messages = load_messages(banking77)
     texts = [message.text for message in messages]
     rng = random.Random(0)
     # Each ticket opens with a message of its own, so that no two share a first cache block.
     tickets = (" ".join([first, *rng.sample(texts, 7)]) for first in itertools.cycle(texts))
     shown = random.Random(1).sample(messages, 256)
-    examples = [Example(context=m.text, decision={"intent": m.intent}) for m in shown]
+    examples = [{"context": m.text, "decision": {"intent": m.intent}} for m in shown]
+    intents = intent_schema(messages)
     return {
-        "ticket12": Workload(json.loads(_TICKET12.read_text()), tickets),
-        "banking77": Workload(intent_schema(messages), itertools.cycle(texts)),
-        "banking77-examples": Workload(intent_schema(messages), itertools.cycle(texts), examples),
+        "ticket12": Workload(json.loads(_TICKET12.read_text()), tickets, prompt_version),
+        "banking77": Workload(intents, itertools.cycle(texts), prompt_version),
+        "banking77-examples": Workload(intents, itertools.cycle(texts), prompt_version, examples),
     }
 
 
