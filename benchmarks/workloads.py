@@ -3,7 +3,7 @@
 import itertools
 import json
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,7 +24,7 @@ class Workload:
     schema: dict[str, Any]
     contexts: Iterator[str]
     prompt_version: int | None
-    examples: Sequence[dict[str, Any]] = ()
+    instructions: str | None = None
 
     def take(self, count: int) -> list[str]:
         return list(itertools.islice(self.contexts, count))
@@ -33,7 +33,7 @@ class Workload:
     def keys(self) -> dict[str, Any]:
         """A request, without its contexts."""
         keys = {"schema": self.schema, "prompt_version": self.prompt_version}
-        return keys | {"examples": list(self.examples)}
+        return keys | ({"instructions": self.instructions} if self.instructions else {})
 
     def request(self, count: int) -> DecisionRequest:
         return DecisionRequest(**self.keys, contexts=self.take(count))
@@ -45,8 +45,7 @@ def load_workloads(banking77: Path, prompt_version: int | None) -> dict[str, Wor
     rng = random.Random(0)
     # Each ticket opens with a message of its own, so that no two share a first cache block.
     tickets = (" ".join([first, *rng.sample(texts, 7)]) for first in itertools.cycle(texts))
-    shown = random.Random(1).sample(messages, 256)
-    examples = [{"context": m.text, "decision": {"intent": m.intent}} for m in shown]
+    examples = "\n".join(f"{m.text} -> {m.intent}" for m in random.Random(1).sample(messages, 520))
     intents = intent_schema(messages)
     return {
         "ticket12": Workload(json.loads(_TICKET12.read_text()), tickets, prompt_version),
