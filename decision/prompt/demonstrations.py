@@ -27,9 +27,9 @@ def make_demonstrations(fields: Sequence[Field]) -> dict[str, list[Shot]]:
     """By the name of a field. If there are too many, the fields that need the most go without."""
     flags = [_describe_flag(case) for case in list_cases(fields) if case.is_boolean]
     wanted = {
-        field.name: [shot for case in cases for shot in _demonstrate(case, flags)]
+        field.name: [shot for case in list_cases([field]) for shot in _demonstrate(case, flags)]
         for field in fields
-        if all(map(_is_demonstrable, cases := list_cases([field])))
+        if _is_demonstrable(field)
     }
     if len(flags) < _MIN_FLAGS_ALONE and all(f.is_boolean for f in fields if f.name in wanted):
         return {}
@@ -42,7 +42,8 @@ def make_demonstrations(fields: Sequence[Field]) -> dict[str, list[Shot]]:
 
 def _is_demonstrable(field: Field) -> bool:
     """A bare number is no text that it would be the answer to."""
-    return len(field.texts) <= _MAX_VALUES and not (field.numbers and not field.notes)
+    has_bare_numbers = any(case.numbers and not case.notes for case in list_cases([field]))
+    return len(field.texts) <= _MAX_VALUES and not has_bare_numbers
 
 
 def _demonstrate(field: Field, flags: list[str]) -> list[Shot]:

@@ -4,6 +4,8 @@ import pytest
 
 from decision import InvalidRequestError
 from decision.calibration.profile import Holdout, Outcomes, Stage
+from decision.prompt.demonstrations import make_demonstrations
+from decision.schema.parse import parse_schema
 from tests.support.calibration import make_profile
 from tests.support.schemas import DEPENDENT, EXAMPLES
 from tests.support.scorer import make_model
@@ -30,6 +32,14 @@ async def test_each_value_is_demonstrated_by_its_description_or_its_name(read_pr
     for text, value in [("Prices", "sales"), ("tech help", "tech_help"), ("N/A", "null")]:
         assert as_turns(text, f'{{"team": {value}}}') in prompt
     assert "N/A" not in await read_prompt(TEAM, demonstrations=False)
+
+
+@pytest.mark.parametrize(("num_each", "is_demonstrated"), [(2, True), (17, False)])
+def test_a_dependent_fields_values_count_together_towards_the_limit(num_each, is_demonstrated):
+    choices = {team: [f"{team}{n}" for n in range(num_each)] for team in "ab"}
+    schema = {"team": {"choices": [*choices]}, "topic": {"depends_on": "team", "choices": choices}}
+    shown = make_demonstrations(parse_schema(schema))
+    assert ("team" in shown, "topic" in shown) == (True, is_demonstrated)
 
 
 async def test_demonstrations_give_way_in_a_small_window_unless_they_are_asked_for(decide):
