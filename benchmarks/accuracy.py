@@ -1,4 +1,4 @@
-"""How right the answers are on labelled tasks, beside the majority class and JSON by grammar.
+"""How right the answers are on labelled tasks, beside JSON by grammar and an embedder.
 
 Choose on the training rows, and report on the test rows. Answers are kept on disk as they come, so
 a run can be stopped and taken up again.
@@ -9,20 +9,24 @@ import hashlib
 import json
 import time
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 
+from benchmarks.learners import LEARNERS, Learner
 from benchmarks.marking import Answer, answer_majority, count_changes, mark
-from benchmarks.tasks import Task, load_tasks
+from benchmarks.tasks import Row, Task, load_tasks
 from decision import DecisionRequest
 from decision.pipeline import decide
 from deployments.page.grammar import write_grammar
 from speculative import SpeculationOptions
 from speculative.generation import Generation
-from treeserve.backend import DEFAULT_MODEL
+from treeserve.backend import DEFAULT_EMBEDDER, DEFAULT_MODEL
+from treeserve.calibration.cache import ScoreCache
+from treeserve.local import LocalEmbedder, LocalModels, LocalTarget
 
 NUM_EXAMPLES = 16
 _CHUNK_ROWS = 25
@@ -58,7 +62,8 @@ class Answerer:
 
     def __init__(self, model: str, engine_args: dict[str, Any], folder: Path) -> None:
         self._model, self._engine_args, self._folder = model, engine_args, folder
-        self.engine = None
+        self.target = LocalTarget(model, engine_args)
+        self._generator = None
 
     async def answer(
         self, keys: dict[str, Any], texts: list[str], *, is_json: bool
@@ -80,14 +85,11 @@ class Answerer:
         return [kept[text] for text in texts]
 
     async def _start(self) -> None:
-        from treepass.frontend.engine import Engine
+        await self.target.get_model()
         from treepass.frontend.openai_api import Generator
 
-        if self.engine is None:
-            self._folder.mkdir(exist_ok=True)
-            self.engine = await Engine.start(self._model, self._engine_args)
-            self._executor = self.engine.as_executor(self._model)
-            self._generator = Generator(self.engine, self._model)
+        self._folder.mkdir(exist_ok=True)
+        self._generator = self._generator or Generator(self.target.engine, self._model)
 
     async def _decide(self, keys: dict[str, Any], texts: list[str]) -> list[Answer]:
         request = DecisionRequest.from_data(keys | {"contexts": texts})
@@ -97,7 +99,7 @@ class Answerer:
                 "expected": {name: field.expected_value for name, field in result.fields.items()},
                 "tokens": sum(result.usage.model_dump().values()),
             }
-            for result in (await decide(request, self._executor)).results
+            for result in (await decide(request, self.target)).results
         ]
 
     async def _generate(self, keys: dict[str, Any], texts: list[str]) -> list[Answer]:
@@ -140,28 +142,52 @@ async def answer(
     return await answerer.answer(keys, texts, is_json=name == "json")
 
 
+async def measure(answerer: Answerer, task: Task, name: str, rows: list[Row]) -> dict | None:
+    texts = [row.text for row in rows]
+    if not (answers := await answer(answerer, task, name, texts)):
+        return None
+    figures = mark(task, rows, answers)
+    if original := METHODS[name].reverses:
+        before = await answer(answerer, task, original, texts)
+        figures["changed"] = count_changes(task, before, answers)
+    return figures
+
+
+def divide(task: Task, name: str, split: str) -> tuple[list[Row], list[Row]]:
+    """The rows to learn from, and those to mark."""
+    if split == "test":
+        return task.train, task.test
+    cut = len(task.train) * 3 // 4 if name in LEARNERS else NUM_EXAMPLES
+    return task.train[:cut], task.train[cut:]
+
+
 async def run(
-    answerer: Answerer, tasks: list[Task], methods: list[str], split: str, num_rows: int | None
+    answerer: Answerer,
+    learner: Learner,
+    tasks: list[Task],
+    runs: list[tuple[str, int | None]],
+    split: str,
+    num_rows: int | None,
 ) -> None:
+    """Each run is a method, and its number of labels."""
     scores = defaultdict(list)
     try:
-        for name, task in ((name, task) for name in methods for task in tasks):
-            rows = (task.test if split == "test" else task.train[NUM_EXAMPLES:])[:num_rows]
-            texts = [row.text for row in rows]
-            if not (answers := await answer(answerer, task, name, texts)):
-                continue
-            figures = mark(task, rows, answers)
-            if original := METHODS[name].reverses:
-                before = await answer(answerer, task, original, texts)
-                figures["changed"] = count_changes(task, before, answers)
-            show(method=name, task=task.name, **figures)
-            scores[name].append(figures)
+        for (name, num_labels), task in product(runs, tasks):
+            pool, rows = divide(task, name, split)
+            if name in LEARNERS:
+                count = len(pool) if num_labels is None else min(num_labels, len(pool))
+                figures = await learner.measure(task, name, pool, count, rows[:num_rows])
+                figures = figures and {"labels": count} | figures
+            else:
+                figures = await measure(answerer, task, name, rows[:num_rows])
+            if figures:
+                show(method=name, task=task.name, **figures)
+                scores[name, num_labels].append(figures)
     finally:
-        if answerer.engine:
-            answerer.engine.shutdown()
-    for name, own in scores.items():
-        means = {key: fmean(f[key] for f in own) for key in ("score", "changed") if key in own[0]}
-        show(method=name, tasks=len(own), **means)
+        answerer.target.close()
+    for (name, _), own in scores.items():
+        keys = [key for key in ("labels", "score", "changed") if key in own[0]]
+        show(method=name, tasks=len(own), **{key: fmean(f[key] for f in own) for key in keys})
 
 
 def show(**figures: object) -> None:
@@ -173,18 +199,28 @@ def main(
     tasks: Annotated[
         list[Path], typer.Argument(exists=True, help="Folders of tasks, or Banking77's train.csv.")
     ],
-    method: Annotated[list[str] | None, typer.Option(help=", ".join(METHODS))] = None,
+    method: Annotated[list[str] | None, typer.Option(help=", ".join([*METHODS, *LEARNERS]))] = None,
     split: Literal["train", "test"] = "train",
     rows: Annotated[int | None, typer.Option(help="Only the first rows of each task.")] = None,
+    labels: Annotated[
+        list[int] | None, typer.Option(help="To learn from. With 0, all rows without their labels.")
+    ] = None,
+    draws: Annotated[int, typer.Option(help="Of the labelled rows, to average over.")] = 5,
+    agreement: Annotated[float, typer.Option(help="Of the cascade.")] = 0.95,
     model: str = DEFAULT_MODEL,
+    embedder: str = DEFAULT_EMBEDDER,
     engine_args: Annotated[str, typer.Option(help="vLLM's, as JSON.")] = "{}",
     folder: Annotated[Path, typer.Option(help="Keeps the answers.")] = Path("scores"),
 ) -> None:
-    methods = method or ["majority", "json", "v1", "v2"]
-    if unknown := set(methods) - METHODS.keys():
+    methods = method or ["majority", "json", "v1", "v2", "embedder", "calibrated"]
+    if unknown := set(methods) - {*METHODS, *LEARNERS}:
         raise typer.BadParameter(f"{min(unknown)} is no method")
     loaded = [t for p in tasks for t in (load_tasks(p) if p.is_dir() else [Task.load_banking77(p)])]
-    asyncio.run(run(Answerer(model, json.loads(engine_args), folder), loaded, methods, split, rows))
+    runs = [(m, n) for m in methods for n in (labels if labels and m in LEARNERS else [None])]
+    answerer = Answerer(model, json.loads(engine_args), folder)
+    backend = LocalModels(answerer.target, LocalEmbedder(embedder))
+    learner = Learner(backend, ScoreCache(folder / "cache"), draws, agreement)
+    asyncio.run(run(answerer, learner, loaded, runs, split, rows))
 
 
 if __name__ == "__main__":

@@ -42,7 +42,9 @@ def mark(task: Task, rows: list[Row], answers: list[Answer]) -> dict[str, Any]:
     if dependent := task.with_dependence():
         are_allowed = [not find_contradiction(dependent.fields, a["values"]) for a in answers]
         figures["allowed"] = fmean(are_allowed)
-    for cost in ("tokens", "ms"):
+    if "fields" in answers[0]:
+        figures |= _check_promises(task, pairs)
+    for cost in ("tokens", "ms", "escalated"):
         figures |= {cost: fmean(a[cost] for a in answers)} if cost in answers[0] else {}
     return figures
 
@@ -55,6 +57,24 @@ def count_changes(task: Task, first: list[Answer], second: list[Answer]) -> floa
         for a, b in zip(first, second, strict=True)
         for field in fields
     )
+
+
+def _check_promises(task: Task, pairs: list[tuple[Row, Answer]]) -> dict[str, float]:
+    """Over all fields' answers."""
+    marked = [
+        (answer["fields"][field.name], field, _as_set(field, row.truth[field.name]))
+        for row, answer in pairs
+        for field in task.fields
+    ]
+    if marked[0][0].abstain is None:
+        return {}
+    wrong = [_as_set(f, own.value) != truth for own, f, truth in marked if not own.abstain]
+    return {
+        "answered": len(wrong) / len(marked),
+        "answered_error": fmean(wrong or [0]),
+        "coverage": fmean(truth <= set(map(repr, own.prediction_set)) for own, _, truth in marked),
+        "set_size": fmean(len(own.prediction_set) for own, *_ in marked),
+    }
 
 
 def _as_set(field: Field, value: Any) -> set[str]:

@@ -38,10 +38,10 @@ class Task:
 
     @classmethod
     def load_banking77(cls, path: Path) -> Self:
-        """Both parts come from its training file: the first 500 messages, and the last 150."""
+        """Both parts come from its training file. Wordings were chosen on the first 500."""
         messages = load_messages(path)
         rows = [Row(message.text, {"intent": message.intent}) for message in messages]
-        return cls("banking77", intent_schema(messages), rows[:500], rows[::-1][:150])
+        return cls("banking77", intent_schema(messages), rows[500:1500], rows[::-1][:500])
 
     @cached_property
     def fields(self) -> tuple[Field, ...]:

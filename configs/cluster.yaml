@@ -32,6 +32,12 @@ applications:
           max_replicas: 2
         engine_args:
           max_model_len: 16384
+      embedder:
+        model: sentence-transformers/all-MiniLM-L6-v2
+        num_cpus: 2
+        autoscaling:
+          min_replicas: 0
+          max_replicas: 8
       router:
         num_cpus: 1
         autoscaling:

@@ -1,4 +1,4 @@
-# One GPU with 40 GB or more, which the model shares with its drafter.
+# One GPU with 40 GB or more, which the model shares with its drafter and the embedder.
 http_options:
   host: 127.0.0.1
   port: 8000
@@ -9,7 +9,7 @@ applications:
     args:
       target:
         model: Qwen/Qwen3-8B
-        num_gpus: 0.8
+        num_gpus: 0.78
         tool_parser: hermes
         engine_args:
           max_model_len: 16384
@@ -20,3 +20,6 @@ applications:
         engine_args:
           max_model_len: 16384
           kv_cache_memory_bytes: 4000000000
+      embedder:
+        model: sentence-transformers/all-MiniLM-L6-v2
+        num_gpus: 0.02

@@ -1,5 +1,5 @@
-# One node with four 80 GB GPUs: two replicas, each spread over two of them, and a drafter in the
-# room that they leave.
+# One node with four 80 GB GPUs: two replicas, each spread over two of them, and a drafter and
+# an embedder in the room that they leave.
 http_options:
   host: 127.0.0.1
   port: 8000
@@ -23,5 +23,8 @@ applications:
         engine_args:
           max_model_len: 16384
           kv_cache_memory_bytes: 6000000000
+      embedder:
+        model: sentence-transformers/all-MiniLM-L6-v2
+        num_gpus: 0.05
       router:
         num_replicas: 2

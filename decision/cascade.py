@@ -2,9 +2,8 @@
 
 import asyncio
 
-from decision.answers.fields import weigh_decision
+from decision.answers.fields import is_sure
 from decision.calibration.compatibility import MismatchError
-from decision.calibration.thresholds import ANSWER_ALL
 from decision.errors import DecisionError
 from decision.job import Job
 from decision.limits import Limits
@@ -15,7 +14,7 @@ from decision.scoring.executor import Executor
 async def answer_with_draft(job: Job, draft: Executor | None, limits: Limits) -> None:
     """Answers some of `job`'s contexts. A drafter that fails leaves them all to the target."""
     if draft is None:
-        await job.do_without_draft("none is configured")
+        await job.do_without_first_stage("none is configured")
         return
     request = job.request.model_copy(update={"on_error": "item"})
     try:
@@ -25,18 +24,17 @@ async def answer_with_draft(job: Job, draft: Executor | None, limits: Limits) ->
     except MismatchError:
         raise
     except DecisionError as error:
-        await job.do_without_draft(error.message)
+        await job.do_without_first_stage(error.message)
         return
     response = draft_job.respond()
     errors = [result.error for result in response.results if not isinstance(result, Result)]
     # A text too long for the draft went to the target in calibration too. A fault did not.
     if fault := next((error for error in errors if error.code >= 500), None):
-        await job.do_without_draft(fault.message)
+        await job.do_without_first_stage(fault.message)
         return
-    floor = request.cascade_threshold or ANSWER_ALL
     sure = {
         index: result
         for index, result in enumerate(response.results)
-        if isinstance(result, Result) and weigh_decision(result.fields) > floor
+        if isinstance(result, Result) and is_sure(result.fields, request.cascade_threshold)
     }
     job.adopt(sure, response)

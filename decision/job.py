@@ -7,7 +7,8 @@ from typing import Self
 
 from decision.answers.reporter import Reporter
 from decision.calibration.compatibility import check_setup
-from decision.errors import DecisionError, ErrorResponse, InvalidRequestError
+from decision.embedding import Embeddings
+from decision.errors import DecisionError, ErrorResponse
 from decision.limits import Limits
 from decision.prompt.slices import tokenize_contexts
 from decision.request import DecisionRequest
@@ -29,8 +30,10 @@ class Job:
     ) -> None:
         self.request, self._model, self._role, self._plan = request, model, role, plan
         self._started = self._tokenized = started
-        self._reporter = Reporter(request, plan.fields, model, role, is_cascaded=request.is_cascade)
+        self._reporter = self._make_reporter(request.is_cascade)
         self._weights, self._warnings = {role: model.weights}, list[str]()
+        self._fingerprints = {role: model.id} if model.id else {}
+        self._embeddings: Embeddings | None = None
         self._batches: list[TokenizedBatch] = []
         """One for each order of the options."""
         self._scores: dict[int, list[ContextScores]] = defaultdict(list)
@@ -60,6 +63,8 @@ class Job:
                 plan = await asyncio.to_thread(self._model.compiler.compile, request, order)
             contexts = {}
             async for index, own in tokenize_contexts(request, plan.prompt, plan.max_prompt_tokens):
+                if index in self._results:
+                    continue
                 if isinstance(own, DecisionError):
                     self._fail(index, own)
                 else:
@@ -87,6 +92,7 @@ class Job:
 
     def respond(self) -> DecisionResponse:
         finished, indices = time.perf_counter(), range(len(self.request.contexts))
+        rounds = max(batch.num_rounds for batch in self._batches)
         assert self.request.prompt_version
         assert self.request.scoring
         return DecisionResponse(
@@ -97,14 +103,9 @@ class Job:
             demonstrations=self._plan.has_demonstrations,
             results=[self._results[index] for index in indices],
             usage=self._total_usage(),
-            timings=Timings(
-                prefill_ms=1000 * (finished - self._tokenized),
-                scoring_ms=1000 * (self._tokenized - self._started),
-                total_ms=1000 * (finished - self._started),
-                rounds=max(batch.num_rounds for batch in self._batches),
-                per_decision_ms=1000 * (finished - self._started) / len(indices),
-            ),
+            timings=Timings.of(self._started, self._tokenized, finished, rounds, len(indices)),
             weights=self._weights,
+            fingerprints=self._fingerprints,
             warnings=self._warnings + self._reporter.warnings,
         )
 
@@ -121,34 +122,38 @@ class Job:
         """Takes some of the draft model's results as its own."""
         self._results |= results
         self._weights |= draft.weights
+        self._fingerprints |= draft.fingerprints
 
-    async def do_without_draft(self, cause: str) -> None:
+    def follow_embedder(
+        self, embeddings: Embeddings, results: Mapping[int, Result | ErrorResponse], started: float
+    ) -> None:
+        """Keeps the embedder's results, and corrects the other contexts with their embeddings."""
+        self._embeddings, self._started = embeddings, started
+        self._results |= results
+        self._weights["embedder"] = embeddings.weights
+
+    async def do_without_first_stage(self, cause: str) -> None:
         """The guarantees become those of the target alone."""
-        self._warnings.append(f"cascade: the target answered every context. The drafter: {cause}")
-        self._reporter = await asyncio.to_thread(
-            Reporter, self.request, self._plan.fields, self._model, self._role, is_cascaded=False
+        who = "drafter" if self.request.first_role == "draft" else "embedder"
+        self._warnings.append(f"cascade: the target answered every context. The {who}: {cause}")
+        self._reporter = await asyncio.to_thread(self._make_reporter, False)
+
+    def _make_reporter(self, is_cascaded: bool) -> Reporter:
+        model, fields = self._model, self._plan.fields
+        return Reporter(
+            self.request, fields, self._role, model.weights, model.name, is_cascaded=is_cascaded
         )
 
     def _check(self, batch: TokenizedBatch, limits: Limits) -> None:
         """Every order costs about the same, so the first can refuse for all."""
         plan, request = batch.plan, self.request
-        num_tokens = request.permutations * batch.count_tokens(batch.contexts)
-        if num_tokens > limits.max_scored_tokens:
-            raise InvalidRequestError(
-                f"the request would score {num_tokens:,} tokens; the limit is"
-                f" {limits.max_scored_tokens:,} (max_scored_tokens). Send fewer contexts."
-            )
+        limits.check_scored_tokens(request.permutations * batch.count_tokens(batch.contexts))
         num_values = len(batch.contexts) * plan.count_returned_values(request)
         if request.trace:
             fixed = len(plan.prompt.prefix) + request.reasoning_tokens
             lengths = (fixed + len(context.tokens) for context in batch.contexts.values())
             num_values += len(plan.questions) * sum(lengths)
-        if num_values > limits.max_returned_values:
-            raise InvalidRequestError(
-                f"the request would return {num_values:,} values; the limit is"
-                f" {limits.max_returned_values:,} (max_returned_values). Send fewer"
-                f" contexts, or {'drop trace' if request.trace else 'set top_probabilities'}."
-            )
+        limits.check_returned_values(num_values, request.trace)
 
     def _record(self, outcomes: Mapping[int, ContextScores | DecisionError]) -> None:
         for index, outcome in outcomes.items():
@@ -157,7 +162,9 @@ class Job:
                 continue
             self._scores[index].append(outcome)
             if len(self._scores[index]) == len(self._batches):
-                self._results[index] = self._reporter.report(average(self._scores.pop(index)))
+                scores = average(self._scores.pop(index))
+                embedding = self._embeddings.vectors[index] if self._embeddings else None
+                self._results[index] = self._reporter.report(scores, embedding)
 
     def _fail(self, index: int, error: DecisionError) -> None:
         if self.request.on_error == "request":

@@ -1,5 +1,7 @@
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
+from decision.errors import InvalidRequestError
+
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 32
 MAX_CONTEXTS = 4096
@@ -20,3 +22,18 @@ class Limits(BaseModel):
 
     max_scored_tokens: PositiveInt = 8_000_000
     max_returned_values: PositiveInt = 4_000_000
+
+    def check_scored_tokens(self, num_tokens: int) -> None:
+        if num_tokens > self.max_scored_tokens:
+            raise InvalidRequestError(
+                f"the request would score {num_tokens:,} tokens; the limit is"
+                f" {self.max_scored_tokens:,} (max_scored_tokens). Send fewer contexts."
+            )
+
+    def check_returned_values(self, num_values: int, has_trace: bool = False) -> None:
+        if num_values > self.max_returned_values:
+            raise InvalidRequestError(
+                f"the request would return {num_values:,} values; the limit is"
+                f" {self.max_returned_values:,} (max_returned_values). Send fewer"
+                f" contexts, or {'drop trace' if has_trace else 'set top_probabilities'}."
+            )

@@ -3,6 +3,8 @@
 import asyncio
 
 from decision.cascade import answer_with_draft
+from decision.embedder_job import EmbedderJob
+from decision.embedding import Embedder
 from decision.job import Job
 from decision.limits import Limits
 from decision.request import DecisionRequest
@@ -16,14 +18,27 @@ async def decide(
     draft: Executor | None = None,
     limits: Limits = Limits(),  # noqa: B008
     slot: QueueSlot | None = None,
+    embedder: Embedder | None = None,
 ) -> DecisionResponse:
     """Raises `DecisionError`. Cancelling it stops its work, at any stage."""
+    embedded, fault = None, None
+    if request.uses_embedder:
+        embedded = await asyncio.to_thread(EmbedderJob.compile, request, limits)
+        if not (fault := await embedded.embed(embedder)):
+            await embedded.answer()
+            if embedded.is_complete:
+                return embedded.respond()
+
     model = await target.get_model()
     job = await asyncio.to_thread(Job.compile, request, model)
+    if fault:
+        await job.do_without_first_stage(fault.message)
+    elif embedded:
+        job.follow_embedder(embedded.embeddings, embedded.results, embedded.started)
     await job.tokenize(limits)
     if slot:
         slot.resize(job.num_tokens)
-    if request.is_cascade:
+    if request.first_role == "draft":
         await answer_with_draft(job, draft, limits)
     await job.score(target, slot)
     return job.respond()

@@ -3,7 +3,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from decision.calibration.profile import Probability, Profile
+from decision.calibration.profile import Fit, Probability, Profile
 from decision.errors import InvalidRequestError, explain
 from decision.json_input import Integer, is_deeper, parse_json
 from decision.limits import (
@@ -15,6 +15,7 @@ from decision.limits import (
     MAX_TIMEOUT_MS,
     MAX_VALUES,
 )
+from decision.response import Role
 
 Mode: TypeAlias = Literal["auto", "tree", "greedy"]
 Layout: TypeAlias = Literal["catalogue", "question"]
@@ -112,7 +113,7 @@ class DecisionRequest(BaseModel):
     error_scope: ErrorScope = "field"
     """With `decision`, fields abstain together, and any wrong one is an error."""
     cascade: bool | Probability = False
-    """The draft model answers what it is surer of than this, or than the profile's threshold."""
+    """A small model answers what it is surer of than this, or than the profile's threshold."""
 
     @property
     def has_guarantee(self) -> bool:
@@ -123,9 +124,33 @@ class DecisionRequest(BaseModel):
         return self.cascade is not False
 
     @property
+    def fit(self) -> Fit | None:
+        """The part of the profile that answers this request."""
+        return self.calibration.select_fit(self.has_guarantee) if self.calibration else None
+
+    @property
+    def first_role(self) -> Role:
+        """The model that every context goes to."""
+        fit = self.fit
+        if fit and not fit.target.uses_model:
+            return "embedder"
+        if self.is_cascade:
+            return fit.cascade.role if fit and fit.cascade else "draft"
+        return "target"
+
+    @property
+    def uses_embedder(self) -> bool:
+        return self.first_role == "embedder" or bool(self.fit and self.fit.target.uses_embedder)
+
+    @property
     def cascade_threshold(self) -> float:
-        calibrated = self.calibration and self.calibration.cascade
-        return calibrated.threshold if calibrated and self.cascade is True else self.cascade
+        """With 0, the first model answers all that it can."""
+        fit = self.fit
+        if fit and not fit.target.uses_model:
+            return 0
+        return (
+            fit.cascade.threshold if fit and fit.cascade and self.cascade is True else self.cascade
+        )
 
     def inherit_from_profile(self) -> Self:
         """With the profile's choice wherever the request leaves one open."""
@@ -137,7 +162,7 @@ class DecisionRequest(BaseModel):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        has_threshold = self.calibration and self.calibration.cascade
+        has_threshold = self.fit and self.fit.cascade
         if self.has_guarantee and not self.calibration:
             raise ValueError("coverage and max_error need a calibration profile")
         if self.has_guarantee and self.is_cascade and not (has_threshold and self.cascade is True):

@@ -1,4 +1,4 @@
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -6,7 +6,7 @@ from decision.calibration.profile import Weights
 from decision.errors import ErrorResponse
 
 Value: TypeAlias = bool | int | float | str | None
-Role: TypeAlias = Literal["target", "draft"]
+Role: TypeAlias = Literal["target", "draft", "embedder"]
 
 
 def _optional() -> Any:
@@ -64,8 +64,10 @@ class Result(_Model):
     """With `reasoning_tokens`: what the model wrote before the fields were scored."""
     trace: dict[str, FieldTrace] | None = _optional()
     answered_by: Role | None = _optional()
-    """With `cascade`, as is the next."""
+    """With `cascade`, or if the embedder answered. So is the next."""
     model: str | None = _optional()
+    similarity: float | None = _optional()
+    """If the embedder read it: the cosine of the context with the mean of the profile's rows."""
 
 
 class Usage(ResultUsage):
@@ -84,6 +86,19 @@ class Timings(_Model):
     rounds: int
     per_decision_ms: float
 
+    @classmethod
+    def of(
+        cls, started: float, prepared: float, finished: float, rounds: int, num_contexts: int
+    ) -> Self:
+        """From three readings of a clock, in seconds."""
+        return cls(
+            prefill_ms=1000 * (finished - prepared),
+            scoring_ms=1000 * (prepared - started),
+            total_ms=1000 * (finished - started),
+            rounds=rounds,
+            per_decision_ms=1000 * (finished - started) / num_contexts,
+        )
+
 
 class DecisionResponse(_Model):
     object: Literal["decision"] = "decision"
@@ -98,5 +113,7 @@ class DecisionResponse(_Model):
     timings: Timings
     weights: dict[Role, Weights] = {}
     """Of each model that scored."""
+    fingerprints: dict[Role, str] = {}
+    """Of each language model that scored. One changes with any setting that moves its scores."""
     warnings: list[str] = []
     """What could not be done as asked."""

@@ -4,15 +4,24 @@ from ray import serve
 from ray.serve import Application
 
 from deployments.cluster.autoscaling import scaling_options
-from deployments.cluster.resources import Reservation
+from deployments.cluster.resources import Reservation, reserve_for_embedder
 from deployments.cluster.transport import replica_runtime_env
 from deployments.config import AppConfig
 from deployments.http.ingress import Ingress
 from deployments.replicas.draft import DraftReplica
+from deployments.replicas.embedder import EmbedderReplica
 from deployments.replicas.target import TargetReplica
 from deployments.router.admission import MAX_REQUESTS
 from deployments.router.placement import PrefixRouter
 from deployments.router.router import Router
+
+_REPLICA_OPTIONS: dict[str, Any] = {
+    "health_check_period_s": 2,
+    # Three misses mark a frozen replica dead. A working one never blocks its event loop.
+    "health_check_timeout_s": 10,
+    # The router logs each request; this would be a line for each shard.
+    "logging_config": {"enable_access_log": False},
+}
 
 
 def build_app(args: dict[str, Any]) -> Application:
@@ -58,19 +67,26 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
         max_surge_percent=100,
         **_shared_options(config) | scaling_options(config.router),
     )(router_class)
-    return router.bind(config, target_app, draft_app)
+    return router.bind(config, target_app, draft_app, _bind_embedder(config))
+
+
+def _bind_embedder(config: AppConfig) -> Application | None:
+    if config.embedder is None:
+        return None
+    deployment = serve.deployment(
+        name="Embedder",
+        ray_actor_options=reserve_for_embedder(config.embedder),
+        **_REPLICA_OPTIONS | _shared_options(config) | scaling_options(config.embedder),
+    )(EmbedderReplica)
+    return deployment.bind(config.embedder)
 
 
 def _model(name: str, replica_class: type, reservation: Reservation, config: AppConfig) -> Any:
     return serve.deployment(
         name=name,
         request_router_config={"request_router_class": PrefixRouter},
-        health_check_period_s=2,
-        # Three misses mark a frozen replica dead. A working one never blocks its event loop.
-        health_check_timeout_s=10,
-        # The router logs each request; this would be a line for each shard.
-        logging_config={"enable_access_log": False},
-        **_shared_options(config)
+        **_REPLICA_OPTIONS
+        | _shared_options(config)
         | reservation.deployment_options
         | scaling_options(reservation.config),
     )(replica_class)

@@ -57,6 +57,10 @@ class DraftAutoscaling(Autoscaling):
     target_running_sequences: PositiveInt = 32
 
 
+class EmbedderAutoscaling(Autoscaling):
+    target_queued_tokens: PositiveInt = 100_000
+
+
 class RouterAutoscaling(Autoscaling):
     min_replicas: PositiveInt = 1
     target_cpu_use: PositiveFloat = 0.6
@@ -148,6 +152,16 @@ class DraftConfig(ModelConfig):
         )
 
 
+class EmbedderConfig(Replicated):
+    model: str = Field(min_length=1)
+    """A sentence-transformers model: a Hugging Face name, or a folder."""
+    revision: str | None = None
+    num_gpus: float = Field(0, ge=0, le=1)
+    num_cpus: NonNegativeFloat = 0
+    """For each replica. With none reserved, it shares the cores of the others."""
+    autoscaling: EmbedderAutoscaling | None = None
+
+
 class RouterConfig(Replicated):
     autoscaling: RouterAutoscaling | None = None
     num_cpus: NonNegativeFloat = 0
@@ -158,6 +172,7 @@ class RouterConfig(Replicated):
 class AppConfig(_Section):
     target: TargetConfig
     draft: DraftConfig | None = None
+    embedder: EmbedderConfig | None = None
     speculation: SpeculationOptions = SpeculationOptions()
     router: RouterConfig = RouterConfig()
     limits: Limits = Limits()

@@ -1,6 +1,7 @@
 """What passes between deployments. Unpickling it imports neither PyTorch nor vLLM."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -94,6 +95,17 @@ class VerifyWork(Work):
     @property
     def _input(self) -> object:
         return self.request
+
+
+@dataclass(frozen=True)
+class EmbeddingWork(Work):
+    texts: Sequence[str]
+    backlog_tokens: int
+    """Its share of the request's work, so that replicas can report what routers hold."""
+
+    @property
+    def _input(self) -> object:
+        return self.texts
 
 
 @dataclass(frozen=True)

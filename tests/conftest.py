@@ -51,6 +51,11 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(_find_group(item)))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["TREESERVE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"

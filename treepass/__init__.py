@@ -1,4 +1,4 @@
-"""Everything that touches vLLM's internals. Importing this file does not import vLLM."""
+"""Everything that runs a model. Importing this file imports neither vLLM nor PyTorch."""
 
 from importlib import metadata
 

@@ -37,7 +37,7 @@ class Batcher:
         """Reads only a few batches ahead. Raises what is no fault of one text."""
         tasks: deque[asyncio.Task[list[tuple[Item, Outcome]]]] = deque()
         try:
-            for batch in self._cut(items):
+            for batch in cut_batches(items, lambda: self._size):
                 tasks.append(asyncio.create_task(self._answer(batch)))
                 if len(tasks) == _MAX_IN_FLIGHT:
                     yield await tasks.popleft()
@@ -47,19 +47,6 @@ class Batcher:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-
-    def _cut(
-        self, items: Iterable[tuple[Item, TextOrError]]
-    ) -> Iterator[list[tuple[Item, TextOrError]]]:
-        batch, num_characters = [], 0
-        for item, text in items:
-            batch.append((item, text))
-            num_characters += len(str(text))
-            if len(batch) >= self._size or num_characters >= _MAX_CHARACTERS:
-                yield batch
-                batch, num_characters = [], 0
-        if batch:
-            yield batch
 
     async def _answer(self, batch: list[tuple[Item, TextOrError]]) -> list[tuple[Item, Outcome]]:
         texts = [text for _, text in batch if isinstance(text, str)]
@@ -89,6 +76,20 @@ class Batcher:
             else DecisionError.of(result.error.code, _drop_index(result.error.message))
             for result in response.results
         ]
+
+
+def cut_batches(
+    items: Iterable[tuple[Item, TextOrError]], get_size: Callable[[], int]
+) -> Iterator[list[tuple[Item, TextOrError]]]:
+    batch, num_characters = [], 0
+    for item, text in items:
+        batch.append((item, text))
+        num_characters += len(str(text))
+        if len(batch) >= get_size() or num_characters >= _MAX_CHARACTERS:
+            yield batch
+            batch, num_characters = [], 0
+    if batch:
+        yield batch
 
 
 def _drop_index(message: str) -> str:

@@ -7,6 +7,7 @@ from treeserve.commands.calibrate import calibrate
 from treeserve.commands.decide import decide
 from treeserve.commands.evaluate import evaluate
 from treeserve.commands.serve import serve
+from treeserve.commands.suggest import suggest
 from treeserve.files.table import FileError
 from treeserve.terminal import fail
 
@@ -15,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (decide, evaluate, calibrate, serve):
+for command in (decide, evaluate, calibrate, suggest, serve):
     app.command()(command)
 
 

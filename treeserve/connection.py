@@ -2,15 +2,20 @@
 
 import json
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import httpx
 import tenacity
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from decision import DecisionError, DecisionResponse
+from decision.embedding import Embeddings, NoEmbedderError
+from decision.embedding_api import EmbeddingResponse
 from decision.errors import SHOULD_RETRY_HEADER, ErrorResponse, UnavailableError, quote
+from decision.response import Role
+
+Reply = TypeVar("Reply", bound=BaseModel)
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _PASSING_CODES = (408, 429, 503)
@@ -38,12 +43,21 @@ class Connection:
         self._has_answered = False
 
     async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
-        body = json.dumps(request).encode()
-        response = await self._call("POST", "/v1/decision", body)
+        return await self._post("/v1/decision", request, DecisionResponse)
+
+    async def embed(self, texts: Sequence[str]) -> Embeddings:
+        request = {"input": texts, "encoding_format": "base64"}
         try:
-            return DecisionResponse.model_validate_json(response.content)
-        except ValidationError:
-            raise DecisionError(f"{response.url} does not answer as treeserve does") from None
+            return (await self._post("/v1/embeddings", request, EmbeddingResponse)).to_embeddings()
+        except DecisionError as error:
+            # A server of the first release has no such route.
+            if error.code == 404 or error.message == NoEmbedderError().message:
+                raise NoEmbedderError from None
+            raise
+
+    async def find_fingerprint(self, request: Mapping[str, Any], role: Role) -> str:
+        response = await self.decide({**request, "contexts": ["-"]})
+        return repr([response.weights.get(role), response.fingerprints.get(role)])
 
     async def find_model(self) -> str:
         response = await self._call("GET", "/v1/models")
@@ -58,6 +72,13 @@ class Connection:
 
     async def close(self) -> None:
         await self._http.aclose()
+
+    async def _post(self, path: str, request: Mapping[str, Any], kind: type[Reply]) -> Reply:
+        response = await self._call("POST", path, json.dumps(request).encode())
+        try:
+            return kind.model_validate_json(response.content)
+        except ValidationError:
+            raise DecisionError(f"{response.url} does not answer as treeserve does") from None
 
     async def _call(self, method: str, path: str, body: bytes | None = None) -> httpx.Response:
         retrying = tenacity.AsyncRetrying(

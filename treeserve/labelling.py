@@ -1,6 +1,5 @@
 """`treeserve decide`: a table in, and the same table with each row's answers out."""
 
-import codecs
 import hashlib
 import json
 from contextlib import AbstractContextManager, aclosing, nullcontext
@@ -8,14 +7,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
-from decision import DecisionError, DecisionResponse
+from decision import DecisionError, DecisionRequest, DecisionResponse
 from decision.schema.parse import parse_schema
 from treeserve.backend import Backend
 from treeserve.batches import Batcher, Outcome
+from treeserve.calibration.drift import DriftMonitor
 from treeserve.files.output import Checkpoint, Output, open_output
-from treeserve.files.reading import JSON_SUFFIXES
 from treeserve.files.source import Source
-from treeserve.files.table import FileError, Row, Table, is_same_name
+from treeserve.files.table import FileError, Row, is_same_name
 from treeserve.files.writing import RowFormat
 from treeserve.terminal import show_progress, warn
 
@@ -30,18 +29,18 @@ class Labelling:
             raise FileError(f"{output_path}: is the input; choose another name for the output")
         self._request, self._source, self._output_path = request, source, output_path
         self._names = _name_columns(source.table.columns, request)
-        with source.path.open("rb") as file:
-            is_plain = file.read(3) != codecs.BOM_UTF8 and source.encoding == "utf-8"
-        self._format = RowFormat(
-            [*source.table.columns, *self._names.values()],
-            _choose_separator(source.table, output_path),
-            has_byte_order_mark=not is_plain,
+        self._format = RowFormat.like(
+            source, [*source.table.columns, *self._names.values()], output_path
         )
+        parsed = DecisionRequest.from_data(request | {"contexts": [""]})
+        self._may_spare_target = parsed.first_role == "embedder"
+        self._drift = DriftMonitor(parsed)
 
     async def run(self, backend: Backend, stdout: BinaryIO, overwrite: bool) -> Checkpoint:
         with self._open_output(await backend.find_model(), stdout, overwrite) as output:
             done = output.checkpoint
-            await backend.start()
+            if not self._may_spare_target:
+                await backend.start()
             if not done.num_bytes:
                 output.append(self._format.write_header())
             request = self._request | {"top_probabilities": 0}
@@ -63,6 +62,9 @@ class Labelling:
                         num_failed = sum(isinstance(o, DecisionError) for _, o in batch)
                         output.append(data, len(batch), num_failed)
                         bar.advance(task, len(batch))
+                        self._drift.add(o for _, o in batch if not isinstance(o, DecisionError))
+        if warning := self._drift.write_warning():
+            warn(f"{self._source.path}: {warning}")
         return done
 
     def _open_output(
@@ -121,16 +123,3 @@ def _name_columns(taken: list[str], request: dict[str, Any]) -> dict[_Key, str]:
             name = f"predicted_{name}"
         names[key] = name
     return names
-
-
-def _choose_separator(table: Table, output_path: Path | None) -> str | None:
-    suffix = output_path.suffix.lower() if output_path else ""
-    if suffix in JSON_SUFFIXES:
-        return None
-    if suffix == ".csv":
-        return table.separator if table.separator in (",", ";") else ","
-    if suffix == ".tsv":
-        return "\t"
-    if suffix in ("", ".txt"):
-        return table.separator
-    raise FileError(f"{output_path}: the output must be .csv, .tsv or .jsonl")

@@ -111,13 +111,22 @@ def _check_resources(config: ServeDeploySchema) -> None:
     available = ray.cluster_resources()
     for application in config.applications:
         if application.import_path in BUILDERS:
-            models = Reservation.choose_all(AppConfig.from_args(application.args))
-            who = "the target and the draft need" if "draft" in models else "the target needs"
+            app = AppConfig.from_args(application.args)
+            models = Reservation.choose_all(app)
+            embedders = [app.embedder] * max(1, app.embedder.min_replicas) if app.embedder else []
+            others = {
+                "GPU": [e.num_gpus for e in embedders],
+                "CPU": [e.num_cpus for e in embedders],
+            }
+            names = [*models, *(["embedder"] if any(map(any, others.values())) else [])]
+            who = f"the {' and the '.join(names)} {'need' if names[1:] else 'needs'}"
             for name in ("GPU", "CPU"):
                 wanted = sum(m.total[name] * max(1, m.config.min_replicas) for m in models.values())
+                wanted += sum(others[name])
                 if round(wanted, 4) > (present := available.get(name, 0)):
                     raise StartError(f"{who} {wanted:g} {name}, and this machine has {present:g}")
-            if (num_cards := count_cards(models.values())) > (present := available.get("GPU", 0)):
+            num_cards = count_cards(models.values(), others["GPU"])
+            if num_cards > (present := available.get("GPU", 0)):
                 raise StartError(
                     f"{who} {num_cards} cards, as a rank's share cannot be split over two, and this"
                     f" machine has {present:g}"

@@ -77,6 +77,8 @@ def _choose_device(args: dict[str, Any], device: Device) -> None:
             section["num_gpus"] = 0
         elif section.get("num_gpus") == 0:
             del section["num_gpus"]
+    if device == "cpu" and args.get("embedder"):
+        args["embedder"]["num_gpus"] = 0
 
 
 def _refuse_unknown_keys(section: dict[str, Any], model: type[BaseModel], prefix: str) -> None:

@@ -25,14 +25,18 @@ def answer_fields(
     scored = {f.name: [scores[v.id] for v in f.variables] for f in fields if f.name not in known}
     chosen = _choose_values([field for field in fields if field.name in scored], scored)
     return {
-        f.name: known.get(f.name) or _answer_field(f, chosen[f.name], scored[f.name])
-        for f in fields
+        f.name: known.get(f.name) or answer_field(f, chosen[f.name], scored[f.name]) for f in fields
     }
 
 
 def weigh_decision(answers: Mapping[str, FieldAnswer]) -> float:
     """The probability of all the reported values together, if fields are independent."""
     return math.prod(answer.probability for answer in answers.values())
+
+
+def is_sure(answers: Mapping[str, FieldAnswer], threshold: float) -> bool:
+    """Whether a cascade's first stage keeps them. A threshold of 0 keeps all."""
+    return not threshold or weigh_decision(answers) > threshold
 
 
 def _choose_values(
@@ -74,7 +78,7 @@ def _list_probabilities(field: Field, scores: Sequence[VariableScores]) -> list[
     )
 
 
-def _answer_field(
+def answer_field(
     field: Field, value: Value | list[Value], scores: Sequence[VariableScores]
 ) -> FieldAnswer:
     """`scores` has one for each of the field's variables."""

@@ -3,14 +3,16 @@
 import heapq
 from collections.abc import Sequence
 
+import numpy as np
+
 from decision.answers.fields import answer_fields, assemble
 from decision.calibration.compatibility import check_weights
-from decision.calibration.correction import Corrector
+from decision.calibration.correction import Corrector, unpack
 from decision.calibration.guarantee import Guarantee
+from decision.calibration.profile import Weights
 from decision.request import DecisionRequest
 from decision.response import FieldAnswer, Result, Role
 from decision.schema.field import Field
-from decision.scoring.model import Model
 from decision.scoring.scores import ContextScores
 
 
@@ -19,31 +21,37 @@ class Reporter:
         self,
         request: DecisionRequest,
         fields: Sequence[Field],
-        model: Model,
         role: Role,
+        weights: Weights,
+        model_name: str,
         *,
         is_cascaded: bool,
     ) -> None:
         """With `is_cascaded`, both models are answering, and the guarantees are those of both."""
         self._fields, self._top = fields, request.top_probabilities
-        self._model_name = model.name if request.is_cascade else None
-        self._role = role if request.is_cascade else None
-        self._corrector, self._guarantee = Corrector({}), None
-        if (profile := request.calibration) is None:
+        is_named = request.first_role != "target"
+        self._model_name = model_name if is_named else None
+        self._role = role if is_named else None
+        self._corrector, self._guarantee, self._mean = Corrector({}), None, np.empty(0)
+        if not (request.calibration and (fit := request.fit)):
             return
-        if stage := profile.cascade if role == "draft" else profile.target:
-            check_weights(stage, model.weights, role)
+        if space := request.calibration.embedder:
+            self._mean = unpack(space.mean)
+        is_first_stage = role != "target" and fit.target.uses_model
+        if stage := fit.cascade if is_first_stage else fit.target:
+            if role != "embedder":
+                check_weights(stage.weights, weights, role)
             self._corrector = Corrector(stage.corrections)
         if request.has_guarantee:
-            tested = profile.cascade if is_cascaded and profile.cascade else profile.target
+            tested = fit.cascade if is_cascaded and fit.cascade else fit.target
             self._guarantee = Guarantee(request, fields, tested.holdout)
 
     @property
     def warnings(self) -> list[str]:
         return self._guarantee.warnings if self._guarantee else []
 
-    def report(self, scores: ContextScores) -> Result:
-        by_variable = self._corrector.correct(scores.by_variable)
+    def report(self, scores: ContextScores, embedding: np.ndarray | None = None) -> Result:
+        by_variable = self._corrector.correct(scores.by_variable, embedding)
         answers = answer_fields(self._fields, by_variable, scores.greedy_answers)
         if self._guarantee:
             answers = self._guarantee.annotate(answers)
@@ -55,6 +63,7 @@ class Reporter:
             trace=scores.trace,
             model=self._model_name,
             answered_by=self._role,
+            similarity=None if embedding is None else float(embedding @ self._mean),
         )
 
     def _cut(self, answer: FieldAnswer) -> FieldAnswer:

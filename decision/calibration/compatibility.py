@@ -2,14 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from decision.calibration.profile import Setup, Stage, Weights
+from decision.calibration.profile import Profile, Setup, Weights
 from decision.errors import InvalidRequestError, quote
 from decision.request import DecisionRequest
 from decision.schema.examples import read_examples, shuffle
 from decision.schema.field import Field, list_variables
 from decision.schema.parse import find_description
+
+_MAX_CHANGES = 8
 
 
 class MismatchError(InvalidRequestError):
@@ -31,6 +33,8 @@ def describe_setup(request: DecisionRequest, fields: Sequence[Field]) -> Setup:
         demonstrations=bool(request.demonstrations),
         reasoning_tokens=request.reasoning_tokens,
         examples_digest=_digest(shots) if shots else "",
+        truncate=request.truncate,
+        field_digests={field.name: _digest_parts(field) for field in fields},
     )
 
 
@@ -38,20 +42,58 @@ def check_setup(request: DecisionRequest, fields: Sequence[Field]) -> None:
     if (profile := request.calibration) is None:
         return
     setup = describe_setup(request.inherit_from_profile(), fields)
-    if setup.schema_digest != profile.setup.schema_digest:
-        raise _mismatch("another schema; any change to a name, value or description counts")
-    if setup.examples_digest != (wanted := profile.setup.examples_digest):
-        raise _mismatch("other examples" if wanted else "no examples")
-    _compare(profile.setup, setup, "")
+    if differences := list(_compare_setups(profile, setup)):
+        raise _mismatch(*differences)
     sizes = {variable.id: len(variable.texts) for variable in list_variables(fields)}
-    for stage in filter(None, (profile.target, profile.cascade)):
+    for stage in profile.list_stages():
         for id_, correction in stage.corrections.items():
             if len(correction.bias) != sizes.get(id_):
                 raise _mismatch(f"other values for {quote(id_)}")
 
 
-def check_weights(stage: Stage, weights: Weights, role: str) -> None:
-    _compare(stage.weights, weights, f"the {role}'s ")
+def check_weights(made_with: Weights, found: Weights, role: str) -> None:
+    if differences := list(_compare(made_with, found)):
+        raise _mismatch(f"the {role}'s {differences[0]}")
+
+
+def _compare_setups(profile: Profile, found: Setup) -> Iterator[str]:
+    made_with = profile.setup
+    if found.schema_digest != made_with.schema_digest:
+        yield f"another schema: {_explain_schema(made_with, found)}"
+    if found.examples_digest != made_with.examples_digest:
+        yield "other examples" if made_with.examples_digest else "no examples"
+    skipped = {"schema_digest", "field_digests", "examples_digest"}
+    yield from _compare(
+        made_with, found, skipped | ({"truncate"} if profile.version < 2 else set())
+    )
+
+
+def _explain_schema(made_with: Setup, found: Setup) -> str:
+    old, new = made_with.field_digests, found.field_digests
+    if not old:
+        return "any change to a name, value or description counts"
+    changes = [f"{quote(name)} is new" for name in new if name not in old]
+    changes += [f"{quote(name)} is missing" for name in old if name not in new]
+    changes += [
+        f"the {part} of {quote(name)} changed"
+        for name, parts in old.items()
+        for part, digest in new.get(name, {}).items()
+        if digest != parts.get(part)
+    ]
+    if not changes and list(old) != list(new):
+        return "the order of its fields changed"
+    return ", ".join(changes[:_MAX_CHANGES]) or "its own description changed"
+
+
+def _digest_parts(f: Field) -> dict[str, str]:
+    cases = [f, *f.cases]
+    parts = {
+        "values": [[case.texts, case.conditions] for case in cases],
+        "description": [f.description, f.question],
+        "values' descriptions": [[note for note in case.notes if note] for case in cases],
+        "settings": [f.step, f.aggregate, f.is_presence, str(f.label_counts)],
+    }
+    return {name: _digest(part)[:8] for name, part in parts.items()}
 
 
 def _describe(f: Field) -> list[object]:
@@ -67,11 +109,13 @@ def _digest(data: object) -> str:
     return hashlib.sha256(json.dumps(data).encode()).hexdigest()
 
 
-def _compare(made_with: Setup | Weights, found: Setup | Weights, owner: str) -> None:
+def _compare(
+    made_with: Setup | Weights, found: Setup | Weights, skipped: Collection[str] = ()
+) -> Iterator[str]:
     for key, value in made_with:
-        if value != (other := getattr(found, key)):
-            raise _mismatch(f"{owner}{key} {quote(value, 80)}, not {quote(other, 80)}")
+        if key not in skipped and value != (other := getattr(found, key)):
+            yield f"{key} {quote(value, 80)}, not {quote(other, 80)}"
 
 
-def _mismatch(difference: str) -> MismatchError:
-    return MismatchError(f"calibration: the profile was made with {difference}")
+def _mismatch(*differences: str) -> MismatchError:
+    return MismatchError(f"calibration: the profile was made with {'; with '.join(differences)}")

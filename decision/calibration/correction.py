@@ -1,12 +1,14 @@
 """Applies a profile's corrections to probabilities."""
 
-from collections.abc import Mapping
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from decision.answers.fields import VariableScores
-from decision.calibration.profile import Correction
+from decision.calibration.profile import Correction, Packed
+from decision.schema.field import Field, list_variables
 
 # Part of the profile's format. Below it, a score says nothing more.
 _MIN_PROBABILITY = 1e-12
@@ -17,20 +19,44 @@ def centre(probabilities: ArrayLike) -> np.ndarray:
     return np.asarray(logprobs - logprobs.mean(-1, keepdims=True))
 
 
+def pack(numbers: np.ndarray) -> Packed:
+    return b64encode(numbers.astype("<f2").tobytes()).decode()
+
+
+def unpack(packed: Packed) -> np.ndarray:
+    return np.asarray(np.nan_to_num(np.frombuffer(b64decode(packed), "<f2")), np.float32)
+
+
+def make_even_scores(fields: Iterable[Field]) -> dict[str, VariableScores]:
+    """In place of those of a model that has not read the context."""
+    return {
+        variable.id: VariableScores([1 / len(variable.texts)] * len(variable.texts), None, 0)
+        for variable in list_variables(fields)
+    }
+
+
 class Corrector:
     def __init__(self, corrections: Mapping[str, Correction]) -> None:
         self._terms = {
-            id_: (c.scale, np.array(c.bias), np.array(c.matrix)) for id_, c in corrections.items()
+            id_: (c.scale, np.array(c.bias), np.array(c.matrix), unpack(c.embedding))
+            for id_, c in corrections.items()
         }
 
-    def correct(self, scores: Mapping[str, VariableScores]) -> dict[str, VariableScores]:
+    def correct(
+        self, scores: Mapping[str, VariableScores], embedding: np.ndarray | None = None
+    ) -> dict[str, VariableScores]:
         return {
-            id_: self._correct(id_, own) if id_ in self._terms else own
+            id_: self._correct(id_, own, embedding) if id_ in self._terms else own
             for id_, own in scores.items()
         }
 
-    def _correct(self, variable_id: str, raw: VariableScores) -> VariableScores:
-        (scale, bias, matrix), x = self._terms[variable_id], centre(raw.probabilities)
+    def _correct(
+        self, variable_id: str, raw: VariableScores, embedding: np.ndarray | None
+    ) -> VariableScores:
+        (scale, bias, matrix, head), x = self._terms[variable_id], centre(raw.probabilities)
         logits = scale * x + bias + (x @ matrix if matrix.size else 0)
+        if head.size:
+            assert embedding is not None
+            logits += embedding @ head.reshape(len(embedding), -1)
         weights = np.exp(logits - logits.max())
         return raw._replace(probabilities=(weights / weights.sum()).tolist(), by_case=None)

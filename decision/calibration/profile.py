@@ -1,17 +1,38 @@
-"""A calibration profile. Users store these, so version 1 must always load, and mean the same."""
+"""A calibration profile. Users store these, so every version must always load, and mean the same.
 
+Version 2 only adds keys.
+"""
+
+from base64 import b64decode
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from decision.errors import InvalidRequestError, explain, quote
 
+VERSIONS = (1, 2)
 MAX_HELD_OUT_ROWS = 5000
 
 Probability: TypeAlias = Annotated[float, Field(ge=0, le=1)]
+Method: TypeAlias = Literal["label bias", "temperature", "bias", "matrix", "embedding", "both"]
+"""The first four read only the model's scores."""
 _Weight: TypeAlias = Annotated[float, Field(ge=-1e9, le=1e9)]
+
+
+def _count_numbers(packed: str) -> float:
+    return len(b64decode(packed, validate=True)) / 2
+
+
+def _check_packing(packed: str) -> str:
+    if _count_numbers(packed) % 1:
+        raise ValueError("must be 16-bit numbers")
+    return packed
+
+
+Packed: TypeAlias = Annotated[str, AfterValidator(_check_packing)]
+"""Little-endian 16-bit floats, in base64. As JSON numbers, they would slow every request."""
 
 
 def _added_later(default: object) -> Any:
@@ -46,15 +67,28 @@ class Setup(_Model):
     demonstrations: bool = _added_later(False)
     reasoning_tokens: int = _added_later(0)
     examples_digest: str = _added_later("")
+    truncate: str | None = _added_later(None)
+    """Version 1 does not record it."""
+    field_digests: dict[str, dict[str, str]] = _added_later({})
+    """Of each part of each field, to name what has changed."""
 
 
 class Correction(_Model):
-    """From centred log-probabilities x to the logits `scale * x + x @ matrix + bias`."""
+    """Gives the logits `scale * x + x @ matrix + e @ embedding + bias`.
 
-    method: Literal["label bias", "temperature", "bias", "matrix"]
+    x holds the model's centred log-probabilities, and e is the context's embedding.
+    """
+
+    method: Method
     scale: _Weight = 1.0
     bias: list[_Weight] = Field(fail_fast=True)
     matrix: list[Annotated[list[_Weight], Field(fail_fast=True)]] = Field([], fail_fast=True)
+    embedding: Packed = _added_later("")
+    """A row for each of the embedder's dimensions."""
+
+    @property
+    def uses_model(self) -> bool:
+        return self.method != "embedding"
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
@@ -87,35 +121,95 @@ class Holdout(_Model):
     decision: Outcomes
 
 
+class Reference(_Model):
+    """How the profile's own rows were answered. Rows that are answered otherwise have drifted."""
+
+    num_rows: int = Field(gt=0)
+    probabilities: list[float]
+    """Evenly spaced quantiles of the whole decision's probability."""
+    similarities: list[float]
+    """The same of `Result.similarity`. Empty without an embedder."""
+    shares: dict[str, list[Probability]]
+    """By field: how often each value was reported."""
+
+
 class Stage(_Model):
     weights: Weights
     corrections: dict[str, Correction]
     """By variable."""
     holdout: Holdout
+    reference: Reference | None = _added_later(None)
+
+    @property
+    def uses_model(self) -> bool:
+        return not self.corrections or any(c.uses_model for c in self.corrections.values())
+
+    @property
+    def uses_embedder(self) -> bool:
+        return any(correction.embedding for correction in self.corrections.values())
 
 
 class Cascade(Stage):
-    """The draft model's weights and corrections, and the outcomes of both models together."""
+    """The first stage's weights and corrections, and the outcomes of both stages together."""
 
     threshold: Probability
-    """The draft answers if its decision is likelier than this."""
+    """The first stage answers if its decision is likelier than this."""
     agreement: Probability
+    role: Literal["draft", "embedder"] = _added_later("draft")
+
+
+class Fit(_Model):
+    """All that was fitted to one set of rows."""
+
+    target: Stage
+    cascade: Cascade | None = None
+
+
+class EmbeddingSpace(_Model):
+    weights: Weights
+    mean: Packed
+    """The direction of the profile's rows."""
 
 
 class Profile(_Model):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
     setup: Setup
     data_digest: str
-    """Of the file that it was made from."""
+    """Of each file that it was made from, joined by spaces."""
     target: Stage
     cascade: Cascade | None = None
+    refit: Fit | None = _added_later(None)
+    """On the held-out rows too. It is more accurate, and can back no guarantee."""
+    embedder: EmbeddingSpace | None = _added_later(None)
+
+    def select_fit(self, has_guarantee: bool) -> Fit:
+        if self.refit and not has_guarantee:
+            return self.refit
+        return Fit(target=self.target, cascade=self.cascade)
+
+    def list_stages(self) -> list[Stage]:
+        fits = [self.select_fit(has_guarantee=True), *filter(None, [self.refit])]
+        return [stage for fit in fits for stage in (fit.target, fit.cascade) if stage]
 
     @model_validator(mode="before")
     @classmethod
     def _check_version(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("version", 1) != 1:
-            raise ValueError(f"has version {quote(data['version'])}; this treeserve reads 1")
+        if isinstance(data, dict) and data.get("version", 1) not in VERSIONS:
+            raise ValueError(f"has version {quote(data['version'])}; this treeserve reads 1 and 2")
         return data
+
+    @model_validator(mode="after")
+    def _check_embedder(self) -> Self:
+        width = _count_numbers(self.embedder.mean) if self.embedder else 0
+        for stage in self.list_stages():
+            is_embedder = isinstance(stage, Cascade) and stage.role == "embedder"
+            if is_embedder and stage.uses_model:
+                raise ValueError("the embedder's corrections must all have the method embedding")
+            for own in stage.corrections.values():
+                size = _count_numbers(own.embedding)
+                if (size or not own.uses_model) and not 0 < size == width * len(own.bias):
+                    raise ValueError("a correction's embedding does not fit the embedder")
+        return self
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:

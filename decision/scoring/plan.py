@@ -1,3 +1,4 @@
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -5,7 +6,7 @@ from decision.errors import InvalidRequestError, quote
 from decision.prompt.layout import Branch, PromptBuilder
 from decision.request import DecisionRequest
 from decision.schema.examples import Shot, read_examples, shuffle
-from decision.schema.field import Field
+from decision.schema.field import Field, list_variables
 from decision.schema.parse import field_error
 from decision.scoring.lean import Lean
 from decision.scoring.marginals import Marginals
@@ -60,12 +61,18 @@ class Plan:
 
     def count_returned_values(self, request: DecisionRequest) -> int:
         """For one context, apart from its prompt's tokens in a trace."""
-        top, greedy = request.top_probabilities, {q.name for q in self.greedy_questions}
-        variables = [v for field in self.fields for v in field.variables]
-        sizes = [len(variable.texts) for variable in variables if variable.name not in greedy]
-        count = len(variables) + sum(size if top is None else min(size, top) for size in sizes)
-        count += sum(sizes) if request.coverage else 0
+        count = count_returned_values(self.fields, request, {q.name for q in self.greedy_questions})
         return count + (self._num_traced if request.trace else 0)
+
+
+def count_returned_values(
+    fields: Sequence[Field], request: DecisionRequest, greedy: Collection[str] = ()
+) -> int:
+    """For one context, without a trace. `greedy` holds names of fields."""
+    top, variables = request.top_probabilities, list_variables(fields)
+    sizes = [len(variable.texts) for variable in variables if variable.name not in greedy]
+    count = len(variables) + sum(size if top is None else min(size, top) for size in sizes)
+    return count + (sum(sizes) if request.coverage else 0)
 
 
 def _choose_shots(

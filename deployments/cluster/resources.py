@@ -7,10 +7,12 @@ from typing import Any, Self
 import ray
 
 from deployments.cluster.transport import replica_runtime_env
-from deployments.config import AppConfig, ConfigError, ModelConfig
+from deployments.config import AppConfig, ConfigError, EmbedderConfig, ModelConfig
 from treepass import CPU_ENVIRONMENT
 
 _DRAFT_SHARE = 0.2
+# Its matrices are small, so more threads add little.
+_MAX_EMBEDDER_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,7 @@ class Reservation:
         if num_cpus is None and num_gpus:
             num_cpus = 1.0
         elif num_cpus is None:
-            # Ray gives a replica as many threads as it has CPUs, and above one, only whole CPUs.
-            share = min(max(_by_node("CPU")), sum(_by_node("CPU")) / config.max_replicas)
-            num_cpus = share // 1 or share * 100 // 1 / 100
+            num_cpus = _share_cpus(config.max_replicas)
         return cls(config, num_cpus, num_gpus)
 
     @classmethod
@@ -52,7 +52,7 @@ class Reservation:
         """By section. Left to themselves, target and draft share a device: they take turns."""
         target = cls.choose(config.target)
         if config.draft is None:
-            return {"target": target}
+            return {"target": target._leave_room(config)}
         draft = cls.choose(config.draft)
         if config.draft.num_cpus is None and not draft.gpus_per_rank:
             draft = replace(draft, num_cpus=0, num_threads=max(1, int(target.num_cpus)))
@@ -61,7 +61,18 @@ class Reservation:
             draft = replace(draft, gpus_per_rank=_DRAFT_SHARE)
         if config.draft.standby_on_gpu and draft.gpus_per_rank:
             draft = replace(draft, config=config.draft.with_scaling_to_zero(), is_on_standby=True)
-        return {"target": target, "draft": draft}
+        return {"target": target._leave_room(config), "draft": draft}
+
+    def _leave_room(self, config: AppConfig) -> Self:
+        """A target that would take all of a device by default gives the embedder its part."""
+        if (embedder := config.embedder) is None:
+            return self
+        if self.gpus_per_rank and self.config.num_gpus is None and embedder.num_gpus < 0.5:
+            return replace(self, gpus_per_rank=round(self.gpus_per_rank - embedder.num_gpus, 4))
+        if not self.gpus_per_rank and self.config.num_cpus is None and embedder.num_cpus:
+            taken = embedder.num_cpus * embedder.max_replicas
+            return replace(self, num_cpus=_share_cpus(self.config.max_replicas, taken))
+        return self
 
     @property
     def total(self) -> dict[str, float]:
@@ -106,7 +117,18 @@ class Reservation:
         }
 
 
-def count_cards(reservations: Iterable[Reservation]) -> int:
+def reserve_for_embedder(config: EmbedderConfig) -> dict[str, Any]:
+    """Its replicas' actor options."""
+    variables = {} if config.num_gpus else dict(CPU_ENVIRONMENT)
+    if not (config.num_cpus or config.num_gpus) and ray.is_initialized():
+        # Half, as threads that outnumber the free cores slow each other.
+        num_threads = min(_MAX_EMBEDDER_THREADS, max(_by_node("CPU")) // 2)
+        variables["OMP_NUM_THREADS"] = str(max(1, int(num_threads)))
+    reserved = {"num_cpus": config.num_cpus, "num_gpus": config.num_gpus}
+    return reserved | {"runtime_env": replica_runtime_env(**variables)}
+
+
+def count_cards(reservations: Iterable[Reservation], others: Iterable[float] = ()) -> int:
     """For their first replicas. A rank's share has to come from one card."""
     shares = [
         reservation.gpus_per_rank
@@ -115,11 +137,17 @@ def count_cards(reservations: Iterable[Reservation]) -> int:
         for _ in range(max(1, reservation.config.min_replicas) * reservation.config.num_ranks)
     ]
     used: list[float] = []
-    for share in sorted(shares, reverse=True):
+    for share in sorted([*shares, *filter(None, others)], reverse=True):
         if (card := next((i for i, u in enumerate(used) if round(u + share, 4) <= 1), -1)) < 0:
             used.append(0)
         used[card] += share
     return len(used)
+
+
+def _share_cpus(num_replicas: int, num_taken: float = 0) -> float:
+    """Ray gives a replica as many threads as it has CPUs, and above one, only whole CPUs."""
+    share = min(max(_by_node("CPU")), max(0, sum(_by_node("CPU")) - num_taken) / num_replicas)
+    return share // 1 or share * 100 // 1 / 100
 
 
 def _by_node(resource: str) -> list[float]:

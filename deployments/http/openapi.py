@@ -42,6 +42,7 @@ _EXAMPLES: dict[str, dict[str, Any]] = {
         "messages": [{"role": "user", "content": "Why is the sky blue?"}],
         "max_completion_tokens": 20,
     },
+    "/v1/embeddings": {"input": [_TEXT]},
     "/v1/verify": {"prompt_token_ids": [100, 101], "paths": [[102, 103], [104]], "temperature": 0},
 }
 

@@ -61,6 +61,7 @@ class Service(Protocol):
     async def decide(self, request: DecisionRequest) -> DecisionResponse: ...
     async def system_one(self, request: Any) -> dict[str, Any]: ...
     async def openai_decisions(self, request: Any) -> dict[str, Any]: ...
+    async def embed(self, request: Any) -> dict[str, Any]: ...
     async def verify(self, request: Any) -> VerifyResponse | list[VerifyResponse]: ...
     def generate_json(
         self, request: object, *, is_chat: bool, stream: bool
@@ -108,6 +109,11 @@ def build_api(service: Service) -> FastAPI:
     async def chat(request: Request) -> Response:
         """OpenAI's chat, with the further key `speculation`."""
         return await _generate(service, request, is_chat=True)
+
+    @api.post(**describe_post("/v1/embeddings"), responses=_POST_ERRORS)
+    async def embed(request: Request) -> Response:
+        """OpenAI's embeddings, from the config's embedder."""
+        return send(await service.embed(parse_json(await read_body(request))))
 
     @api.post(**describe_post("/v1/verify", VerifyRequest), responses=_POST_ERRORS)
     async def verify(request: Request) -> VerifyResponse | list[VerifyResponse]:

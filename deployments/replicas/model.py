@@ -25,7 +25,9 @@ logger = logging.getLogger("treeserve")
 
 Reply = TypeVar("Reply")
 
+# A window that was fitted to the cache differs by card, so its settings stand for it.
 _WINDOW_ARGS = ("max_model_len", "kv_cache_memory_bytes", "gpu_memory_utilization")
+_SCORE_ARGS = ("hf_overrides", "kv_cache_dtype", "load_format", "model_impl")
 
 
 class ModelReplica:
@@ -54,9 +56,8 @@ class ModelReplica:
         self._engine = engine
         self._budget = Budget(budget_tokens or max(1, engine.step_tokens // 2), engine.step_s)
         weights, tokenizer_spec = engine.weights, engine.tokenizer_spec
-        # A window that was fitted to the cache differs by card, so its settings stand for it.
-        sizing = [engine_args.get(key) for key in _WINDOW_ARGS]
-        identity = [name, weights, replace(tokenizer_spec, max_tokens=0), sizing, engine.dtype]
+        settings = [engine_args.get(key) for key in (*_WINDOW_ARGS, *_SCORE_ARGS)]
+        identity = [name, weights, replace(tokenizer_spec, max_tokens=0), settings, engine.dtype]
         model_id = hashlib.sha256(repr(identity).encode()).hexdigest()
         self._info = ModelInfo(model_id, name, weights, tokenizer_spec, self._budget.max_tokens)
 

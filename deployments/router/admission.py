@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -6,6 +6,11 @@ from decision.errors import InvalidRequestError, OverloadedError, UnavailableErr
 
 MAX_REQUESTS = 2048
 """However small they are. It is under Serve's own cap, past which requests queue unseen."""
+_CHARACTERS_PER_TOKEN = 4
+
+
+def estimate_tokens(texts: Iterable[str]) -> int:
+    return sum(map(len, texts)) // _CHARACTERS_PER_TOKEN
 
 
 @dataclass

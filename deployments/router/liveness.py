@@ -17,21 +17,14 @@ Reply = TypeVar("Reply")
 _PATIENCE_S, _PERIOD_S = 2.0, 0.5
 
 
-class OptionalPool:
-    """An `Executor` that raises `UnavailableError` instead of waiting for a replica to start."""
-
-    def __init__(self, pool: ModelPool) -> None:
-        self._pool = pool
+class Liveness:
+    def __init__(self, pool: ModelPool, patience_s: float) -> None:
+        self._pool, self._patience_s = pool, patience_s
         self._probe: asyncio.Task[bool] | None = None
         self._probed_at = 0.0
 
-    async def get_model(self) -> Model:
-        return await self._while_up(self._pool.get_model())
-
-    async def score(self, shard: Shard, number: int, job: JobProgress) -> list[Scores]:
-        return await self._while_up(self._pool.score(shard, number, job))
-
-    async def _while_up(self, call: Awaitable[Reply]) -> Reply:
+    async def while_up(self, call: Awaitable[Reply]) -> Reply:
+        """Raises `UnavailableError` once no replica has answered for `patience_s`."""
         task = asyncio.ensure_future(call)
         try:
             while not task.done():
@@ -49,6 +42,19 @@ class OptionalPool:
             # Ray cancels the calls made in a request's context when that request ends.
             self._probe = asyncio.create_task(self._pool.is_up(), context=Context())
             self._probed_at = now
-        timeout = max(0, self._probed_at + _PATIENCE_S - now)
+        timeout = max(0, self._probed_at + self._patience_s - now)
         done, _ = await asyncio.wait([self._probe], timeout=timeout)
         return any(probe.result() for probe in done)
+
+
+class OptionalPool:
+    """An `Executor` that raises `UnavailableError` instead of waiting for a replica to start."""
+
+    def __init__(self, pool: ModelPool) -> None:
+        self._pool, self._liveness = pool, Liveness(pool, _PATIENCE_S)
+
+    async def get_model(self) -> Model:
+        return await self._liveness.while_up(self._pool.get_model())
+
+    async def score(self, shard: Shard, number: int, job: JobProgress) -> list[Scores]:
+        return await self._liveness.while_up(self._pool.score(shard, number, job))

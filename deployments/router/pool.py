@@ -15,13 +15,22 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from decision import DecisionError
+from decision.embedding import Embeddings
 from decision.errors import FatalInputError, UnavailableError
 from decision.scoring.compiler import Compiler
 from decision.scoring.executor import JobProgress
 from decision.scoring.model import Model
 from deployments.cluster.packing import ShardPacker
 from deployments.cluster.transport import over_grpc
-from deployments.messages import GenerationWork, ModelInfo, Refusal, ShardWork, VerifyWork, Work
+from deployments.messages import (
+    EmbeddingWork,
+    GenerationWork,
+    ModelInfo,
+    Refusal,
+    ShardWork,
+    VerifyWork,
+    Work,
+)
 from deployments.router.placement import SHARDS_PER_BUDGET
 from speculative.request import VerifyResponse
 from tokentree import Scores, Shard
@@ -57,6 +66,7 @@ class ModelPool:
             "describe": handle.describe,
             "is_up": handle.is_up,
             "verify": handle.verify,
+            "embed": over_grpc(handle).embed,
             "score": over_grpc(handle).score,
             # Over gRPC, Serve tells `PrefixRouter` where a call went only once it has ended.
             "score_heavy": handle.score,
@@ -94,6 +104,10 @@ class ModelPool:
         method = "score_heavy" if weight > 1 else "score"
         scores: list[Scores] = await self._persist(method, work, replace(work, shard=lean))
         return scores
+
+    async def embed(self, work: EmbeddingWork) -> Embeddings:
+        embeddings: Embeddings = await self._persist("embed", work)
+        return embeddings
 
     async def verify(self, work: VerifyWork) -> VerifyResponse:
         response: VerifyResponse = await self._persist("verify", work)

@@ -2,13 +2,16 @@ import asyncio
 import json
 import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from ray.serve.handle import DeploymentHandle
 
 from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError, pipeline
+from decision.embedding import NoEmbedderError
+from decision.embedding_api import EmbeddingRequest, EmbeddingResponse
 from decision.errors import DeadlineError
 from decision.response import Result
 from deployments.cluster.process import prepare_process
@@ -16,8 +19,9 @@ from deployments.config import AppConfig
 from deployments.formats.openai_decisions import answer_openai
 from deployments.formats.systemone import answer_system_one
 from deployments.messages import GenerationWork, VerifyWork
-from deployments.metrics import RouterMetrics, count
-from deployments.router.admission import Slot, TokenQueue
+from deployments.metrics import DriftMetrics, RouterMetrics, count
+from deployments.router.admission import TokenQueue, estimate_tokens
+from deployments.router.embedder import EmbedderPool
 from deployments.router.liveness import OptionalPool
 from deployments.router.parsing import (
     VerifyInput,
@@ -29,8 +33,8 @@ from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.request import VerifyRequest, VerifyResponse
 from tokentree.tasks import map_concurrently
 
-_CHARACTERS_PER_TOKEN = 4
 JsonObject = dict[str, Any]
+Reply = TypeVar("Reply")
 
 
 class Router:
@@ -40,7 +44,11 @@ class Router:
     """
 
     def __init__(
-        self, config: AppConfig, target: DeploymentHandle[Any], draft: DeploymentHandle[Any] | None
+        self,
+        config: AppConfig,
+        target: DeploymentHandle[Any],
+        draft: DeploymentHandle[Any] | None,
+        embedder: DeploymentHandle[Any] | None = None,
     ) -> None:
         prepare_process()
         # The event loop waits this long for a tokenising thread after each call into Ray, of which
@@ -48,11 +56,16 @@ class Router:
         sys.setswitchinterval(0.0002)
         self._config, self._target = config, target
         self._metrics = metrics = RouterMetrics()
+        self._drift_metrics = DriftMetrics()
         self._pool = ModelPool(target, config.target.max_replicas, metrics.retries.inc)
         self._draft_pool = None
         if draft and config.draft:
             pool = ModelPool(draft, config.draft.max_replicas, metrics.retries.inc)
             self._draft_pool = OptionalPool(pool)
+        self._embedder = None
+        if embedder and config.embedder:
+            pool = ModelPool(embedder, config.embedder.max_replicas, metrics.retries.inc)
+            self._embedder = EmbedderPool(pool, config.embedder)
         self._queue = TokenQueue(config.router.max_queued_tokens, metrics.queued_tokens.set)
         self._sampled_at = time.monotonic(), time.process_time()
 
@@ -61,12 +74,24 @@ class Router:
             if not isinstance(request, DecisionRequest):
                 request = DecisionRequest.from_data(request)
             # A full queue refuses a request before it has cost any tokenising.
-            estimate = sum(map(len, request.contexts)) // _CHARACTERS_PER_TOKEN
-            with self._queue.enter(estimate) as slot:
+            with self._queue.enter(estimate_tokens(request.contexts)) as slot:
+                arguments = self._pool, self._draft_pool, self._config.limits, slot, self._embedder
                 async with self._deadline(time.monotonic(), request.timeout_ms):
-                    response = await self._decide_on_one_model(request, slot)
-            count(self._metrics.decisions, sum(isinstance(r, Result) for r in response.results))
+                    response = await _on_one_model(partial(pipeline.decide, request, *arguments))
+            self._count_results(request, response)
             return response
+
+    async def embed(self, request: JsonObject) -> JsonObject:
+        """OpenAI's embeddings, as dicts."""
+        with self._observe("embedding"):
+            asked = EmbeddingRequest.from_data(request)
+            if self._embedder is None:
+                raise NoEmbedderError
+            with self._queue.enter(estimate_tokens(asked.input)):
+                async with self._deadline(time.monotonic()):
+                    embeddings = await _on_one_model(partial(self._embedder.embed, asked.input))
+            reply = await asyncio.to_thread(EmbeddingResponse.of, embeddings, asked.encoding_format)
+            return reply.model_dump()
 
     async def system_one(self, request: JsonObject) -> JsonObject:
         """TypeSafe's format, as dicts."""
@@ -101,7 +126,7 @@ class Router:
         with self._observe("chat" if is_chat else "completion"):
             generation = read_generation(request, self._config.target.served_name, is_chat, stream)
             started = time.monotonic()
-            with self._queue.enter(len(repr(generation)) // _CHARACTERS_PER_TOKEN):
+            with self._queue.enter(estimate_tokens([repr(generation)])):
                 async with aclosing(self._pool.generate(GenerationWork(generation))) as chunks:
                     while True:
                         # A timeout must not span a yield, where the task is the consumer's.
@@ -129,13 +154,13 @@ class Router:
                     responses = await map_concurrently(verify_one, [*enumerate(batch)], len(batch))
             return responses if isinstance(request, list) else responses[0]
 
-    async def _decide_on_one_model(self, request: DecisionRequest, slot: Slot) -> DecisionResponse:
-        """Starts again if a config update replaces the model midway."""
-        while True:
-            with suppress(ModelChangedError):
-                return await pipeline.decide(
-                    request, self._pool, self._draft_pool, self._config.limits, slot
-                )
+    def _count_results(self, request: DecisionRequest, response: DecisionResponse) -> None:
+        results = [result for result in response.results if isinstance(result, Result)]
+        count(self._metrics.decisions, len(results))
+        if request.max_error:
+            self._drift_metrics.count_abstentions(results)
+        if request.is_cascade:
+            self._drift_metrics.count_escalations(results)
 
     async def _generate_whole(self, request: JsonObject, is_chat: bool) -> JsonObject:
         chunks = self.generate_json(request, is_chat=is_chat, stream=False)
@@ -176,3 +201,10 @@ class Router:
         wall, cpu = self._sampled_at
         self._sampled_at = time.monotonic(), time.process_time()
         return {"cpu_use": (self._sampled_at[1] - cpu) / (self._sampled_at[0] - wall)}
+
+
+async def _on_one_model(run: Callable[[], Awaitable[Reply]]) -> Reply:
+    """Starts again if a config update replaces the model midway."""
+    while True:
+        with suppress(ModelChangedError):
+            return await run()

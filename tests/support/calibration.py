@@ -8,12 +8,15 @@ from scipy.special import softmax
 from decision import DecisionRequest
 from decision.answers.fields import VariableScores
 from decision.calibration.compatibility import describe_setup
-from decision.calibration.profile import Profile
+from decision.calibration.profile import Profile, Weights
 from decision.schema.parse import parse_schema
 from decision.scoring.compiler import settle
 from tests.support.scorer import make_model
-from treeserve.calibration.calibrator import Scored
+from treeserve.calibration.calibrator import Calibrator
+from treeserve.calibration.dataset import Record
 from treeserve.calibration.labels import Labels
+from treeserve.calibration.scores import Embedded, Scored
+from treeserve.learning.names import list_name_texts
 
 SCHEMA = {
     "team": {"type": "enum", "choices": ["billing", "technical", "shipping", "legal"]},
@@ -57,7 +60,32 @@ def score(labels, seed, skill=2.5, name="hash"):
     return Scored(make_model(name).weights, dict(enumerate(map(read, labels))))
 
 
-def make_profile(target, cascade=None, schema=SCHEMA, **keys):
+def embed(labels, seed, skill=2.5):
+    """As an embedder that gives each value a direction, which is also that of its name."""
+    axes = [(f.name, n) for f in FIELDS for n in range(len(f.values))]
+    truths = np.array([[n in row.by_field[name] for name, n in axes] for row in labels])
+    vectors = skill * truths + np.random.default_rng([seed, 2]).standard_normal(truths.shape)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    texts = ["billing", "technical", "shipping", "legal", "urgent", None, "card", "app"]
+    names = dict(zip(texts, np.eye(len(axes)), strict=True))
+    assert set(list_name_texts(FIELDS)) <= names.keys()
+    return Embedded(Weights(model="axes", revision="1"), len(axes), dict(enumerate(vectors)), names)
+
+
+def make_records(labels, suggested=()):
+    return {n: Record(Path(), n, str(n), own, n in suggested) for n, own in enumerate(labels)}
+
+
+def make_setup(schema=SCHEMA, **keys):
     request = DecisionRequest(contexts=[""], schema=schema, **{"prompt_version": 1} | keys)
-    setup = describe_setup(settle(request), parse_schema(schema))
-    return Profile(setup=setup, data_digest="", target=target, cascade=cascade)
+    return describe_setup(settle(request), parse_schema(schema))
+
+
+def make_profile(target, cascade=None, schema=SCHEMA, **keys):
+    return Profile(setup=make_setup(schema, **keys), data_digest="", target=target, cascade=cascade)
+
+
+def calibrate(labels, scored, embedded=None, goal=None, held_out=0.5, suggested=()):
+    """A profile, and its trials."""
+    calibrator = Calibrator(FIELDS, make_records(labels, suggested), scored, embedded, goal)
+    return calibrator.calibrate(calibrator.split(held_out), make_setup(), "")

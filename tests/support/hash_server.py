@@ -2,10 +2,11 @@
 
 import threading
 from contextlib import contextmanager
-from functools import partial
 
 import uvicorn
 
+from decision.embedding import NoEmbedderError
+from decision.embedding_api import EmbeddingRequest, EmbeddingResponse
 from decision.pipeline import decide
 from decision.scoring.executor import LocalExecutor
 from deployments.http.routes import ModelCard, build_api
@@ -15,18 +16,28 @@ from tests.support.servers import free_port, wait_for
 
 
 class HashService:
-    def __init__(self):
-        self.decide = partial(decide, target=LocalExecutor(make_model(), HashScorer()))
+    def __init__(self, embedder=None):
+        self.model, self.scorer, self.embedder = make_model(), HashScorer(), embedder
+
+    async def decide(self, request):
+        return await decide(request, LocalExecutor(self.model, self.scorer), embedder=self.embedder)
+
+    async def embed(self, data):
+        if not self.embedder:
+            raise NoEmbedderError
+        request = EmbeddingRequest.from_data(data)
+        embeddings = await self.embedder.embed(request.input)
+        return EmbeddingResponse.of(embeddings, request.encoding_format).model_dump()
 
     def list_models(self):
         return [ModelCard(id="hash", created=0)]
 
 
 @contextmanager
-def serving_hashes():
+def serving_hashes(service=None):
     """Gives the URL."""
-    port = free_port()
-    server = uvicorn.Server(uvicorn.Config(build_api(HashService()), port=port, log_level="error"))
+    port, api = free_port(), build_api(service or HashService())
+    server = uvicorn.Server(uvicorn.Config(api, port=port, log_level="error"))
     thread = threading.Thread(target=server.run)
     thread.start()
     try:

@@ -2,6 +2,8 @@ import zlib
 
 import numpy as np
 
+from decision.calibration.profile import Weights
+from decision.embedding import Embeddings
 from tokentree import Scores
 
 
@@ -23,3 +25,22 @@ class HashScorer:
         assert len(context) + query.depth <= self.max_tokens
         rows = [self.next_logprobs([*context, *f.path])[list(f.choices)] for f in query.forks]
         return Scores(np.concatenate(rows, dtype=np.float32), 0, len(query.tree))
+
+
+class HashEmbedder:
+    """The same for an embedder: a text's vector is the sum of a random one for each word."""
+
+    width = 48
+
+    def __init__(self, name="words"):
+        self.weights, self.texts = Weights(model=name, revision="1"), []
+
+    async def embed(self, texts):
+        self.texts += texts
+        words = [text.split() or [""] for text in texts]
+        vectors = np.array([sum(map(self._draw, own)) for own in words], np.float32)
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        return Embeddings(self.weights, vectors, [*map(len, words)], [False] * len(texts))
+
+    def _draw(self, word):
+        return np.random.default_rng(zlib.crc32(word.encode())).standard_normal(self.width)

@@ -22,13 +22,13 @@ def free_port():
 
 
 def write_config(folder, import_path=None, router=None, **target):
-    """The local config, on a free port, with no drafter, and with other keys for its target."""
+    """The local config, on a free port, with only its target, and with other keys for that."""
     config = yaml.safe_load((ROOT / "configs/local.yaml").read_text())
     port = config["http_options"]["port"] = free_port()
     args = config["applications"][0]["args"]
     args["target"] |= {"engine_args": SMALL_ENGINE} | target
     args["router"] = router or {}
-    del args["draft"]
+    del args["draft"], args["embedder"]
     if import_path:
         config["applications"][0]["import_path"] = import_path
     path = folder / "config.yaml"

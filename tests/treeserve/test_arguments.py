@@ -25,7 +25,17 @@ from tests.support.servers import free_port
         ("evaluate schema.json in.txt", "has no labels in a column named 'urgent'"),
         ("calibrate schema.json in.txt -o out.json", "calibration needs 20 or more"),
         ("calibrate schema.json in.txt -o schema.json", "is an input"),
-        ("calibrate schema.json in.txt -o out.json --agreement 0.9", "needs the --url"),
+        (
+            "calibrate schema.json in.txt -o out.json --agreement 0.9 --embedder none",
+            "needs an emb",
+        ),
+        (
+            "calibrate schema.json in.txt -o a --url http://localhost --embedder b",
+            "its own embedder",
+        ),
+        ("suggest schema.json in.txt -o open.json", "already exists"),
+        ("suggest schema.json in.txt -o out.csv -n 0", "--rows"),
+        ("suggest schema.json in.txt -o out.csv --embedder none", "--embedder is none"),
         ("serve --port 0", "--port"),
     ],
 )

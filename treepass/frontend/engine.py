@@ -24,8 +24,8 @@ from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
-from treepass.frontend.weights import identify_weights
 from treepass.settings import STEP_TIME_KEY, get_settings
+from treepass.weights import identify_weights
 
 logger = logging.getLogger("treeserve")
 
@@ -91,7 +91,9 @@ class Engine:
 
     @property
     def weights(self) -> Weights:
-        return identify_weights(self.llm.model_config)
+        config = self.llm.model_config
+        commit = getattr(config.revision, "resolved", config.revision)
+        return identify_weights(config.model, commit, config.quantization)
 
     def as_executor(self, name: str) -> LocalExecutor:
         """For decisions in this process. `name` is what responses call the model."""

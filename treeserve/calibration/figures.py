@@ -1,6 +1,7 @@
 """What `treeserve evaluate` reports. Its JSON is these models."""
 
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 from statistics import fmean
 
@@ -11,10 +12,12 @@ from scipy.stats import binomtest, spearmanr
 from decision.calibration.thresholds import count_rows_for_error, find_answer_floor
 from decision.response import Value
 from decision.schema.field import Field
+from treeserve.calibration.dataset import Record
 from treeserve.calibration.labels import as_value
 from treeserve.calibration.marks import Mark, Marks
 
 _NUM_BINS, _NUM_CONFUSIONS, _MAX_CURVE_POINTS = 10, 5, 200
+_MAX_TEXT_LENGTH = 300
 
 
 class Bin(BaseModel):
@@ -29,10 +32,22 @@ class Confusion(BaseModel):
     rows: int
 
 
+class WrongAnswer(BaseModel):
+    line: int
+    field: str
+    label: Value | list[Value]
+    answer: Value | list[Value]
+    probability: float
+    abstain: bool | None
+    text: str
+
+
 class Figures(BaseModel):
     rows: int
     accuracy: float
     accuracy_interval: tuple[float, float]
+    uncorrected_accuracy: float | None = None
+    """The model's own, where `calibrate` shows it."""
     calibration_error: float
     automatable: float
     """The share that these rows prove can be answered within `max_error`."""
@@ -65,6 +80,10 @@ class Evaluation(BaseModel):
     fields: dict[str, Figures]
     decision: Figures | None
     """Of the rows that have every label."""
+    escalated: float | None = None
+    """In a cascade, the share of the rows that went to the target."""
+    wrong: list[WrongAnswer] = []
+    """Surest first, as the label is then the likeliest to be at fault."""
 
 
 def evaluate(marks: Marks, max_error: float, confidence: float) -> Evaluation:
@@ -82,6 +101,25 @@ def evaluate(marks: Marks, max_error: float, confidence: float) -> Evaluation:
         fields=fields,
         decision=decision,
     )
+
+
+def list_wrong_answers(marks: Marks, records: Mapping[int, Record]) -> list[WrongAnswer]:
+    wrong = [
+        WrongAnswer(
+            line=records[mark.row].line,
+            field=field.name,
+            label=as_value(field, mark.label),
+            answer=as_value(field, mark.reported),
+            probability=mark.probability,
+            abstain=mark.abstain,
+            # Half an emoji cannot be written.
+            text=str(records[mark.row].text)[:_MAX_TEXT_LENGTH].encode(errors="replace").decode(),
+        )
+        for field in marks.fields
+        for mark in marks.by_field[field.name]
+        if not mark.is_right
+    ]
+    return sorted(wrong, key=lambda own: -own.probability)
 
 
 def _measure(marks: list[Mark], max_error: float, confidence: float) -> Figures:

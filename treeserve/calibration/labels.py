@@ -16,7 +16,7 @@ from treeserve.files.table import FileError, Row, Table, find_column, is_same_na
 Label: TypeAlias = frozenset[int]
 """The indices of the values that apply."""
 
-_UNKNOWN = "?"
+UNKNOWN = "?"
 _BOOLEAN_SPELLINGS = {True: ("yes", "y", 1.0), False: ("no", "n", 0.0)}
 
 
@@ -82,12 +82,12 @@ class _Column:
         """`exists` is false if the row's other labels leave a dependent field no choices."""
         if not (exists or _as_text(row.cells.get(self._name, "")).strip()):
             return frozenset([] if self._field.label_counts else [self._field.find(None)])
-        cell = row.cells.get(self._name, _UNKNOWN)
+        cell = row.cells.get(self._name, UNKNOWN)
         text = _as_text(cell)
         if text not in self._exact:
             if not text.strip():
                 self._first_blank_line = self._first_blank_line or row.line
-            if text.strip() in ("", _UNKNOWN) or (cell is None and "null" not in self._exact):
+            if text.strip() in ("", UNKNOWN) or (cell is None and "null" not in self._exact):
                 return None
         self._has_labels = True
         parts = self._split(text) if self._field.label_counts else [text]
@@ -98,7 +98,7 @@ class _Column:
         if nothing and self._first_blank_line and self._has_labels:
             raise FileError(
                 f"line {self._first_blank_line}: {quote(self._name)} is empty, which could mean"
-                f" {nothing} or no label. Write {nothing}, or {_UNKNOWN} for no label."
+                f" {nothing} or no label. Write {nothing}, or {UNKNOWN} for no label."
             )
 
     def _split(self, text: str) -> list[str]:

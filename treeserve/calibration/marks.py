@@ -1,12 +1,13 @@
 """Answers, marked against their labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from decision.answers.fields import weigh_decision
 from decision.calibration.profile import FieldOutcomes, Holdout, Outcomes
 from decision.response import FieldAnswer, Value
 from decision.schema.field import Field
+from treeserve.calibration.dataset import Record
 from treeserve.calibration.labels import Label, Labels
 
 
@@ -20,6 +21,7 @@ class Mark(NamedTuple):
     reported: Label = frozenset()
     prediction_set: Label | None = None
     expected_value: float | None = None
+    row: int = 0
 
 
 class Marks:
@@ -28,10 +30,10 @@ class Marks:
         self.by_field: dict[str, list[Mark]] = {field.name: [] for field in fields}
         self.decisions: list[Mark] = []
 
-    def add(self, answers: Mapping[str, FieldAnswer], labels: Labels) -> None:
+    def add(self, answers: Mapping[str, FieldAnswer], labels: Labels, row: int = 0) -> None:
         """`answers` have all their probabilities."""
         marks = {
-            field.name: _mark(field, answers[field.name], labels.by_field[field.name])
+            field.name: _mark(field, answers[field.name], labels.by_field[field.name], row)
             for field in self.fields
             if field.name in labels.by_field
         }
@@ -41,7 +43,7 @@ class Marks:
             is_right = all(mark.is_right for mark in marks.values())
             flags = [answer.abstain for answer in answers.values()]
             abstain = None if None in flags else any(flags)
-            self.decisions.append(Mark(weigh_decision(answers), is_right, abstain))
+            self.decisions.append(Mark(weigh_decision(answers), is_right, abstain, row=row))
 
     def to_holdout(self) -> Holdout:
         fields = {
@@ -51,11 +53,23 @@ class Marks:
         return Holdout(fields=fields, decision=_list_outcomes(self.decisions))
 
 
+def mark_rows(
+    fields: Sequence[Field],
+    answers: Mapping[int, Mapping[str, FieldAnswer]],
+    records: Mapping[int, Record],
+    rows: Iterable[int],
+) -> Marks:
+    marks = Marks(fields)
+    for n in rows:
+        marks.add(answers[n], records[n].labels, n)
+    return marks
+
+
 def as_label(field: Field, value: Value | list[Value]) -> Label:
     return frozenset(map(field.find, value if isinstance(value, list) else [value]))
 
 
-def _mark(field: Field, answer: FieldAnswer, label: Label) -> Mark:
+def _mark(field: Field, answer: FieldAnswer, label: Label, row: int) -> Mark:
     chances, reported = answer.probabilities or {}, as_label(field, answer.value)
     return Mark(
         answer.probability,
@@ -66,6 +80,7 @@ def _mark(field: Field, answer: FieldAnswer, label: Label) -> Mark:
         reported,
         None if answer.prediction_set is None else as_label(field, answer.prediction_set),
         answer.expected_value,
+        row,
     )
 
 

@@ -8,9 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from decision.errors import quote
 from treeserve.calibration.figures import Confusion, Evaluation, Figures
 
 _DECISION = "(all fields)"
+_NUM_WRONG_PRINTED, _NUM_WRONG_ON_PAGE = 10, 1000
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
@@ -31,6 +33,12 @@ def print_evaluation(evaluation: Evaluation) -> None:
             console.print(f"\nCommonest confusions in {name}:")
             for confusion in figures.confusions:
                 console.print(f"  {_describe(confusion)}")
+    if wrong := evaluation.wrong[:_NUM_WRONG_PRINTED]:
+        console.print(f"\nWrong answers, surest first ({len(wrong)} of {len(evaluation.wrong):,}):")
+    for own in wrong:
+        how = f"{_show(own.label)} answered as {_show(own.answer)} ({own.probability:.2f})"
+        line = f"  line {own.line}, {_printable(own.field)}: {how}: {quote(own.text, 80)}"
+        console.print(line, soft_wrap=True)
 
 
 def write_page(evaluation: Evaluation, title: str) -> str:
@@ -40,7 +48,12 @@ def write_page(evaluation: Evaluation, title: str) -> str:
         for name, figures in _list_sections(evaluation)
     ]
     page: str = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
-        title=title, sections=sections, notes=_list_notes(evaluation), evaluation=evaluation
+        title=title,
+        sections=sections,
+        notes=_list_notes(evaluation),
+        evaluation=evaluation,
+        wrong=evaluation.wrong[:_NUM_WRONG_ON_PAGE],
+        show=_show,
     )
     return page
 
@@ -48,6 +61,8 @@ def write_page(evaluation: Evaluation, title: str) -> str:
 def _list_notes(evaluation: Evaluation) -> list[str]:
     """What the figures rest on, and what they leave out."""
     notes = [f"Model: {_printable(evaluation.model)}"] if evaluation.model else []
+    if evaluation.escalated is not None:
+        notes.append(f"Rows that the cascade sent to the target: {evaluation.escalated:.1%}")
     if evaluation.failed_rows:
         notes.append(f"Rows left out because they failed: {evaluation.failed_rows:,}")
     if evaluation.unlabelled_rows:
@@ -77,6 +92,10 @@ def _format(figures: Figures, evaluation: Evaluation) -> dict[str, str]:
     cells = {
         "Rows": f"{figures.rows:,}",
         "Accuracy (95%)": f"{figures.accuracy:.1%} ({low:.1%} to {high:.1%})",
+    }
+    if figures.uncorrected_accuracy is not None:
+        cells["Uncorrected"] = f"{figures.uncorrected_accuracy:.1%}"
+    cells |= {
         "Calibration error": f"{figures.calibration_error:.3f}",
         f"Automatable at {100 * evaluation.max_error:g}% error": (
             f"{figures.automatable:.0%} ({figures.automatable_in_hindsight:.0%} in hindsight)"
@@ -97,8 +116,11 @@ def _format(figures: Figures, evaluation: Evaluation) -> dict[str, str]:
 
 
 def _describe(confusion: Confusion) -> str:
-    label, answer = (json.dumps(v, ensure_ascii=False) for v in (confusion.label, confusion.answer))
-    return f"{label} answered as {answer}: {confusion.rows:,}"
+    return f"{_show(confusion.label)} answered as {_show(confusion.answer)}: {confusion.rows:,}"
+
+
+def _show(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _printable(name: str) -> str:

@@ -1,128 +1,125 @@
-"""Runs a file's rows through a model, to evaluate or to calibrate it."""
+"""Runs a file's rows through the models, to evaluate or to calibrate them."""
 
-import asyncio
-import time
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from decision import DecisionError, DecisionRequest, DecisionResponse
-from decision.answers.fields import VariableScores
-from decision.calibration.compatibility import describe_setup
+from decision import DecisionRequest
+from decision.answers.fields import is_sure
+from decision.answers.reporter import Reporter
+from decision.calibration.compatibility import check_weights, describe_setup
+from decision.calibration.correction import make_even_scores
 from decision.calibration.profile import Setup
-from decision.errors import UnavailableError, quote_first
-from decision.response import Result, Role
-from decision.schema.field import list_variables
-from decision.schema.parse import parse_schema
+from decision.embedding import explain_need
+from decision.errors import DecisionError
+from decision.response import ResultUsage, Role
+from decision.scoring.scores import ContextScores
 from treeserve.backend import Backend
-from treeserve.batches import Batcher
-from treeserve.calibration.calibrator import Scored
-from treeserve.calibration.corrections import RowScores
-from treeserve.calibration.labels import read_labels
-from treeserve.calibration.marks import Marks
-from treeserve.files.source import Source, blaming
-from treeserve.files.table import FileError
-from treeserve.terminal import show_progress, warn
+from treeserve.calibration.cache import ScoreCache
+from treeserve.calibration.dataset import Dataset
+from treeserve.calibration.embedding import embed_rows
+from treeserve.calibration.scorer import RowScorer
+from treeserve.calibration.scores import Answers, Embedded, Scored
+from treeserve.terminal import warn
 
-# Every probability is held in memory.
-MAX_PROBABILITIES = 10_000_000
-_WAKING_S = 600
+_NO_USAGE = ResultUsage(context_tokens=0, scored_rows=0)
 
 
 class Study:
-    """Making one checks the labels, and needs no model."""
-
-    _response: DecisionResponse
-
-    def __init__(self, request: Mapping[str, Any], source: Source, backend: Backend) -> None:
-        self._request, self._source, self._backend = request, source, backend
-        self.fields = parse_schema(request["schema"])
-        self.num_failed = 0
-        num_values = sum(len(variable.texts) for variable in list_variables(self.fields))
-        with blaming(source.path):
-            if source.num_rows > (limit := MAX_PROBABILITIES // max(num_values, 100)):
-                raise FileError(f"has {source.num_rows:,} rows; this schema's limit is {limit:,}")
-            self.labels = read_labels(source.table, self.fields)
-            shown = {example["context"].strip() for example in request.get("examples", [])}
-            texts = enumerate(text for _, text in source.read_texts())
-            self.rows = {n for n, text in texts if str(text).strip() not in shown}
-            """All but the examples, whose answers the model can read."""
-            self.num_examples = source.num_rows - len(self.rows)
-            if self.num_examples and not self.rows:
-                raise FileError("has only rows that are examples, so it would measure nothing")
+    def __init__(
+        self, request: Mapping[str, Any], dataset: Dataset, backend: Backend, cache: ScoreCache
+    ) -> None:
+        self._request = DecisionRequest.from_data({**request, "contexts": [""]})
+        self._dataset, self._backend, self._cache = dataset, backend, cache
+        chosen = self._request.inherit_from_profile()
+        self._prompt = chosen.model_dump(exclude={"calibration"}, exclude_defaults=True)
+        self._scorers: dict[Role, RowScorer] = {}
+        self.failed: set[int] = set()
+        self.answered_by: dict[int, Role] = {}
+        """Filled by `answer`."""
 
     @property
     def setup(self) -> Setup:
-        """Once rows have been scored."""
-        settled = self._response.model_dump(include={"prompt_version", "scoring", "demonstrations"})
-        request = DecisionRequest.from_data({**self._request, **settled, "contexts": [""]})
-        return describe_setup(request, self.fields)
+        """Once the target has scored."""
+        settled = self._request.model_copy(update=self._scorers["target"].provenance.settled)
+        return describe_setup(settled, self._dataset.fields)
 
     @property
     def model(self) -> str | None:
-        """The name of the one that scored, if any row could be sent."""
-        return self._response.model if hasattr(self, "_response") else None
+        """The target's name, or the embedder's if that answered every row."""
+        if "target" in self._scorers:
+            return self._scorers["target"].provenance.model
+        profile = self._request.calibration
+        return profile.embedder.weights.model if profile and profile.embedder else None
 
-    async def mark(self) -> Marks:
-        rows = {n for n in self.rows if self.labels[n].by_field}
-        if not rows:
-            names = quote_first([field.name for field in self.fields])
-            raise FileError(f"{self._source.path}: has no labels in a column named {names}")
-        await self._backend.start()
-        marks = Marks(self.fields)
-        async for n, result in self._run(self._request, rows, "target"):
-            marks.add(result.fields, self.labels[n])
-        return marks
+    async def score(self, role: Role, rows: Iterable[int]) -> Scored:
+        scorer = await self.prepare(role)
+        scored = await scorer.score({n: self._dataset.rows[n].text for n in rows})
+        if role == "target":
+            for n in sorted(scorer.failures.keys() - self.failed):
+                self._leave_out(n, scorer.failures[n].message)
+        return scored
 
-    async def score(self, role: Role) -> Scored:
-        request = {**self._request, "cascade": 0.0 if role == "draft" else False}
-        rows = {
-            n: self._read_scores(result)
-            async for n, result in self._run(request, self.rows, role)
-            if result.answered_by in (None, role)
-        }
-        if not rows or role not in self._response.weights:
-            raise UnavailableError(f"the {role} answered none of the rows")
-        return Scored(self._response.weights[role], rows)
+    async def prepare(self, role: Role) -> RowScorer:
+        if role not in self._scorers:
+            scorer = RowScorer(self._prompt, role, self._backend, self._cache)
+            await scorer.prepare()
+            self._scorers[role] = scorer
+        return self._scorers[role]
 
-    async def wake_drafter(self) -> None:
-        deadline = time.monotonic() + _WAKING_S
-        request = {**self._request, "cascade": 0.0, "contexts": ["-"]}
-        while warnings := (await self._backend.decide(request)).warnings:
-            if not warnings[0].endswith("none is up") or time.monotonic() > deadline:
-                raise UnavailableError(warnings[0])
-            await asyncio.sleep(1)
+    async def embed(self, rows: Iterable[int], names: Sequence[str] = ()) -> Embedded:
+        return await embed_rows(self._backend, {n: self._dataset.rows[n].text for n in rows}, names)
 
-    async def _run(
-        self, request: Mapping[str, Any], rows: set[int], role: Role
-    ) -> AsyncGenerator[tuple[int, Result]]:
-        async def send(texts: list[str]) -> DecisionResponse:
-            self._response = response = await self._backend.decide({**request, "contexts": texts})
-            if role == "draft" and response.warnings:
-                raise UnavailableError(response.warnings[0])
-            return response
+    async def answer(self, rows: set[int]) -> dict[int, Answers]:
+        """As the request would be answered. The profile is applied here, to the cache's scores."""
+        request, fields = self._request, self._dataset.fields
+        if not (profile := request.calibration):
+            scored = await self.score("target", sorted(rows))
+            return {n: answer.to_answers(fields) for n, answer in scored.raw.items()}
+        for n in sorted(rows):
+            if not isinstance(text := self._dataset.rows[n].text, str):
+                self._leave_out(n, text.message)
+        embedded = None
+        try:
+            if request.uses_embedder:
+                embedded = await self.embed(sorted(rows))
+            if request.first_role == "draft":
+                await self.prepare("draft")
+        except DecisionError as error:
+            if request.fit and request.fit.target.uses_embedder:
+                raise explain_need(profile, error) from None
+            warn(f"cascade: the target answers every row. {error.message}")
+            self._request = request = request.model_copy(update={"cascade": False})
+        if embedded and profile.embedder:
+            check_weights(profile.embedder.weights, embedded.weights, "embedder")
+        answers: dict[int, Answers] = {}
+        for role in dict.fromkeys([request.first_role, "target"]):
+            if pending := sorted(rows - self.failed - answers.keys()):
+                answers |= await self._answer_with(role, pending, embedded)
+        return dict(sorted(answers.items()))
 
-        numbered = enumerate(self._source.read_texts())
-        items = (((n, row.line), text) for n, (row, text) in numbered if n in rows)
-        with show_progress() as bar:
-            task = bar.add_task(f"Scoring with the {role}", total=len(rows))
-            async with aclosing(Batcher(send, warn).run(items)) as batches:
-                async for batch in batches:
-                    bar.advance(task, len(batch))
-                    for (n, line), outcome in batch:
-                        if not isinstance(outcome, DecisionError):
-                            yield n, outcome
-                        elif role == "target":
-                            self.num_failed += 1
-                            warn(f"line {line} is left out: {outcome.message}")
+    async def _answer_with(
+        self, role: Role, rows: list[int], embedded: Embedded | None
+    ) -> dict[int, Answers]:
+        request, fields = self._request, self._dataset.fields
+        weights = (
+            embedded if embedded and role == "embedder" else await self.prepare(role)
+        ).weights
+        # Made first, as it refuses a profile that does not fit.
+        reporter = Reporter(request, fields, role, weights, "", is_cascaded=request.is_cascade)
+        for warning in reporter.warnings if role == request.first_role else []:
+            warn(warning)
+        if role == "embedder":
+            scores = dict.fromkeys(rows, make_even_scores(fields))
+        else:
+            scores = (await self.score(role, rows)).rows
+        answers = {}
+        for n, own in scores.items():
+            vector = embedded.vectors[n] if embedded else None
+            result = reporter.report(ContextScores(own, {}, _NO_USAGE, None), vector)
+            if role == "target" or is_sure(result.fields, request.cascade_threshold):
+                answers[n], self.answered_by[n] = result.fields, role
+        return answers
 
-    def _read_scores(self, result: Result) -> RowScores:
-        scores: RowScores = {}
-        for field in self.fields:
-            chances = list((result.fields[field.name].probabilities or {}).values())
-            own = [[chance, 1 - chance] for chance in chances] if field.label_counts else [chances]
-            scores |= {
-                v.id: VariableScores(row, None, 0)
-                for v, row in zip(field.variables, own, strict=True)
-            }
-        return scores
+    def _leave_out(self, row: int, cause: str) -> None:
+        self.failed.add(row)
+        warn(f"{self._dataset.locate(row)} is left out: {cause}")

@@ -1,34 +1,37 @@
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Unpack
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
-from decision.calibration.profile import Profile, Stage
-from decision.schema.field import Field
+from decision import DecisionError
+from decision.embedding import NoEmbedderError
+from decision.errors import UnavailableError
+from treeserve.calibration.dataset import Dataset
+from treeserve.calibration.split import DEFAULT_HELD_OUT, Split
 from treeserve.commands import options
 from treeserve.commands.evaluate import DEFAULT_MAX_ERROR
 from treeserve.commands.flags import with_request_flags
-from treeserve.files.source import Source, blaming
+from treeserve.files.source import blaming
 from treeserve.options import PromptOptions
-from treeserve.terminal import fail
+from treeserve.terminal import fail, warn
+
+if TYPE_CHECKING:
+    from treeserve.calibration.scores import Embedded
+    from treeserve.calibration.study import Study
 
 
 @with_request_flags
 def calibrate(
     schema: options.SchemaFile,
-    data: Annotated[
-        Path, options.file_argument("DATA", "Any labels are in the column of their field's name.")
-    ],
+    data: options.DataFiles,
     output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="The profile.")],
     column: options.Column = None,
     url: options.Url = None,
     model: options.ModelName = None,
     engine_args: options.EngineArgs = None,
     device: options.DeviceName = None,
-    held_out: Annotated[
-        float, typer.Option(min=0, max=0.9, help="The share of labelled rows kept for guarantees.")
-    ] = 0.4,
+    embedder: options.EmbedderName = None,
+    held_out: options.HeldOut = DEFAULT_HELD_OUT,
     agreement: Annotated[
         float | None,
         typer.Option(
@@ -36,60 +39,69 @@ def calibrate(
         ),
     ] = None,
     confidence: Annotated[float, typer.Option(help="That the agreement is kept.")] = 0.95,
+    cache: options.UsesCache = True,
     encoding: options.Encoding = "utf-8",
     **keys: Unpack[PromptOptions],
 ) -> None:
     """Make a profile that corrects the probabilities and, from labels, backs guarantees."""
-    from treeserve.calibration import figures, report
-    from treeserve.calibration.calibrator import Calibrator, Split
+    from treeserve.calibration.cache import ScoreCache
+    from treeserve.calibration.calibrator import Calibrator, CascadeGoal
     from treeserve.calibration.study import Study
+    from treeserve.calibration.summary import print_summary
 
-    if agreement and not url:
-        raise typer.BadParameter("--agreement needs the --url of a server that has a drafter")
-    options.check_output(output, schema, data, keys["examples"])
+    wants_embedder = embedder != options.NO_EMBEDDER
+    if agreement and not (url or wants_embedder):
+        raise typer.BadParameter(
+            "--agreement needs an embedder, or the --url of a drafter's server"
+        )
+    options.check_output(output, schema, *data, keys["examples"])
     request = options.read_request(schema, {**keys, "confidence": confidence}, column, encoding)
-    source = Source.open(data, column, encoding)
-    backend = options.choose_backend(url, model, engine_args, device)
-    study = Study(request, source, backend)
-    with blaming(data):
-        split = Split({n: study.labels[n] for n in study.rows}, len(study.fields), held_out)
-        if agreement:
-            split.divide_for_cascade(agreement, confidence)
+    dataset = options.open_dataset(data, request, column, encoding)
+    backend = options.choose_backend(url, model, engine_args, device, embedder)
+    with blaming(dataset.name):
+        Split.for_profile(dataset.rows, len(dataset.fields), held_out, agreement, confidence)
 
+    study = Study(request, dataset, backend, ScoreCache.open_default(cache))
     with options.running(backend) as (runner, _):
-        runner.run(backend.start())
-        draft = None
-        if agreement:
-            runner.run(study.wake_drafter())
-            draft = runner.run(study.score("draft"))
-        target = runner.run(study.score("target"))
+        if url:
+            runner.run(backend.start())
+        embedded = draft = None
+        if wants_embedder:
+            is_needed = bool(embedder or (agreement and not url))
+            embedded = runner.run(_embed(study, dataset, is_needed))
+        if agreement and not embedded:
+            draft = runner.run(study.score("draft", dataset.rows))
+        target = runner.run(study.score("target", dataset.rows))
+    if not target.rows:
+        raise UnavailableError("the target answered none of the rows")
 
-    cascade, drafted_share = None, 0.0
-    with blaming(data):
-        calibrator = Calibrator(study.fields, target, study.labels, held_out)
-        if draft and agreement:
-            cascade, drafted_share = calibrator.calibrate_cascade(draft, agreement, confidence)
-    profile = Profile(
-        setup=study.setup, data_digest=source.digest(), target=calibrator.stage, cascade=cascade
-    )
+    goal = CascadeGoal(agreement, confidence, draft) if agreement else None
+    calibrator = Calibrator(dataset.fields, dataset.rows, target, embedded, goal)
+    with blaming(dataset.name):
+        split = calibrator.split(held_out)
+        profile, trials = calibrator.calibrate(split, study.setup, dataset.digest())
     output.write_text(profile.model_dump_json(), "utf-8")
 
-    _print_methods(study.fields, profile.target)
-    if study.num_examples:
-        typer.echo(f"Rows left out because they are examples: {study.num_examples:,}")
-    if cascade:
-        typer.echo(f"In a cascade, the drafter answers about {drafted_share:.0%} of the rows.")
-    if split.held_out:
-        typer.echo("\nOn the held-out rows:")
-        report.print_evaluation(figures.evaluate(calibrator.marks, DEFAULT_MAX_ERROR, confidence))
-    if study.num_failed:
-        fail(f"{study.num_failed:,} of {source.num_rows:,} rows failed, and are left out", 1)
+    if dataset.num_examples:
+        typer.echo(f"Rows left out because they are examples: {dataset.num_examples:,}")
+    print_summary(calibrator, split, profile, trials, DEFAULT_MAX_ERROR, confidence)
+    if study.failed:
+        fail(f"{len(study.failed):,} of {dataset.num_rows:,} rows failed, and are left out", 1)
 
 
-def _print_methods(fields: Sequence[Field], stage: Stage) -> None:
-    for field in fields:
-        methods = sorted({stage.corrections[variable.id].method for variable in field.variables})
-        how = f"fitted to its labels by {' or '.join(methods)}"
-        if methods == ["label bias"]:
-            how = "too few labels to fit, so corrected as if its values were equally common"
-        typer.echo(f"{field.name!r}: {how}.")
+async def _embed(study: "Study", dataset: Dataset, is_needed: bool) -> "Embedded | None":
+    """A profile can do without the embedder, so only one that is needed may stop the command."""
+    from treeserve.learning.corrections import check_room_for_heads
+    from treeserve.learning.names import list_name_texts
+
+    try:
+        embedded = await study.embed(dataset.rows, list_name_texts(dataset.fields))
+        check_room_for_heads(dataset.fields, embedded.width)
+    except DecisionError as error:
+        if is_needed:
+            raise
+        is_absent = isinstance(error, NoEmbedderError)
+        advice = " An embedder usually makes a profile more accurate." if is_absent else ""
+        warn(f"calibrating on the model's scores alone: {error.message}.{advice}")
+        return None
+    return embedded

@@ -1,4 +1,5 @@
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Unpack
 
@@ -12,7 +13,7 @@ from treeserve.options import ProfileOptions
 from treeserve.terminal import fail
 from treeserve.worker import answer_lines
 
-_WORKER_OPTIONS = {"worker", "url", "model", "engine_args", "device"}
+_WORKER_OPTIONS = {"worker", "url", "model", "engine_args", "device", "embedder"}
 
 
 @with_request_flags
@@ -29,6 +30,7 @@ def decide(
     model: options.ModelName = None,
     engine_args: options.EngineArgs = None,
     device: options.DeviceName = None,
+    embedder: options.EmbedderName = None,
     encoding: options.Encoding = "utf-8",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Begin the output anew.")] = False,
     worker: Annotated[
@@ -37,7 +39,7 @@ def decide(
     **keys: Unpack[ProfileOptions],
 ) -> None:
     """Label each row of a file. Exits with 1 if any row failed."""
-    backend = options.choose_backend(url, model, engine_args, device)
+    choose_backend = partial(options.choose_backend, url, model, engine_args, device, embedder)
     if worker:
         given = {
             p.name
@@ -46,12 +48,13 @@ def decide(
         }
         if given - _WORKER_OPTIONS:
             raise typer.BadParameter("--worker takes the schema and its options from each line")
-        with options.running(backend) as (runner, stdout):
+        with options.running(backend := choose_backend()) as (runner, stdout):
             answer_lines(runner, backend, sys.stdin.buffer, stdout)
         return
     if not (schema and input_):
         raise typer.BadParameter("give SCHEMA and INPUT, or --worker")
     request = options.read_request(schema, keys, column, encoding)
+    backend = choose_backend(options.find_profile(request))
     if keys["examples"]:
         options.check_output(output, keys["examples"])
     labelling = Labelling(request, Source.open(input_, column, encoding), output)

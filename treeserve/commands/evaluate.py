@@ -1,11 +1,13 @@
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Unpack
 
 import typer
 
+from decision.errors import quote_first
 from treeserve.commands import options
 from treeserve.commands.flags import with_request_flags
-from treeserve.files.source import Source
+from treeserve.files.table import FileError
 from treeserve.options import ProfileOptions
 from treeserve.terminal import fail, warn
 
@@ -30,6 +32,8 @@ def evaluate(
     model: options.ModelName = None,
     engine_args: options.EngineArgs = None,
     device: options.DeviceName = None,
+    embedder: options.EmbedderName = None,
+    cache: options.UsesCache = True,
     encoding: options.Encoding = "utf-8",
     **keys: Unpack[ProfileOptions],
 ) -> None:
@@ -38,6 +42,8 @@ def evaluate(
     Without a profile, --max-error only sets the error for that share. By default it is 0.05.
     """
     from treeserve.calibration import figures, report
+    from treeserve.calibration.cache import ScoreCache
+    from treeserve.calibration.marks import mark_rows
     from treeserve.calibration.study import Study
 
     calibration, max_error = keys["calibration"], keys["max_error"]
@@ -48,22 +54,32 @@ def evaluate(
     options.check_output(html_path, *inputs)
     wanted = keys if calibration else {**keys, "max_error": None}
     request = options.read_request(schema, wanted, column, encoding)
-    source = Source.open(labelled, column, encoding)
-    backend = options.choose_backend(url, model, engine_args, device)
-    if calibration and request["calibration"]["data_digest"] == source.digest():
+    dataset = options.open_dataset([labelled], request, column, encoding)
+    profile = options.find_profile(request)
+    backend = options.choose_backend(url, model, engine_args, device, embedder, profile)
+    if profile and dataset.digest() in profile.data_digest.split():
         warn("the profile was made from this file, so these figures flatter it")
-    study = Study(request, source, backend)
+    if not (rows := {n for n, record in dataset.rows.items() if record.labels.by_field}):
+        names = quote_first([field.name for field in dataset.fields])
+        raise FileError(f"{labelled}: has no labels in a column named {names}")
+    if any(dataset.rows[n].is_suggested for n in rows):
+        warn("suggested rows are no random sample, so new rows will give other figures")
+    study = Study(request, dataset, backend, ScoreCache.open_default(cache))
     with options.running(backend) as (runner, _):
-        marks = runner.run(study.mark())
+        answers = runner.run(study.answer(rows))
 
+    marks = mark_rows(dataset.fields, answers, dataset.rows, answers)
     evaluation = figures.evaluate(marks, max_error or DEFAULT_MAX_ERROR, keys["confidence"])
-    evaluation.model, evaluation.failed_rows = study.model, study.num_failed
-    evaluation.unlabelled_rows = sum(not study.labels[n].by_field for n in study.rows)
-    evaluation.example_rows = study.num_examples
+    evaluation.model, evaluation.failed_rows = study.model, len(study.failed)
+    evaluation.example_rows = dataset.num_examples
+    evaluation.unlabelled_rows = dataset.num_rows - dataset.num_examples - len(rows)
+    evaluation.wrong = figures.list_wrong_answers(marks, dataset.rows)
+    if keys["cascade"] and answers:
+        evaluation.escalated = fmean(role == "target" for role in study.answered_by.values())
     if json_path:
         json_path.write_text(evaluation.model_dump_json(indent=2), "utf-8")
     if html_path:
         html_path.write_text(report.write_page(evaluation, labelled.name), "utf-8", "replace")
     report.print_evaluation(evaluation)
-    if study.num_failed:
-        fail(f"{study.num_failed:,} of {source.num_rows:,} rows failed, and are left out", 1)
+    if study.failed:
+        fail(f"{len(study.failed):,} of {dataset.num_rows:,} rows failed, and are left out", 1)

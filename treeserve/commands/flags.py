@@ -21,7 +21,10 @@ _NARROWER = {
         typer.Option(exists=True, dir_okay=False, help="Labelled rows to show the model."),
     ],
     "cascade": Annotated[
-        bool, typer.Option("--cascade", help="Let the server's drafter answer what it is sure of.")
+        bool,
+        typer.Option(
+            "--cascade", help="Let the embedder or the drafter answer what it is sure of."
+        ),
     ],
 }
 

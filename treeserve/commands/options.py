@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
@@ -14,9 +14,11 @@ import typer
 
 from decision import DecisionRequest
 from decision.calibration.compatibility import check_setup
+from decision.calibration.profile import Profile
 from decision.json_input import parse_json
 from decision.schema.parse import parse_schema
-from treeserve.backend import DEFAULT_MODEL, Backend, LocalModel
+from treeserve.backend import DEFAULT_EMBEDDER, DEFAULT_MODEL, Backend
+from treeserve.calibration.dataset import Dataset
 from treeserve.connection import Connection
 from treeserve.environment import Device
 from treeserve.examples import load_examples
@@ -24,12 +26,17 @@ from treeserve.files.source import Source, blaming
 from treeserve.files.table import FileError
 from treeserve.options import write_options
 
+NO_EMBEDDER = "none"
+
 
 def file_argument(name: str, about: str) -> Any:
     return typer.Argument(exists=True, dir_okay=False, metavar=name, help=about)
 
 
 SchemaFile = Annotated[Path, file_argument("SCHEMA", "A JSON file.")]
+DataFiles = Annotated[
+    list[Path], file_argument("DATA...", "Any labels are in the column of their field's name.")
+]
 Url = Annotated[str | None, typer.Option(help="A server. Without one, the model runs here.")]
 ModelName = Annotated[
     str | None, typer.Option(help="To run here. By default, SmolLM2-1.7B-Instruct.")
@@ -38,6 +45,17 @@ EngineArgs = Annotated[str | None, typer.Option(help="vLLM's, as JSON, for a mod
 DeviceName = Annotated[
     Device | None,
     typer.Option(help="Where a model runs here. By default, on a GPU if there is one."),
+]
+EmbedderName = Annotated[
+    str | None,
+    typer.Option(help="To run here, or none. By default, the profile's or all-MiniLM-L6-v2."),
+]
+UsesCache = Annotated[
+    bool,
+    typer.Option("--cache/--no-cache", help="Keep the model's scores on disk, and reuse them."),
+]
+HeldOut = Annotated[
+    float, typer.Option(min=0, max=0.9, help="The share of labelled rows kept for guarantees.")
 ]
 Column = Annotated[str | None, typer.Option(help="Of the texts. By default, text.")]
 Encoding = Annotated[str, typer.Option(help="Of the input.")]
@@ -58,6 +76,14 @@ def read_request(
     return data | ({"calibration": request.calibration.model_dump()} if request.calibration else {})
 
 
+def open_dataset(
+    paths: Sequence[Path], request: Mapping[str, Any], column: str | None, encoding: str
+) -> Dataset:
+    examples = [example["context"] for example in request.get("examples", [])]
+    sources = [Source.open(path, column, encoding) for path in paths]
+    return Dataset(sources, parse_schema(request["schema"]), examples)
+
+
 def check_output(path: Path | None, *inputs: Any) -> None:
     """Before the model's work, which a bad path would waste."""
     if path is None:
@@ -69,12 +95,21 @@ def check_output(path: Path | None, *inputs: Any) -> None:
 
 
 def choose_backend(
-    url: str | None, model: str | None, engine_args: str | None, device: Device | None
+    url: str | None,
+    model: str | None,
+    engine_args: str | None,
+    device: Device | None,
+    embedder: str | None,
+    profile: Profile | None = None,
 ) -> Backend:
+    from treeserve.local import LocalEmbedder, LocalModels, LocalTarget
+
     if url and (model or engine_args or device):
         raise typer.BadParameter(
             "a server has its own model; leave out --model, --engine-args and --device"
         )
+    if url and embedder not in (None, NO_EMBEDDER):
+        raise typer.BadParameter("a server has its own embedder; leave out --embedder")
     try:
         if url:
             return Connection(url)
@@ -84,7 +119,17 @@ def choose_backend(
         raise typer.BadParameter(
             str(error), param_hint="--url" if url else "--engine-args"
         ) from None
-    return LocalModel(model or DEFAULT_MODEL, args, device)
+    target = LocalTarget(model or DEFAULT_MODEL, args, device)
+    if embedder == NO_EMBEDDER:
+        return LocalModels(target)
+    if not embedder and profile and profile.embedder:
+        weights = profile.embedder.weights
+        return LocalModels(target, LocalEmbedder(weights.model, weights.revision))
+    return LocalModels(target, LocalEmbedder(embedder or DEFAULT_EMBEDDER))
+
+
+def find_profile(request: Mapping[str, Any]) -> Profile | None:
+    return Profile.model_validate(request["calibration"]) if "calibration" in request else None
 
 
 @contextmanager

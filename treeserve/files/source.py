@@ -11,7 +11,7 @@ from treeserve.files.table import FileError, Row, Table
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path | str) -> Iterator[None]:
     try:
         yield
     except (FileError, InvalidRequestError) as error:

@@ -86,7 +86,7 @@ async def test_a_request_that_its_profile_does_not_fit_is_refused(decide, scorer
         ({"permutations": 17}, "permutations"),
         ({"permutations": 2, "trace": True}, "trace is for one order"),
         ({"cascade": True}, "cascade needs a threshold"),
-        ({"calibration": edit("version", value=2)}, "has version 2; this treeserve reads 1"),
+        ({"calibration": edit("version", value=3)}, "has version 3; this treeserve reads 1 and 2"),
         ({"calibration": edit("target", "holdout", "decision", "are_right", value=[])}, "long"),
         ({"calibration": edit("target", "corrections", "team", "matrix", value=[[1]])}, "square"),
         (

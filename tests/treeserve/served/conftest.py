@@ -73,8 +73,8 @@ def run(server, folder):
 
     def run(arguments):
         command, *rest = arguments.split()
-        options = {"cwd": folder, "env": {"TREESERVE_API_KEY": KEY, "PYTHONUTF8": "1"}}
-        return treeserve(command, "schema.json", *rest, "--url", server.url, **options)
+        env = {"TREESERVE_API_KEY": KEY, "PYTHONUTF8": "1", "TREESERVE_CACHE_DIR": folder / "cache"}
+        return treeserve(command, "schema.json", *rest, "--url", server.url, cwd=folder, env=env)
 
     return run
 

@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from vllm.config import ModelConfig
+from huggingface_hub import constants, resolve_revision
 
 from decision.calibration.profile import Weights
 
@@ -13,13 +13,18 @@ _NAMES = {"config.json", "tokenizer.json", "tokenizer_config.json"}
 _NUM_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
-def identify_weights(config: ModelConfig) -> Weights:
-    revision: str | None
-    if (folder := Path(config.model)).is_dir():
-        name, revision = folder.resolve().name, _digest(folder)
-    else:
-        name, revision = config.model, getattr(config.revision, "resolved", config.revision)
-    return Weights(model=name, revision=str(revision or "main"), quantization=config.quantization)
+def identify_weights(model: str, commit: str | None, quantization: str | None = None) -> Weights:
+    if (folder := Path(model)).is_dir():
+        model, commit = folder.resolve().name, _digest(folder)
+    return Weights(model=model, revision=str(commit or "main"), quantization=quantization)
+
+
+def find_commit(model: str, revision: str | None) -> str | None:
+    """The one that a branch or tag of the hub stands for now. A folder has none."""
+    if Path(model).exists():
+        return None
+    is_offline = constants.HF_HUB_OFFLINE
+    return resolve_revision(model, revision=revision, local_files_only=is_offline).resolved
 
 
 def _digest(folder: Path) -> str:

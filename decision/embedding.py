@@ -1,0 +1,53 @@
+"""The embedder: a small model that turns each text into a vector."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+
+from decision.calibration.compatibility import MismatchError, check_weights
+from decision.calibration.correction import unpack
+from decision.calibration.profile import EmbeddingSpace, Profile, Weights
+from decision.errors import DecisionError, InvalidRequestError
+
+
+class NoEmbedderError(InvalidRequestError):
+    def __init__(self, message: str = "this server's config has no embedder") -> None:
+        super().__init__(message)
+
+
+def explain_need(profile: Profile, fault: DecisionError) -> DecisionError:
+    assert profile.embedder
+    name = profile.embedder.weights.model
+    message = f"calibration: the profile needs the embedder {name}: {fault.message}"
+    return DecisionError.of(fault.code, message)
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    weights: Weights
+    vectors: np.ndarray
+    """Of unit length."""
+    num_tokens: list[int]
+    """That were read of each text."""
+    are_truncated: list[bool]
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(
+            parts[0].weights,
+            np.concatenate([part.vectors for part in parts]),
+            [count for part in parts for count in part.num_tokens],
+            [flag for part in parts for flag in part.are_truncated],
+        )
+
+    def check_space(self, space: EmbeddingSpace) -> None:
+        check_weights(space.weights, self.weights, "embedder")
+        if len(unpack(space.mean)) != self.vectors.shape[1]:
+            raise MismatchError("calibration: the profile was made with vectors of another length")
+
+
+class Embedder(Protocol):
+    async def embed(self, texts: Sequence[str]) -> Embeddings:
+        """Takes at least one text. May raise `DecisionError`."""

@@ -1,0 +1,85 @@
+"""OpenAI's embeddings on the wire. Our own keys let a command fit a profile to them."""
+
+from base64 import b64decode, b64encode
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from decision.calibration.profile import Weights
+from decision.embedding import Embeddings
+from decision.errors import InvalidRequestError, explain
+from decision.limits import MAX_CONTEXTS
+from decision.request import Text
+
+
+class EmbeddingRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    input: Annotated[
+        list[Text],
+        Field(min_length=1, max_length=MAX_CONTEXTS, fail_fast=True),
+        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    ]
+    encoding_format: Literal["float", "base64"] = "float"
+    model: str | None = None
+    user: str | None = None
+
+    @classmethod
+    def from_data(cls, data: object) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise InvalidRequestError(explain(error)) from None
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"] = "embedding"
+    index: int
+    embedding: list[float] | str
+    tokens: int
+    truncated: bool
+
+
+class EmbeddingUsage(BaseModel):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingResponse(BaseModel):
+    object: Literal["list"] = "list"
+    model: str
+    data: list[Embedding]
+    usage: EmbeddingUsage
+    weights: Weights
+
+    @classmethod
+    def of(cls, embeddings: Embeddings, encoding_format: str) -> Self:
+        def write(vector: np.ndarray) -> list[float] | str:
+            if encoding_format == "base64":
+                return b64encode(vector.astype("<f4").tobytes()).decode()
+            return list(vector.tolist())
+
+        rows = zip(embeddings.vectors, embeddings.num_tokens, embeddings.are_truncated, strict=True)
+        total = sum(embeddings.num_tokens)
+        return cls(
+            model=embeddings.weights.model,
+            data=[
+                Embedding(index=n, embedding=write(vector), tokens=tokens, truncated=truncated)
+                for n, (vector, tokens, truncated) in enumerate(rows)
+            ],
+            usage=EmbeddingUsage(prompt_tokens=total, total_tokens=total),
+            weights=embeddings.weights,
+        )
+
+    def to_embeddings(self) -> Embeddings:
+        vectors = [
+            np.frombuffer(b64decode(own), "<f4") if isinstance(own, str) else own
+            for own in (row.embedding for row in self.data)
+        ]
+        return Embeddings(
+            self.weights,
+            np.array(vectors, np.float32),
+            [row.tokens for row in self.data],
+            [row.truncated for row in self.data],
+        )

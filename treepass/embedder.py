@@ -1,0 +1,58 @@
+"""A sentence-transformers model in this process."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from sentence_transformers import SentenceTransformer
+from transformers.utils.logging import disable_progress_bar
+
+from decision.embedding import Embeddings
+from decision.errors import DecisionError
+from treepass.weights import find_commit, identify_weights
+
+# Embedded between two chances to cancel, or to let another request pass.
+_SLICE_SIZE = 128
+# Generous, and it spares tokenising the rest of a huge text.
+_MAX_CHARACTERS_PER_TOKEN = 32
+
+
+class SentenceEmbedder:
+    def __init__(self, model: str, revision: str | None = None, device: str = "cpu") -> None:
+        """Blocks while it loads."""
+        disable_progress_bar()  # type: ignore[no-untyped-call]
+        commit = find_commit(model, revision)
+        self.weights = identify_weights(model, commit)
+        # In float32 on every device, so that a profile's guarantees hold on all of them.
+        self._model = SentenceTransformer(
+            model, device=device, revision=commit, model_kwargs={"dtype": "float32"}
+        )
+        if not isinstance(window := self._model.max_seq_length, int):
+            raise ValueError(f"{model} is not a transformer with a window of tokens")
+        self._window = window
+        # One, as a tokenizer cannot be shared between threads.
+        self._thread = ThreadPoolExecutor(1, "embed")
+        self._embed(["-"])
+
+    async def embed(self, texts: Sequence[str]) -> Embeddings:
+        loop = asyncio.get_running_loop()
+        parts = [
+            await loop.run_in_executor(self._thread, self._embed, texts[n : n + _SLICE_SIZE])
+            for n in range(0, len(texts), _SLICE_SIZE)
+        ]
+        return Embeddings.join(parts)
+
+    def _embed(self, texts: Sequence[str]) -> Embeddings:
+        window = self._window
+        heads = [text[: window * _MAX_CHARACTERS_PER_TOKEN] for text in texts]
+        vectors = self._model.encode(heads, normalize_embeddings=True, show_progress_bar=False)
+        if not np.isfinite(vectors).all():
+            raise DecisionError("the embedder gave numbers that are not finite")
+        tokens = self._model.tokenizer(heads, truncation=True, max_length=window + 1)["input_ids"]
+        return Embeddings(
+            self.weights,
+            np.asarray(vectors),
+            [min(len(own), window) for own in tokens],
+            [len(own) > window for own in tokens],
+        )

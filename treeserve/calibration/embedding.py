@@ -1,0 +1,43 @@
+"""Embeds rows. The vectors are not cached: they are quick to make, and can give a text away."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from decision.errors import UnavailableError
+from treeserve.backend import Backend
+from treeserve.batches import Item, TextOrError, cut_batches
+from treeserve.calibration.scores import Embedded
+from treeserve.terminal import show_progress
+
+_BATCH_SIZE = 512
+# More than any embedder reads, and little enough for a request's body.
+_MAX_CHARACTERS = 2**19
+
+
+async def embed_rows(
+    backend: Backend, rows: Mapping[int, TextOrError], names: Sequence[str] = ()
+) -> Embedded:
+    """Leaves out the rows that have no text."""
+    probe = await backend.embed(["-"])  # so that its start is not timed
+
+    async def embed(texts: Mapping[Item, TextOrError]) -> tuple[dict[Item, np.ndarray], int]:
+        heads = ((key, t[:_MAX_CHARACTERS]) for key, t in texts.items() if isinstance(t, str))
+        vectors, num_truncated = dict[Item, np.ndarray](), 0
+        with show_progress(is_wanted=len(texts) > _BATCH_SIZE) as bar:
+            task = bar.add_task("Embedding", total=len(texts))
+            for batch in cut_batches(heads, lambda: _BATCH_SIZE):
+                embeddings = await backend.embed([str(text) for _, text in batch])
+                if embeddings.weights != probe.weights:
+                    raise UnavailableError("the embedder was replaced midway; run this again")
+                vectors |= dict(zip((key for key, _ in batch), embeddings.vectors, strict=True))
+                num_truncated += sum(embeddings.are_truncated)
+                bar.advance(task, len(batch))
+        return vectors, num_truncated
+
+    by_name, _ = await embed({name: name for name in names})
+    started = time.perf_counter()
+    vectors, num_truncated = await embed(rows)
+    seconds = (time.perf_counter() - started) / max(1, len(vectors))
+    return Embedded(probe.weights, probe.vectors.shape[1], vectors, by_name, seconds, num_truncated)

@@ -1,0 +1,1 @@
+"""Learns corrections from scores, embeddings and labels. It reads no file, and runs no model."""

@@ -1,0 +1,99 @@
+"""Every fit is linear in a row's inputs. So a blend of fits is one `Correction`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.special import log_softmax
+
+from decision.calibration.correction import pack
+from decision.calibration.profile import Correction, Method
+
+NUM_FOLDS = 5
+
+
+class Inputs(NamedTuple):
+    """Of one variable, with a row for each text."""
+
+    logprobs: np.ndarray
+    """The model's, centred."""
+    vectors: np.ndarray
+    """With no columns if there is no embedder."""
+
+    def take(self, rows: np.ndarray) -> "Inputs":
+        return Inputs(self.logprobs[rows], self.vectors[rows])
+
+
+@dataclass(frozen=True)
+class Linear:
+    bias: np.ndarray
+    scale: float = 0
+    matrix: np.ndarray | None = None
+    head: np.ndarray | None = None
+    """The weights on the embedding."""
+
+    def predict(self, inputs: Inputs) -> np.ndarray:
+        logits = self.scale * inputs.logprobs + self.bias
+        if self.matrix is not None:
+            logits += inputs.logprobs @ self.matrix
+        if self.head is not None:
+            logits += inputs.vectors @ self.head
+        return np.asarray(logits)
+
+    def __add__(self, other: Self) -> "Linear":
+        def add(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
+            return first if second is None else second if first is None else first + second
+
+        return Linear(
+            self.bias + other.bias,
+            self.scale + other.scale,
+            add(self.matrix, other.matrix),
+            add(self.head, other.head),
+        )
+
+    def __mul__(self, factor: float) -> "Linear":
+        matrix, head = (None if own is None else factor * own for own in (self.matrix, self.head))
+        return Linear(factor * self.bias, factor * self.scale, matrix, head)
+
+    def to_correction(self, method: Method) -> Correction:
+        return Correction(
+            method=method,
+            scale=float(self.scale),
+            bias=np.round(self.bias, 6).tolist(),
+            matrix=[] if self.matrix is None else np.round(self.matrix, 6).tolist(),
+            embedding="" if self.head is None else pack(self.head),
+        )
+
+
+class Expert(NamedTuple):
+    """One way to predict a variable."""
+
+    linear: Linear
+    unseen: np.ndarray
+    """The logits of each labelled row, from a fit without that row."""
+
+
+Learner = Callable[[Inputs, np.ndarray], Linear]
+"""From inputs and the index of each row's label."""
+
+
+def predict_unseen(learn: Learner, inputs: Inputs, labels: np.ndarray) -> np.ndarray:
+    """By cross-validation. The rows are in random order."""
+    folds, logits = np.arange(len(labels)) % NUM_FOLDS, np.empty_like(inputs.logprobs)
+    for fold in range(NUM_FOLDS):
+        is_out = folds == fold
+        logits[is_out] = learn(inputs.take(~is_out), labels[~is_out]).predict(inputs.take(is_out))
+    return logits
+
+
+def cross_validate(learn: Learner, inputs: Inputs, labels: np.ndarray) -> Expert:
+    return Expert(learn(inputs, labels), predict_unseen(learn, inputs, labels))
+
+
+def measure_log_loss(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
+    """Summed, and its slope in each logit."""
+    logprobs, rows = log_softmax(logits, axis=1), np.arange(len(labels))
+    slopes = np.exp(logprobs)
+    slopes[rows, labels] -= 1
+    return -float(logprobs[rows, labels].sum()), slopes
