@@ -32,6 +32,7 @@ _SLOWEST_FIRST = [
     "hashed",
     "test_autoscaling",
     "test_readme",
+    "test_local",
     "test_serve",
     "test_families",
     "test_tree_pass",

@@ -101,6 +101,21 @@ def test_a_share_comes_from_one_card(nodes, shares, num_cards):
     assert count_cards(Reservation.choose(target(num_gpus=s)) for s in shares) == num_cards
 
 
+@pytest.mark.parametrize(
+    ("num_cards", "embedder", "left"),
+    [
+        (1, {"num_gpus": 0.05}, {"CPU": 1, "GPU": 0.95}),
+        (1, {}, {"CPU": 1, "GPU": 1}),
+        (0, {"num_cpus": 1, "num_replicas": 2}, {"CPU": 6, "GPU": 0}),
+        (0, {}, {"CPU": 8, "GPU": 0}),
+    ],
+)
+def test_a_default_target_leaves_what_the_embedder_reserves(nodes, num_cards, embedder, left):
+    nodes[0]["GPU"] = num_cards
+    config = AppConfig.from_args({"target": {"model": "a"}, "embedder": {"model": "b"} | embedder})
+    assert Reservation.choose_all(config)["target"].total == left
+
+
 def test_with_no_gpus_a_replica_is_kept_off_its_nodes_cards(nodes):
     nodes[0]["GPU"] = 1
     on_cpus, on_a_card = (

@@ -1,8 +1,9 @@
-"""One Ray cluster for this folder's tests: two replicas and a drafter, all of the hash scorer."""
+"""One Ray cluster for this folder's tests: a real embedder, and hashes for the other models."""
 
 import pytest
 
 from tests.support.cluster import HASH_APP, App, hash_args, running_cluster
+from treeserve.backend import DEFAULT_EMBEDDER
 
 
 @pytest.fixture(scope="package")
@@ -17,6 +18,7 @@ def deployed_app(cluster, hash_model):
     args = {
         "target": hash_args(hash_model, name="tiny", num_replicas=2),
         "draft": hash_args(hash_model),
+        "embedder": {"model": DEFAULT_EMBEDDER},
         "router": {"max_queued_tokens": 1_000_000},
         "cors_origins": ["https://app.example"],
     }

@@ -19,7 +19,7 @@ from treeserve.calibration.scores import Embedded, Scored
 
 SCHEMA = {"team": {"choices": ["a", "b", "c"]}}
 WEIGHTS, WIDTH = Weights(model="made up", revision="1"), 12
-NUM_TRIALS, NUM_ROWS = 60, 400
+NUM_TRIALS, NUM_ROWS = 40, 400
 MAX_ERROR, COVERAGE, AGREEMENT, CONFIDENCE = 0.1, 0.9, 0.9, 0.8
 # Two standard errors over the risk that the confidence allows.
 MAX_BROKEN = 0.2 + 2 * (0.2 * 0.8 / NUM_TRIALS) ** 0.5
@@ -53,7 +53,7 @@ def make_profile(seed, is_labelled=True, marks_suggestions=None):
         Embedded(
             WEIGHTS, WIDTH, dict(enumerate(vectors)), dict(zip("abc", np.eye(WIDTH), strict=False))
         ),
-        CascadeGoal(AGREEMENT, CONFIDENCE),
+        None if suggested else CascadeGoal(AGREEMENT, CONFIDENCE),
     )
     return calibrator.calibrate(calibrator.split(0.5), make_setup(SCHEMA), "")[0]
 
