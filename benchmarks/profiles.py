@@ -44,8 +44,8 @@ class Profiler:
         scored = await study.score("target", records)
         records = records if is_labelled else _hide_labels(records)
         goal = CascadeGoal(agreement, CONFIDENCE) if agreement else None
-        calibrator = Calibrator(fields, records, scored, embedded, goal)
-        return calibrator.calibrate(calibrator.split(DEFAULT_HELD_OUT), study.setup, "")[0]
+        calibrator = Calibrator(fields, study.setup, records, scored, embedded, goal)
+        return calibrator.calibrate(calibrator.split(DEFAULT_HELD_OUT), "")[0]
 
     async def suggest(self, pool: list[Row], num_rows: int, num_rounds: int) -> list[Row]:
         """Each round knows the labels of the rounds before it."""

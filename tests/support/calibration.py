@@ -87,5 +87,7 @@ def make_profile(target, cascade=None, schema=SCHEMA, **keys):
 
 def calibrate(labels, scored, embedded=None, goal=None, held_out=0.5, suggested=()):
     """A profile, and its trials."""
-    calibrator = Calibrator(FIELDS, make_records(labels, suggested), scored, embedded, goal)
-    return calibrator.calibrate(calibrator.split(held_out), make_setup(), "")
+    calibrator = Calibrator(
+        FIELDS, make_setup(), make_records(labels, suggested), scored, embedded, goal
+    )
+    return calibrator.calibrate(calibrator.split(held_out), "")

@@ -20,6 +20,7 @@ from decision.calibration.profile import (
     Stage,
 )
 from decision.calibration.thresholds import find_cascade_floor
+from decision.prompt.wordings import WORDINGS
 from decision.schema.field import Field
 from treeserve.calibration.dataset import Record
 from treeserve.calibration.drift import make_reference
@@ -51,6 +52,7 @@ class Trial(NamedTuple):
 @dataclass(frozen=True)
 class Calibrator:
     fields: Sequence[Field]
+    setup: Setup
     records: Mapping[int, Record]
     target: Scored
     embedded: Embedded | None = None
@@ -62,20 +64,18 @@ class Calibrator:
         promise = (goal.agreement, goal.confidence) if goal else ()
         return Split.for_profile(records, len(self.fields), held_out_share, *promise)
 
-    def calibrate(
-        self, split: Split, setup: Setup, data_digest: str
-    ) -> tuple[Profile, list[Trial]]:
+    def calibrate(self, split: Split, data_digest: str) -> tuple[Profile, list[Trial]]:
         """The first trial backs the guarantees, and the last answers the other requests."""
-        trials = [self.run_trial(split.fitted, split.reserved, split.held_out)]
+        trials = [self._run_trial(split.fitted, split.reserved, split.held_out)]
         if split.held_out:
-            trials.append(self.run_trial(split.fitted + split.held_out, split.reserved, []))
+            trials.append(self._run_trial(split.fitted + split.held_out, split.reserved, []))
         stages = [stage for t in trials for stage in (t.fit.target, t.fit.cascade) if stage]
         space = None
         if self.embedded and any(stage.uses_embedder for stage in stages):
             space = EmbeddingSpace(weights=self.embedded.weights, mean=pack(self._mean))
         profile = Profile(
             version=2,
-            setup=setup,
+            setup=self.setup,
             data_digest=data_digest,
             target=trials[0].fit.target,
             cascade=trials[0].fit.cascade,
@@ -84,7 +84,7 @@ class Calibrator:
         )
         return profile, trials
 
-    def run_trial(self, fitted: list[int], reserved: list[int], held_out: list[int]) -> Trial:
+    def _run_trial(self, fitted: list[int], reserved: list[int], held_out: list[int]) -> Trial:
         labels = {n: self.records[n].labels.by_field for n in fitted}
         corrections, answers = self._learn(self.target, labels, reserved + held_out)
         marks = self._mark(answers, held_out)
@@ -154,6 +154,7 @@ class Calibrator:
             np.array([vectors.get(n, ()) for n in labels]),
             self.embedded.names if self.embedded else {},
             [*labels.values()],
+            not WORDINGS[self.setup.prompt_version][self.setup.layout].corrects_lean,
         )
         corrections, unseen = learn(self.fields, evidence)
         scores = {

@@ -68,9 +68,11 @@ def _describe_fit(calibrator: Calibrator, field: Field, stage: Stage) -> str:
     if len(_list_labels(calibrator, field)) >= MIN_FIT_ROWS:
         sources = [_SOURCES.get(method, f"the model's scores ({method})") for method in methods]
         return f"fitted to its labels, from {', or '.join(sources)}"
-    how = "corrected as if its values were equally common"
+    how = "left as the model scores it"
     if "both" in methods:
-        how = f"learnt from its values' names and the model's answers, and {how}"
+        how = "learnt from its values' names and the model's answers"
+    elif any(any(stage.corrections[variable.id].bias) for variable in field.variables):
+        how = "corrected as if its values were equally common"
     return f"too few labels to fit, so {how}"
 
 

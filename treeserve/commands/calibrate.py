@@ -76,10 +76,10 @@ def calibrate(
         raise UnavailableError("the target answered none of the rows")
 
     goal = CascadeGoal(agreement, confidence, draft) if agreement else None
-    calibrator = Calibrator(dataset.fields, dataset.rows, target, embedded, goal)
+    calibrator = Calibrator(dataset.fields, study.setup, dataset.rows, target, embedded, goal)
     with blaming(dataset.name):
         split = calibrator.split(held_out)
-        profile, trials = calibrator.calibrate(split, study.setup, dataset.digest())
+        profile, trials = calibrator.calibrate(split, dataset.digest())
     output.write_text(profile.model_dump_json(), "utf-8")
 
     if dataset.num_examples:

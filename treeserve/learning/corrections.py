@@ -1,6 +1,6 @@
 """Every variable's correction: from the model's scores, the embedding or both."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from treeserve.learning.heads import fit_logistic, fit_prior, fit_prototypes
 from treeserve.learning.linear import Expert, Inputs, Linear, cross_validate, measure_log_loss
 from treeserve.learning.names import Names, arrange_names
 from treeserve.learning.rescaling import fit_rescaling
-from treeserve.learning.unlabelled import even_out, even_out_labels, self_train
+from treeserve.learning.unlabelled import even_out, self_train
 
 MIN_FIT_ROWS = 10
 # Every request carries these weights.
@@ -38,12 +38,27 @@ class Evidence:
     """The embedding of each of `list_name_texts`."""
     labels: Sequence[Mapping[str, Collection[int]]]
     """By field: the indices of the values that apply."""
+    has_lean: bool = True
+    """Whether the prompt left the model's lean in its probabilities."""
 
 
 class Learned(NamedTuple):
     corrections: dict[str, Correction]
     unseen: dict[str, np.ndarray]
     """By variable: each row's probabilities, from a fit that did not see its label."""
+
+
+class _Problem(NamedTuple):
+    """Of one variable."""
+
+    inputs: Inputs
+    rows: np.ndarray
+    """Those that have labels, unless they are too few."""
+    labels: np.ndarray
+    evened: Linear | None
+    """None without a language model."""
+    names: Names | None
+    """None without an embedder."""
 
 
 class _Choice(NamedTuple):
@@ -62,66 +77,65 @@ def check_room_for_heads(fields: Sequence[Field], width: int) -> None:
 def learn(fields: Sequence[Field], evidence: Evidence) -> Learned:
     learned, room = Learned({}, {}), _MAX_MATRIX_WEIGHTS
     for field in fields:
-        known = {n: own[field.name] for n, own in enumerate(evidence.labels) if field.name in own}
-        rows = np.array([*known] if len(known) >= MIN_FIT_ROWS else [], int)
-        all_inputs = [_gather(variable, evidence) for variable in field.variables]
-        logprobs = [inputs.logprobs for inputs in all_inputs]
-        evened = even_out_labels(logprobs) if field.label_counts else [even_out(logprobs[0])]
-        names = (
-            arrange_names(field, evidence.names, evidence.vectors.shape[1])
-            if evidence.vectors.size
-            else None
-        )
-        for index, (variable, inputs) in enumerate(zip(field.variables, all_inputs, strict=True)):
-            truths = [index not in known[n] if field.label_counts else min(known[n]) for n in rows]
-            (linear, unseen), method = _choose(
-                inputs,
-                rows,
-                np.array(truths, int),
-                evened[index] if evidence.probabilities else None,
-                names[index] if names else None,
-                allow_matrix=len(variable.texts) ** 2 <= room,
-            )
-            logits = linear.predict(inputs)
-            logits[rows] = unseen
-            learned.unseen[variable.id] = softmax(logits, axis=1)
+        for variable, problem in zip(field.variables, _pose(field, evidence), strict=True):
+            (linear, unseen), method = _choose(problem, len(variable.texts) ** 2 <= room)
+            learned.unseen[variable.id] = softmax(unseen, axis=1)
             learned.corrections[variable.id] = linear.to_correction(method)
             room -= 0 if linear.matrix is None else linear.matrix.size
     return learned
 
 
-def _gather(variable: Field, evidence: Evidence) -> Inputs:
-    if evidence.probabilities:
-        return Inputs(centre(evidence.probabilities[variable.id]), evidence.vectors)
-    return Inputs(np.zeros((len(evidence.vectors), len(variable.texts))), evidence.vectors)
+def _pose(field: Field, evidence: Evidence) -> Iterator[_Problem]:
+    """For each of its variables."""
+    known = {n: own[field.name] for n, own in enumerate(evidence.labels) if field.name in own}
+    rows = np.array([*known] if len(known) >= MIN_FIT_ROWS else [], int)
+    (num_rows, width), scores = evidence.vectors.shape, evidence.probabilities
+    logprobs = [
+        centre(scores[v.id]) if scores else np.zeros((num_rows, len(v.texts)))
+        for v in field.variables
+    ]
+    evened = even_out(field, logprobs, evidence.has_lean) if scores else None
+    names = arrange_names(field, evidence.names, width) if width else None
+    for index, own in enumerate(logprobs):
+        labels = [index not in known[n] if field.label_counts else min(known[n]) for n in rows]
+        yield _Problem(
+            Inputs(own, evidence.vectors),
+            rows,
+            np.array(labels, int),
+            evened[index] if evened else None,
+            names[index] if names else None,
+        )
 
 
-def _choose(
-    inputs: Inputs,
-    rows: np.ndarray,
-    labels: np.ndarray,
-    evened: Linear | None,
-    names: Names | None,
-    allow_matrix: bool,
-) -> _Choice:
-    """`rows` have the `labels`. `evened` is None with no model, and `names` with no embedder."""
-    labelled = inputs.take(rows)
+def _choose(problem: _Problem, allow_matrix: bool) -> _Choice:
+    """Its expert has logits for every row, labelled or not."""
+    inputs, rows, _, evened, names = problem
     taught = self_train(names, inputs, evened) if names and evened else None
-    if not len(rows):
-        assert evened
-        linear = taught or evened
-        return _Choice(Expert(linear, linear.predict(labelled)), "both" if taught else "label bias")
-    if names is None:
-        return _Choice(*fit_rescaling(labelled, labels, allow_matrix))
+    if len(rows):
+        (linear, unseen), method = _choose_by_labels(problem, taught, allow_matrix)
+        logits = linear.predict(inputs)
+        logits[rows] = unseen
+        return _Choice(Expert(linear, logits), method)
+    if taught:
+        return _Choice(taught, "both")
+    assert evened
+    return _Choice(Expert(evened, evened.predict(inputs)), "label bias")
 
+
+def _choose_by_labels(problem: _Problem, taught: Expert | None, allow_matrix: bool) -> _Choice:
+    _, rows, labels, evened, names = problem
+    inputs = problem.inputs.take(rows)
+    if names is None:
+        return _Choice(*fit_rescaling(inputs, labels, allow_matrix))
     learners = partial(fit_logistic, names), partial(fit_prototypes, names), fit_prior
-    heads = [cross_validate(learner, labelled, labels) for learner in learners]
+    heads = [cross_validate(learner, inputs, labels) for learner in learners]
     embedding = _Choice(blend(heads, labels), "embedding")
     if evened is None:
         return embedding
-    model = _Choice(*fit_rescaling(labelled, labels, allow_matrix))
-    others = [Expert(linear, linear.predict(labelled)) for linear in (evened, taught) if linear]
-    both = _Choice(blend([*heads, model.expert, *others], labels), "both")
+    model = _Choice(*fit_rescaling(inputs, labels, allow_matrix))
+    experts = [*heads, model.expert, Expert(evened, evened.predict(inputs))]
+    experts += [Expert(taught.linear, taught.unseen[rows])] if taught else []
+    both = _Choice(blend(experts, labels), "both")
 
     def measure(choice: _Choice) -> float:
         return measure_log_loss(choice.expert.unseen, labels)[0] + _BLEND_COST * (choice is both)

@@ -71,11 +71,11 @@ class Expert(NamedTuple):
 
     linear: Linear
     unseen: np.ndarray
-    """The logits of each labelled row, from a fit without that row."""
+    """The logits of each row that it learnt from, from a fit without that row."""
 
 
 Learner = Callable[[Inputs, np.ndarray], Linear]
-"""From inputs and the index of each row's label."""
+"""From inputs and each row's label."""
 
 
 def predict_unseen(learn: Learner, inputs: Inputs, labels: np.ndarray) -> np.ndarray:

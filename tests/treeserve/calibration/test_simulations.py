@@ -48,6 +48,7 @@ def make_profile(seed, is_labelled=True, marks_suggestions=None):
     rows = [{"team": VariableScores(own.tolist(), None, 0)} for own in probabilities]
     calibrator = Calibrator(
         parse_schema(SCHEMA),
+        make_setup(SCHEMA),
         make_records(known, suggested if marks_suggestions else ()),
         Scored(WEIGHTS, dict(enumerate(rows))),
         Embedded(
@@ -55,7 +56,7 @@ def make_profile(seed, is_labelled=True, marks_suggestions=None):
         ),
         None if suggested else CascadeGoal(AGREEMENT, CONFIDENCE),
     )
-    return calibrator.calibrate(calibrator.split(0.5), make_setup(SCHEMA), "")[0]
+    return calibrator.calibrate(calibrator.split(0.5), "")[0]
 
 
 def predict(stage):
