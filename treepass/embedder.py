@@ -24,10 +24,9 @@ class SentenceEmbedder:
         disable_progress_bar()  # type: ignore[no-untyped-call]
         commit = find_commit(model, revision)
         self.weights = identify_weights(model, commit)
-        # In float32 on every device, so that a profile's guarantees hold on all of them.
-        self._model = SentenceTransformer(
-            model, device=device, revision=commit, model_kwargs={"dtype": "float32"}
-        )
+        # The same arithmetic on every device, so that a profile's guarantees hold on all of them.
+        exact = {"dtype": "float32", "use_kernels": False}
+        self._model = SentenceTransformer(model, device=device, revision=commit, model_kwargs=exact)
         if not isinstance(window := self._model.max_seq_length, int):
             raise ValueError(f"{model} is not a transformer with a window of tokens")
         self._window = window
