@@ -3,6 +3,7 @@
 Keys are digests, and values hold no text of a row.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -23,9 +24,12 @@ Entry = TypeVar("Entry", bound=msgspec.Struct)
 
 MAX_BYTES = 2**30
 
+# It reads the disk, and each row needs a key.
+_find_version = functools.cache(metadata.version)
+
 
 def make_key(*parts: object) -> str:
-    return hashlib.sha256(json.dumps([metadata.version("treeserve"), *parts]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([_find_version("treeserve"), *parts]).encode()).hexdigest()
 
 
 class ScoreCache:
