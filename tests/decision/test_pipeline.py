@@ -56,6 +56,7 @@ async def test_the_response_has_the_keys_of_the_contract(decide):
         "usage",
         "timings",
         "weights",
+        "fingerprints",
         "warnings",
     }
     assert result.keys() == {"decision", "fields", "usage"}

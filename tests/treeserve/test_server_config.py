@@ -43,13 +43,14 @@ def test_the_host_is_loopback_unless_the_config_names_one(tmp_path):
 
 def test_another_model_leaves_the_configs_drafter_and_parsers_behind():
     [application] = load_config(CONFIGS / "gpu.yaml", model="other").applications
-    target = {"model": "other", "num_gpus": 0.8, "engine_args": {"max_model_len": 16384}}
-    assert application.args == {"target": target}
+    target = {"model": "other", "num_gpus": 0.78, "engine_args": {"max_model_len": 16384}}
+    assert application.args.keys() == {"target", "embedder"}
+    assert application.args["target"] == target
 
 
-def test_the_device_holds_for_target_and_drafter():
+def test_the_device_holds_for_every_model():
     [application] = load_config(CONFIGS / "gpu.yaml", device="cpu").applications
-    assert [section["num_gpus"] for section in application.args.values()] == [0, 0]
+    assert [section["num_gpus"] for section in application.args.values()] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from decision.calibration.profile import (
 )
 from decision.calibration.thresholds import find_cascade_floor
 from decision.prompt.wordings import WORDINGS
+from decision.request import Layout
 from decision.schema.field import Field
 from treeserve.calibration.dataset import Record
 from treeserve.calibration.drift import make_reference
@@ -149,12 +150,13 @@ class Calibrator:
     ) -> tuple[dict[str, Correction], dict[int, Answers]]:
         """Also answers the fitted rows and the others, each as a new row would be answered."""
         vectors = self.embedded.vectors if self.embedded else {}
+        wording = WORDINGS[self.setup.prompt_version][cast(Layout, self.setup.layout)]
         evidence = Evidence(
             scored.stack(self.fields, labels) if scored else None,
             np.array([vectors.get(n, ()) for n in labels]),
             self.embedded.names if self.embedded else {},
             [*labels.values()],
-            not WORDINGS[self.setup.prompt_version][self.setup.layout].corrects_lean,
+            not wording.corrects_lean,
         )
         corrections, unseen = learn(self.fields, evidence)
         scores = {

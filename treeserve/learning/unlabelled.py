@@ -73,4 +73,4 @@ def _spread(logits: np.ndarray) -> float:
 
 
 def _standardise(logits: np.ndarray) -> np.ndarray:
-    return _deviate(logits) / _spread(logits)
+    return np.asarray(_deviate(logits) / _spread(logits))

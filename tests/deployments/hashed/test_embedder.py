@@ -32,7 +32,7 @@ def keys(deployed_app, tmp_path_factory):
 
 
 def test_openais_sdk_gets_the_librarys_vectors_in_order(app):
-    texts = [f"{text} {n}" for n in range(100) for text in TEXTS] + ["long " * 100_000]
+    texts = [f"{text} {n}" for n in range(100) for text in TEXTS] + ["long " * 100_000, "", "\0"]
     response = app.openai.embeddings.create(model="any", input=texts)
     expected = SentenceTransformer(DEFAULT_EMBEDDER, device="cpu").encode(texts)
     assert np.allclose([row.embedding for row in response.data], expected, atol=1e-4)
@@ -46,12 +46,13 @@ def test_openais_sdk_gets_the_librarys_vectors_in_order(app):
     [
         ({"input": []}, "input"),
         ({"input": [[1]]}, "input[0]"),
+        ({"input": "\ud800"}, "input[0]"),
         ({"input": "a", "dimensions": 2}, "dimensions"),
         ([], "dict"),
     ],
 )
 def test_a_bad_request_names_its_key(app, body, cause):
-    response = app.http.post("/v1/embeddings", json=body)
+    response = app.http.post("/v1/embeddings", content=json.dumps(body))
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
 

@@ -13,6 +13,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
 from decision import DecisionRequest
+from decision.embedding_api import EmbeddingRequest
 from speculative.request import VerifyRequest
 
 OURS = ["prediction", "speculation"]
@@ -22,6 +23,7 @@ KEYS = {
     "/v1/decisions": ["model", "input", "questions", "prompt_cache_options"],
     "/v1/completions": [*CompletionRequest.model_fields, *OURS],
     "/v1/chat/completions": [*ChatCompletionRequest.model_fields, *OURS],
+    "/v1/embeddings": list(EmbeddingRequest.model_fields),
     "/v1/verify": list(VerifyRequest.model_fields),
 }
 DEEP = reduce(lambda inner, _: [inner], range(500), [])
@@ -69,9 +71,15 @@ def test_every_route_is_covered_and_every_reference_resolves(http):
     assert references <= {f"#/components/schemas/{n}" for n in document["components"]["schemas"]}
 
 
-@pytest.mark.parametrize("path", KEYS)
+@pytest.mark.parametrize("path", [path for path in KEYS if path != "/v1/embeddings"])
 def test_each_documented_example_is_answered(http, path):
     assert http.post(path, json=get_example(http, path)).status_code == 200
+
+
+def test_the_example_of_embeddings_lacks_only_an_embedder(http):
+    response = http.post("/v1/embeddings", json=get_example(http, "/v1/embeddings"))
+    assert response.status_code == 400
+    assert "no embedder" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("path", KEYS)

@@ -77,6 +77,9 @@ def test_a_profile_of_other_weights_is_refused(run, profile, folder):
     assert "made with the target's revision 'abc'" in line
 
 
-def test_a_cascade_cannot_be_calibrated_without_a_drafter(run):
-    line = one_line(run("calibrate fit.csv -o cascade.json --agreement 0.8"))
-    assert "none is configured" in line
+def test_a_cascade_cannot_be_calibrated_without_an_embedder_or_a_drafter(run):
+    process = run("calibrate fit.csv -o cascade.json --agreement 0.8")
+    assert process.returncode == 2
+    warning, error = process.stderr.splitlines()
+    assert "no embedder" in warning
+    assert "drafter: none is configured" in error
