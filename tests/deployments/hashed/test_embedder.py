@@ -41,18 +41,23 @@ def test_openais_sdk_gets_the_librarys_vectors_in_order(app):
     assert plain["embedding"] == pytest.approx(expected[0], abs=1e-4)
 
 
+def test_half_an_emoji_is_mended_as_in_a_decision(app):
+    body = json.dumps({"input": ["Refund \ud83d", "Refund \ufffd"]})
+    cut, mended = app.http.post("/v1/embeddings", content=body).json()["data"]
+    assert cut["embedding"] == pytest.approx(mended["embedding"], abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
         ({"input": []}, "input"),
         ({"input": [[1]]}, "input[0]"),
-        ({"input": "\ud800"}, "input[0]"),
         ({"input": "a", "dimensions": 2}, "dimensions"),
         ([], "dict"),
     ],
 )
 def test_a_bad_request_names_its_key(app, body, cause):
-    response = app.http.post("/v1/embeddings", content=json.dumps(body))
+    response = app.http.post("/v1/embeddings", json=body)
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
 
