@@ -44,8 +44,8 @@ def test_the_host_is_loopback_unless_the_config_names_one(tmp_path):
 def test_another_model_leaves_the_configs_drafter_and_parsers_behind():
     [application] = load_config(CONFIGS / "gpu.yaml", model="other").applications
     target = {"model": "other", "num_gpus": 0.78, "engine_args": {"max_model_len": 16384}}
-    assert application.args.keys() == {"target", "embedder"}
-    assert application.args["target"] == target
+    embedder = {"model": "sentence-transformers/all-MiniLM-L6-v2", "num_gpus": 0.02}
+    assert application.args == {"target": target, "embedder": embedder}
 
 
 def test_the_device_holds_for_every_model():
