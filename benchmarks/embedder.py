@@ -19,20 +19,20 @@ from benchmarks.rig import serving
 from decision import DecisionRequest
 from decision.calibration.compatibility import describe_setup
 from decision.calibration.correction import pack
-from decision.calibration.profile import Cascade, EmbeddingSpace, Profile, Stage
 from decision.schema.parse import parse_schema
 from treeserve import AsyncClient
 from treeserve.backend import DEFAULT_EMBEDDER
 from treeserve.calibration.marks import Marks
-from treeserve.connection import Connection
 from treeserve.learning.linear import Linear
+from treeserve.remote import RemoteModels
+from treewire.profile import Cascade, EmbeddingSpace, Profile, Stage
 
 _NUM_ROWS = 3000
 
 
 async def make_profile(url: str, schema: dict[str, Any]) -> Profile:
     connection, body, fields = (
-        Connection(url),
+        RemoteModels(url),
         {"schema": schema, "contexts": ["-"]},
         parse_schema(schema),
     )

@@ -8,7 +8,6 @@ from typing import Any
 
 from benchmarks.marking import Answer
 from benchmarks.tasks import Row, Task
-from decision.calibration.profile import Profile
 from treeserve.backend import Backend
 from treeserve.calibration.cache import ScoreCache
 from treeserve.calibration.calibrator import Calibrator, CascadeGoal
@@ -19,6 +18,7 @@ from treeserve.calibration.study import Study
 from treeserve.calibration.suggestions import suggest_rows
 from treeserve.files.source import Source
 from treeserve.learning.names import list_name_texts
+from treewire.profile import Profile
 
 CONFIDENCE = 0.95
 _NUM_TIMED_ALONE = 100

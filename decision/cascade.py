@@ -4,11 +4,11 @@ import asyncio
 
 from decision.answers.fields import is_sure
 from decision.calibration.compatibility import MismatchError
-from decision.errors import DecisionError
 from decision.job import Job
-from decision.limits import Limits
-from decision.response import Result
 from decision.scoring.executor import Executor
+from treewire.errors import DecisionError
+from treewire.limits import Limits
+from treewire.response import Result
 
 
 async def answer_with_draft(job: Job, draft: Executor | None, limits: Limits) -> None:

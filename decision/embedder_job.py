@@ -8,14 +8,14 @@ from decision.answers.reporter import Reporter
 from decision.calibration.compatibility import check_setup
 from decision.calibration.correction import make_even_scores
 from decision.embedding import Embedder, Embeddings, NoEmbedderError, explain_need
-from decision.errors import DecisionError, ErrorResponse, InvalidRequestError
-from decision.limits import Limits
-from decision.request import DecisionRequest
-from decision.response import DecisionResponse, Result, ResultUsage, Timings, Usage
 from decision.schema.field import Field
 from decision.schema.parse import parse_schema
 from decision.scoring.plan import count_returned_values
 from decision.scoring.scores import ContextScores
+from treewire.errors import DecisionError, ErrorResponse, InvalidRequestError
+from treewire.limits import Limits
+from treewire.request import DecisionRequest
+from treewire.response import DecisionResponse, Result, ResultUsage, Timings, Usage
 
 # Answered between two chances to cancel.
 _SLICE_SIZE = 64

@@ -8,8 +8,8 @@ import numpy as np
 
 from decision.calibration.compatibility import MismatchError, check_weights
 from decision.calibration.correction import unpack
-from decision.calibration.profile import EmbeddingSpace, Profile, Weights
-from decision.errors import DecisionError, InvalidRequestError
+from treewire.errors import DecisionError, InvalidRequestError
+from treewire.profile import EmbeddingSpace, Profile, Weights
 
 
 class NoEmbedderError(InvalidRequestError):

@@ -6,11 +6,11 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from decision.calibration.profile import Weights
 from decision.embedding import Embeddings
-from decision.errors import InvalidRequestError, explain
-from decision.limits import MAX_CONTEXTS
-from decision.request import Text
+from treewire.errors import InvalidRequestError, explain
+from treewire.limits import MAX_CONTEXTS
+from treewire.profile import Weights
+from treewire.request import Text
 
 
 class EmbeddingRequest(BaseModel):

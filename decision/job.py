@@ -8,11 +8,7 @@ from typing import Self
 from decision.answers.reporter import Reporter
 from decision.calibration.compatibility import check_setup
 from decision.embedding import Embeddings
-from decision.errors import DecisionError, ErrorResponse
-from decision.limits import Limits
 from decision.prompt.slices import tokenize_contexts
-from decision.request import DecisionRequest
-from decision.response import DecisionResponse, Result, Role, Timings, Usage
 from decision.scoring.compiler import settle
 from decision.scoring.executor import Executor, JobProgress, QueueSlot
 from decision.scoring.model import Model
@@ -20,6 +16,10 @@ from decision.scoring.plan import Plan
 from decision.scoring.scores import ContextScores, average, count_reasoning_tokens
 from decision.scoring.sharding import TokenizedBatch
 from tokentree.tasks import map_concurrently
+from treewire.errors import DecisionError, ErrorResponse
+from treewire.limits import Limits
+from treewire.request import DecisionRequest
+from treewire.response import DecisionResponse, Result, Role, Timings, Usage
 
 
 class Job:

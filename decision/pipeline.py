@@ -6,10 +6,10 @@ from decision.cascade import answer_with_draft
 from decision.embedder_job import EmbedderJob
 from decision.embedding import Embedder
 from decision.job import Job
-from decision.limits import Limits
-from decision.request import DecisionRequest
-from decision.response import DecisionResponse
 from decision.scoring.executor import Executor, QueueSlot
+from treewire.limits import Limits
+from treewire.request import DecisionRequest
+from treewire.response import DecisionResponse
 
 
 async def decide(

@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from decision.errors import explain
-from decision.limits import MAX_TIMEOUT_MS, Limits
 from speculative import SpeculationOptions
+from treewire.errors import explain
+from treewire.limits import MAX_TIMEOUT_MS, Limits
 
 
 class ConfigError(ValueError):

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from decision.calibration.profile import Weights
 from decision.prompt.tokenizer import TokenizerSpec
 from deployments.cluster.packing import PackedShard
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
+from treewire.profile import Weights
 
 # Texts that begin alike for this long are worth one replica's cache.
 _AFFINITY_LENGTH = 256

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-from decision.response import Result
+from treewire.response import Result
 
 if TYPE_CHECKING:
     from treepass.frontend.usage import StepUsage

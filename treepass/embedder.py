@@ -9,8 +9,8 @@ from sentence_transformers import SentenceTransformer
 from transformers.utils.logging import disable_progress_bar
 
 from decision.embedding import Embeddings
-from decision.errors import DecisionError
 from treepass.weights import find_commit, identify_weights
+from treewire.errors import DecisionError
 
 # Embedded between two chances to cancel, or to let another request pass.
 _SLICE_SIZE = 128

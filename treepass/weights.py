@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import constants, resolve_revision
 
-from decision.calibration.profile import Weights
+from treewire.profile import Weights
 
 _SUFFIXES = {".safetensors", ".bin", ".pt", ".gguf", ".jinja"}
 _NAMES = {"config.json", "tokenizer.json", "tokenizer_config.json"}

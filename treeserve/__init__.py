@@ -4,8 +4,10 @@ from _treeserve_shadowing import check_not_shadowed
 
 check_not_shadowed("decision", "speculative", "tokentree")
 
-from decision.calibration.profile import Profile
-from decision.errors import (
+from speculative.request import VerifyRequest, VerifyResponse
+from treeserve_client.answer import Answer
+from treeserve_client.client import AsyncClient, Client
+from treewire.errors import (
     DeadlineError,
     DecisionError,
     ErrorResponse,
@@ -14,11 +16,9 @@ from decision.errors import (
     UnauthorizedError,
     UnavailableError,
 )
-from decision.request import DecisionRequest, Example
-from decision.response import DecisionResponse, FieldAnswer, Result
-from speculative.request import VerifyRequest, VerifyResponse
-from treeserve.answer import Answer
-from treeserve.client import AsyncClient, Client
+from treewire.profile import Profile
+from treewire.request import DecisionRequest, Example
+from treewire.response import DecisionResponse, FieldAnswer, Result
 
 __all__ = [
     "Answer",

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from decision import DecisionResponse
 from decision.embedding import Embeddings
-from decision.response import Role
+from treewire.response import Role
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

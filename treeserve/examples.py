@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from decision import DecisionError
-from decision.limits import MAX_EXAMPLES
-from decision.request import Example
 from decision.schema.field import Field
 from treeserve.calibration.labels import as_value, read_labels
 from treeserve.files.source import Source, blaming
 from treeserve.files.table import FileError
+from treewire.limits import MAX_EXAMPLES
+from treewire.request import Example
 
 
 def load_examples(source: Source, fields: Sequence[Field]) -> list[Example]:

@@ -10,13 +10,13 @@ from typing import Any, BinaryIO, TypeAlias
 from decision import DecisionError, DecisionRequest, DecisionResponse
 from decision.schema.parse import parse_schema
 from treeserve.backend import Backend
-from treeserve.batches import Batcher, Outcome
 from treeserve.calibration.drift import DriftMonitor
 from treeserve.files.output import Checkpoint, Output, open_output
 from treeserve.files.source import Source
 from treeserve.files.table import FileError, Row, is_same_name
 from treeserve.files.writing import RowFormat
 from treeserve.terminal import show_progress, warn
+from treeserve_client.batches import Batcher, Outcome
 
 _ERROR = "error"
 _Key: TypeAlias = tuple[str | None, str]

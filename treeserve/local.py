@@ -13,12 +13,12 @@ from _treeserve_shadowing import check_not_shadowed
 from decision import DecisionRequest, DecisionResponse, pipeline
 from decision.embedding import Embeddings, NoEmbedderError
 from decision.embedding_api import EmbeddingRequest
-from decision.errors import UnavailableError
-from decision.response import Role
 from decision.scoring.executor import JobProgress, LocalExecutor
 from decision.scoring.model import Model
 from tokentree import Scores, Shard
 from treeserve.environment import NO_GPU, Device, keep_local
+from treewire.errors import UnavailableError
+from treewire.response import Role
 
 if TYPE_CHECKING:
     from treepass.embedder import SentenceEmbedder

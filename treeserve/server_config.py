@@ -6,11 +6,11 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
-from decision.errors import explain
 from deployments.config import AppConfig, ConfigError
 from treepass.cards import has_only_small_cards
 from treeserve.environment import Device
 from treeserve.terminal import warn
+from treewire.errors import explain
 
 BUILDERS = ("deployments.app:build_app", "deployments.app.build_app")
 

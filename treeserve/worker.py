@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from decision import DecisionError, DecisionRequest
-from decision.errors import BodyTooLargeError
-from decision.json_input import parse_json
-from decision.limits import MAX_BODY_BYTES
 from treeserve.backend import Backend
+from treewire.errors import BodyTooLargeError
+from treewire.json_input import parse_json
+from treewire.limits import MAX_BODY_BYTES
 
 
 def answer_lines(

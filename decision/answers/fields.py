@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from decision.answers.aggregate import choose, choose_labels, expect, quantile
-from decision.response import FieldAnswer, Value
 from decision.schema.field import Field
+from treewire.response import FieldAnswer, Value
 
 
 class VariableScores(NamedTuple):

@@ -9,11 +9,11 @@ from decision.answers.fields import answer_fields, assemble
 from decision.calibration.compatibility import check_weights
 from decision.calibration.correction import Corrector, unpack
 from decision.calibration.guarantee import Guarantee
-from decision.calibration.profile import Weights
-from decision.request import DecisionRequest
-from decision.response import FieldAnswer, Result, Role
 from decision.schema.field import Field
 from decision.scoring.scores import ContextScores
+from treewire.profile import Weights
+from treewire.request import DecisionRequest
+from treewire.response import FieldAnswer, Result, Role
 
 
 class Reporter:

@@ -4,12 +4,12 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator, Sequence
 
-from decision.calibration.profile import Profile, Setup, Weights
-from decision.errors import InvalidRequestError, quote
-from decision.request import DecisionRequest
 from decision.schema.examples import read_examples, shuffle
 from decision.schema.field import Field, list_variables
 from decision.schema.parse import find_description
+from treewire.errors import InvalidRequestError, quote
+from treewire.profile import Profile, Setup, Weights
+from treewire.request import DecisionRequest
 
 _MAX_CHANGES = 8
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 from decision.answers.fields import weigh_decision
-from decision.calibration.profile import FieldOutcomes, Holdout, Outcomes
 from decision.calibration.thresholds import (
     ANSWER_NONE,
     count_rows_for_coverage,
@@ -11,10 +10,11 @@ from decision.calibration.thresholds import (
     find_answer_floor,
     find_set_floor,
 )
-from decision.errors import InvalidRequestError
-from decision.request import DecisionRequest
-from decision.response import FieldAnswer
 from decision.schema.field import Field
+from treewire.errors import InvalidRequestError
+from treewire.profile import FieldOutcomes, Holdout, Outcomes
+from treewire.request import DecisionRequest
+from treewire.response import FieldAnswer
 
 _NO_OUTCOMES = FieldOutcomes(probabilities=[], are_right=[], truths=[])
 _DECISION = "the whole decision"

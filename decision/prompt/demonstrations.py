@@ -7,10 +7,10 @@ They are part of prompt version 2, so they never change.
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from decision.response import Value
 from decision.schema.examples import Shot
 from decision.schema.field import Field, list_cases
 from decision.schema.order import scramble
+from treewire.response import Value
 
 # Past these, a demonstration adds to the prompt and no longer to the accuracy.
 _MAX_VALUES, _MAX_DEMONSTRATIONS = 32, 96

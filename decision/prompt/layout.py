@@ -7,18 +7,18 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from decision.errors import InvalidRequestError
 from decision.prompt.chat_template import ChatFrame
 from decision.prompt.encoder import Encoder
 from decision.prompt.tokenize import Prompt, encode_branches
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.prompt.wordings import QuestionWording, Wording
 from decision.prompt.wordings.wording import join_paragraphs
-from decision.request import DecisionRequest
 from decision.schema.examples import Shot
 from decision.schema.field import Field
 from decision.schema.parse import field_error, find_description
 from tokentree import Path, Reasoning
+from treewire.errors import InvalidRequestError
+from treewire.request import DecisionRequest
 
 # Where the template has no word of its own before an answer.
 _ANSWER_HEADING = "\n\nAnswer:\n"

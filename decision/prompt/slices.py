@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from decision.errors import InvalidRequestError
 from decision.prompt.tokenize import Context, Prompt
-from decision.request import DecisionRequest
+from treewire.errors import InvalidRequestError
+from treewire.request import DecisionRequest
 
 # Takes some tens of milliseconds.
 _SLICE_CHARACTERS = 2**16

@@ -1,11 +1,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from decision.errors import InvalidRequestError
 from decision.prompt.encoder import Encoder
-from decision.request import Truncation
 from tokentree import Path
 from tokentree.tree import count_shared
+from treewire.errors import InvalidRequestError
+from treewire.request import Truncation
 
 _SAMPLE = "sample"
 

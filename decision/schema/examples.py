@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from decision.errors import InvalidRequestError, quote, quote_first
-from decision.request import Example
 from decision.schema.field import Field, list_cases
 from decision.schema.order import scramble
+from treewire.contexts import write_text
+from treewire.errors import InvalidRequestError, quote, quote_first
+from treewire.request import Example
 
 
 class Shot(NamedTuple):
@@ -23,7 +24,7 @@ def read_examples(examples: Sequence[Example], fields: Sequence[Field]) -> list[
     for index, example in enumerate(examples):
         try:
             given = dict(_flatten(example.decision, "", by_name))
-            shots.append(Shot(example.context, _read_answers(given, by_name)))
+            shots.append(Shot(write_text(example.context), _read_answers(given, by_name)))
         except ValueError as error:
             raise InvalidRequestError(f"examples[{index}]: {error}") from None
     return shots

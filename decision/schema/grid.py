@@ -5,8 +5,8 @@ from collections.abc import Collection
 from decimal import Decimal
 from fractions import Fraction
 
-from decision.errors import quote
-from decision.limits import MAX_DIGITS, MAX_VALUES
+from treewire.errors import quote
+from treewire.limits import MAX_DIGITS, MAX_VALUES
 
 
 def expand_grid(

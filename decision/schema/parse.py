@@ -8,14 +8,14 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, ValidationError
 from pydantic.alias_generators import to_camel
 
-from decision.errors import InvalidRequestError, explain, quote
-from decision.json_input import as_integer
-from decision.limits import MAX_BODY_BYTES, MAX_FIELDS, MAX_NESTING, MAX_VALUES
 from decision.schema.dependence import find_tag, merge_cases, order_by_parent
 from decision.schema.field import BOOLEAN_TEXTS, Condition, Field
 from decision.schema.refs import Resolver, Spec, is_null
 from decision.schema.shapes import get_properties, is_json_schema, is_object, spell_out
 from decision.schema.values import Choice, ValueSpec, check_count, check_distinct
+from treewire.errors import InvalidRequestError, explain, quote
+from treewire.json_input import as_integer
+from treewire.limits import MAX_BODY_BYTES, MAX_FIELDS, MAX_NESTING, MAX_VALUES
 
 _Count = Annotated[NonNegativeInt, BeforeValidator(as_integer)]
 

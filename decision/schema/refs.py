@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from decision.errors import quote
-from decision.limits import MAX_NESTING
+from treewire.errors import quote
+from treewire.limits import MAX_NESTING
 
 Spec: TypeAlias = dict[str, Any]
 

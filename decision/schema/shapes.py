@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from decision.errors import quote
 from decision.schema.refs import Spec
+from treewire.errors import quote
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "description"}
 _OBJECT_KEYWORDS |= {"discriminator"}

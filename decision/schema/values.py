@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
-from decision.errors import quote
-from decision.limits import MAX_VALUES
 from decision.schema.field import BOOLEAN_TEXTS, Aggregate
 from decision.schema.grid import expand_grid
+from treewire.errors import quote
+from treewire.limits import MAX_VALUES
 
 _PYTHON_TYPES = {
     "string": (str,),

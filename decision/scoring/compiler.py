@@ -4,15 +4,15 @@ from threading import Condition
 
 from cachetools import LRUCache, cached
 
-from decision.errors import InvalidRequestError, quote
 from decision.prompt.encoder import Encoder
 from decision.prompt.layout import PromptBuilder
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.prompt.wordings import WORDINGS
-from decision.request import DecisionRequest
 from decision.schema.order import Order
 from decision.schema.parse import parse_schema
 from decision.scoring.plan import Plan
+from treewire.errors import InvalidRequestError, quote
+from treewire.request import DecisionRequest
 
 # The cache is bounded in tokens, as plans differ in size ten thousandfold.
 _MAX_CACHED_TOKENS = 4_000_000

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
-from decision.calibration.profile import Weights
 from decision.scoring.compiler import Compiler
+from treewire.profile import Weights
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from decision.errors import InvalidRequestError, quote
 from decision.prompt.layout import Branch, PromptBuilder
-from decision.request import DecisionRequest
 from decision.schema.examples import Shot, read_examples, shuffle
 from decision.schema.field import Field, list_variables
 from decision.schema.parse import field_error
@@ -12,6 +10,8 @@ from decision.scoring.lean import Lean
 from decision.scoring.marginals import Marginals
 from decision.scoring.trie import Forest, IndistinctValuesError, ValueTrie
 from tokentree import TreeQuery
+from treewire.errors import InvalidRequestError, quote
+from treewire.request import DecisionRequest
 
 # Every fork holds the path to it, its question included.
 _MAX_STEM_TOKENS = 4_000_000

@@ -2,14 +2,14 @@ import numpy as np
 
 from decision.answers.fields import VariableScores
 from decision.prompt.tokenize import Context
-from decision.request import DecisionRequest
-from decision.response import FieldAnswer, FieldTrace, ResultUsage
 from decision.schema.field import Field
 from decision.scoring.lean import Biases, add_bias
 from decision.scoring.plan import Plan
 from decision.scoring.scores import ContextScores
 from decision.scoring.trie import GreedyWalk, Node
 from tokentree import Scores, Thought, TreeQuery
+from treewire.request import DecisionRequest
+from treewire.response import FieldAnswer, FieldTrace, ResultUsage
 
 
 class ContextRounds:

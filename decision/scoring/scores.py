@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decision.answers.fields import VariableScores
-from decision.response import FieldAnswer, FieldTrace, ResultUsage
+from treewire.response import FieldAnswer, FieldTrace, ResultUsage
 
 
 class ContextScores(NamedTuple):

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from decision.errors import DecisionError
 from decision.prompt.tokenize import Context
-from decision.request import DecisionRequest
 from decision.scoring.executor import Executor, JobProgress
 from decision.scoring.lean import PROBES, Biases
 from decision.scoring.plan import Plan
 from decision.scoring.rounds import ContextRounds
 from decision.scoring.scores import ContextScores
 from tokentree import Scores, Shard, TreeQuery
+from treewire.errors import DecisionError
+from treewire.request import DecisionRequest
 
 
 class TokenizedBatch:

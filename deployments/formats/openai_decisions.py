@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from decision.errors import InvalidRequestError, explain, quote
 from deployments.formats.questions import (
     MAX_OPTIONS,
     MAX_QUESTIONS,
@@ -17,6 +16,7 @@ from deployments.formats.questions import (
     find_likeliest,
     number_if_repeated,
 )
+from treewire.errors import InvalidRequestError, explain, quote
 
 _PART_KEYS = {
     "input_text": "text",

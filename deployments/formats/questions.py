@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from decision import DecisionRequest, DecisionResponse, InvalidRequestError
-from decision.limits import MAX_FIELDS
-from decision.response import Result
 from tokentree.tasks import map_concurrently
+from treewire.limits import MAX_FIELDS
+from treewire.response import Result
 
 MAX_QUESTIONS = 400
 MAX_OPTIONS = 255

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from decision.errors import DecisionError, InvalidRequestError, explain
 from deployments.formats.questions import (
     MAX_OPTIONS,
     MAX_QUESTIONS,
@@ -17,6 +16,7 @@ from deployments.formats.questions import (
     find_likeliest,
     number_if_repeated,
 )
+from treewire.errors import DecisionError, InvalidRequestError, explain
 
 PATH = "/v1/systemone"
 _Content: TypeAlias = str | dict[str, Any] | list[Any]

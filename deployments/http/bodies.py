@@ -11,9 +11,9 @@ from starlette._utils import get_route_path
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from decision.errors import BodyTimeoutError, BodyTooLargeError, DecisionError, InvalidRequestError
-from decision.limits import MAX_BODY_BYTES
 from deployments.formats import systemone
+from treewire.errors import BodyTimeoutError, BodyTooLargeError, DecisionError, InvalidRequestError
+from treewire.limits import MAX_BODY_BYTES
 
 _MAX_SILENCE_S, _MAX_UPLOAD_S = 15, 600
 

@@ -10,11 +10,11 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from decision.errors import SHOULD_RETRY_HEADER, UnauthorizedError
 from deployments.config import ConfigError
 from deployments.http.bodies import send_error
 from deployments.http.openapi import DOCS_PATHS
 from deployments.page import PAGE_FILES
+from treewire.errors import SHOULD_RETRY_HEADER, UnauthorizedError
 
 API_KEY_VARIABLE = "TREESERVE_API_KEY"
 _OPEN_PATHS = {"/health", *DOCS_PATHS, *PAGE_FILES}

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from fastapi import FastAPI
 from ray import serve
 
-from decision.errors import UnavailableError
 from deployments.http.guards import add_guards
 from deployments.http.routes import Health, ModelCard, build_api
 from deployments.router.router import Router
+from treewire.errors import UnavailableError
 
 _STARTED = int(time.time())
 # With no replica running, these mean that the target sleeps or is waking.

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from decision import DecisionRequest
-from decision.errors import ErrorResponse
 from speculative.request import VerifyRequest
+from treewire.errors import ErrorResponse
 
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css")
 DOCS_PATHS = {"/docs", "/openapi.json", *(f"/docs/{name}" for name in _ASSETS)}

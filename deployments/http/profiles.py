@@ -11,8 +11,8 @@ import msgspec
 from cachetools import LRUCache
 
 from decision import DecisionRequest
-from decision.calibration.profile import Profile
-from decision.json_input import parse_json
+from treewire.json_input import parse_json
+from treewire.profile import Profile
 
 _MAX_CACHED_BYTES = 64 * 2**20
 

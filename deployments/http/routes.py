@@ -13,8 +13,6 @@ from pydantic import BaseModel, Field, computed_field
 from starlette.exceptions import HTTPException
 
 from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
-from decision.errors import ErrorDetail, ErrorResponse, NotFoundError, quote
-from decision.json_input import parse_json
 from deployments.formats import systemone
 from deployments.http.bodies import read_body, send, send_error
 from deployments.http.openapi import add_docs, describe_errors, describe_post
@@ -22,6 +20,8 @@ from deployments.http.profiles import DecisionReader
 from deployments.page import add_page
 from deployments.page.grammar import write_grammar
 from speculative.request import VerifyRequest, VerifyResponse
+from treewire.errors import ErrorDetail, ErrorResponse, NotFoundError, quote
+from treewire.json_input import parse_json
 
 _POST_ERRORS = describe_errors(400, 401, 408, 413, 429, 500, 503, 504)
 

@@ -2,7 +2,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from decision.errors import InvalidRequestError, OverloadedError, UnavailableError
+from treewire.errors import InvalidRequestError, OverloadedError, UnavailableError
 
 MAX_REQUESTS = 2048
 """However small they are. It is under Serve's own cap, past which requests queue unseen."""

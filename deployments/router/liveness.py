@@ -6,11 +6,11 @@ from collections.abc import Awaitable
 from contextvars import Context
 from typing import TypeVar
 
-from decision.errors import UnavailableError
 from decision.scoring.executor import JobProgress
 from decision.scoring.model import Model
 from deployments.router.pool import ModelPool
 from tokentree import Scores, Shard
+from treewire.errors import UnavailableError
 
 Reply = TypeVar("Reply")
 

@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 from pydantic import TypeAdapter, ValidationError
 
-from decision.errors import InvalidRequestError, NotFoundError, explain, quote
-from decision.json_input import as_integer, is_deeper
 from speculative.generation import Generation
 from speculative.request import MAX_BATCH, VerifyRequest
+from treewire.errors import InvalidRequestError, NotFoundError, explain, quote
+from treewire.json_input import as_integer, is_deeper
 
 VerifyInput: TypeAlias = VerifyRequest | dict[str, Any]
 _VERIFY_BATCH = TypeAdapter(list[VerifyRequest])

@@ -16,7 +16,6 @@ from ray.serve.handle import DeploymentHandle
 
 from decision import DecisionError
 from decision.embedding import Embeddings
-from decision.errors import FatalInputError, UnavailableError
 from decision.scoring.compiler import Compiler
 from decision.scoring.executor import JobProgress
 from decision.scoring.model import Model
@@ -34,6 +33,7 @@ from deployments.messages import (
 from deployments.router.placement import SHARDS_PER_BUDGET
 from speculative.request import VerifyResponse
 from tokentree import Scores, Shard
+from treewire.errors import FatalInputError, UnavailableError
 
 logger = logging.getLogger("treeserve")
 

@@ -12,8 +12,6 @@ from ray.serve.handle import DeploymentHandle
 from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError, pipeline
 from decision.embedding import NoEmbedderError
 from decision.embedding_api import EmbeddingRequest, EmbeddingResponse
-from decision.errors import DeadlineError
-from decision.response import Result
 from deployments.cluster.process import prepare_process
 from deployments.config import AppConfig
 from deployments.formats.openai_decisions import answer_openai
@@ -32,6 +30,8 @@ from deployments.router.parsing import (
 from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.request import VerifyRequest, VerifyResponse
 from tokentree.tasks import map_concurrently
+from treewire.errors import DeadlineError
+from treewire.response import Result
 
 JsonObject = dict[str, Any]
 Reply = TypeVar("Reply")

@@ -1,10 +1,10 @@
 import pytest
 
 from decision import DecisionRequest, pipeline
-from decision.limits import Limits
 from decision.scoring.executor import LocalExecutor
 from tests.support.hashes import HashScorer
 from tests.support.scorer import make_model
+from treewire.limits import Limits
 
 
 @pytest.fixture

@@ -4,12 +4,12 @@ import pytest
 
 from decision import DecisionError
 from decision.calibration.compatibility import MismatchError
-from decision.calibration.profile import Profile
 from decision.scoring.executor import LocalExecutor
 from decision.scoring.lean import PROBES
 from tests.support.calibration import SCHEMA, VERSION_1
 from tests.support.hashes import HashScorer
 from tests.support.scorer import make_model
+from treewire.profile import Profile
 
 pytestmark = pytest.mark.anyio
 

@@ -10,7 +10,13 @@ import pytest
 
 from decision import DecisionError, DecisionRequest, InvalidRequestError, pipeline
 from decision.calibration.correction import pack
-from decision.calibration.profile import (
+from decision.scoring.executor import LocalExecutor
+from tests.support.calibration import make_setup
+from tests.support.hashes import HashEmbedder
+from tests.support.scorer import make_model
+from treewire.errors import UnavailableError
+from treewire.limits import Limits
+from treewire.profile import (
     Cascade,
     Correction,
     EmbeddingSpace,
@@ -20,12 +26,6 @@ from decision.calibration.profile import (
     Profile,
     Stage,
 )
-from decision.errors import UnavailableError
-from decision.limits import Limits
-from decision.scoring.executor import LocalExecutor
-from tests.support.calibration import make_setup
-from tests.support.hashes import HashEmbedder
-from tests.support.scorer import make_model
 
 pytestmark = pytest.mark.anyio
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from decision import DecisionError, InvalidRequestError
-from decision.limits import Limits
 from decision.prompt.tokenize import Prompt
 from decision.scoring.lean import PROBES
 from tests.support.replay import assert_replays
 from tests.support.schemas import AWKWARD
 from tests.support.tokenizers import byte_level
+from treewire.limits import Limits
 
 URGENT = {"urgent": {"type": "boolean"}}
 STARS = {"type": "integer", "minimum": 1, "maximum": 30}

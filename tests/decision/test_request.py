@@ -37,7 +37,7 @@ def test_nesting_up_to_the_limit_is_read():
         (body(schema=nested(32)), "schema: nested more than 32 levels"),
         (body(contexts=[]), "contexts: List should have at least 1 item"),
         (body(contexts="text"), "contexts: Input should be a valid list"),
-        (body(contexts=["a", 2]), "contexts[1]: Input should be a valid string"),
+        (body(contexts=["a", 2]), "contexts[1]: must be a string, an object, or a list"),
         (body(contexts=["a"] * 4097), "at most 4096 items"),
         (body(mode="beam"), "mode: Input should be 'auto', 'tree' or 'greedy'"),
         (body(timeout_ms=0), "timeout_ms: Input should be greater than 0"),

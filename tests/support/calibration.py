@@ -8,7 +8,6 @@ from scipy.special import softmax
 from decision import DecisionRequest
 from decision.answers.fields import VariableScores
 from decision.calibration.compatibility import describe_setup
-from decision.calibration.profile import Profile, Weights
 from decision.schema.parse import parse_schema
 from decision.scoring.compiler import settle
 from tests.support.scorer import make_model
@@ -17,6 +16,7 @@ from treeserve.calibration.dataset import Record
 from treeserve.calibration.labels import Labels
 from treeserve.calibration.scores import Embedded, Scored
 from treeserve.learning.names import list_name_texts
+from treewire.profile import Profile, Weights
 
 SCHEMA = {
     "team": {"type": "enum", "choices": ["billing", "technical", "shipping", "legal"]},

@@ -26,7 +26,6 @@ from unittest.mock import Mock, patch
 import numpy as np
 from tokenizers import Tokenizer
 
-from decision.calibration.profile import Weights
 from deployments import app
 from deployments.http import bodies
 from deployments.replicas.draft import DraftReplica
@@ -38,6 +37,7 @@ from speculative.target.sequence import DraftedSequence, Speculation
 from tests.support.hashes import HashScorer
 from tests.support.scripted import ScriptedModel, following, serving
 from tokentree.tree import count_shared
+from treewire.profile import Weights
 
 CORE_FAILURE = "Engine core initialization failed"
 

@@ -2,9 +2,9 @@ import zlib
 
 import numpy as np
 
-from decision.calibration.profile import Weights
 from decision.embedding import Embeddings
 from tokentree import Scores
+from treewire.profile import Weights
 
 
 class HashScorer:

@@ -1,5 +1,4 @@
 from decision import DecisionRequest
-from decision.calibration.profile import Weights
 from decision.pipeline import decide
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
@@ -7,6 +6,7 @@ from decision.scoring.executor import LocalExecutor
 from decision.scoring.model import Model
 from tests.support.hashes import HashScorer
 from tests.support.tokenizers import byte_level
+from treewire.profile import Weights
 
 
 def make_model(name="hash", **weights):

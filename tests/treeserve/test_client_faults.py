@@ -9,8 +9,9 @@ import httpx
 import pytest
 
 from tests.support.servers import free_port
-from treeserve import Client, DecisionError, OverloadedError, UnavailableError, connection
-from treeserve.connection import Connection
+from treeserve import Client, DecisionError, OverloadedError, UnavailableError
+from treeserve_client import connection
+from treeserve_client.connection import Connection
 
 SCHEMA = {"echo": {"type": "boolean"}}
 

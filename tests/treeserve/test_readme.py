@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from decision import DecisionRequest
-from decision.calibration.profile import Weights
 from decision.pipeline import decide
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
@@ -19,6 +18,7 @@ from tests.support.command import treeserve
 from tests.support.hashes import HashScorer
 from tests.support.models import next_logprobs
 from tests.support.schemas import ROOT
+from treewire.profile import Weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 README = (ROOT / "README.md").read_text()

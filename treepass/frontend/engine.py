@@ -11,7 +11,6 @@ import psutil
 from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from decision.calibration.profile import Weights
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
 from decision.scoring.executor import LocalExecutor
@@ -26,6 +25,7 @@ from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.settings import STEP_TIME_KEY, get_settings
 from treepass.weights import identify_weights
+from treewire.profile import Weights
 
 logger = logging.getLogger("treeserve")
 

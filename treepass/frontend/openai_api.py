@@ -22,7 +22,6 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.renderers.types import ChatTemplateConfig
 
 from decision import DecisionError, InvalidRequestError
-from decision.errors import explain
 from decision.prompt.encoder import Encoder
 from speculative import SpeculationOptions
 from speculative.generation import Generation
@@ -34,6 +33,7 @@ from treepass.frontend.engine import Engine
 from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.usage import RequestUsage, StepUsage, UsageTracker
 from treepass.payload import speculation_args
+from treewire.errors import explain
 
 
 class Generator:

@@ -9,19 +9,8 @@ import numpy as np
 
 from decision.answers.fields import VariableScores, answer_fields, is_sure, weigh_decision
 from decision.calibration.correction import Corrector, make_even_scores, pack, unpack
-from decision.calibration.profile import (
-    Cascade,
-    Correction,
-    EmbeddingSpace,
-    Fit,
-    Profile,
-    Reference,
-    Setup,
-    Stage,
-)
 from decision.calibration.thresholds import find_cascade_floor
 from decision.prompt.wordings import WORDINGS
-from decision.request import Layout
 from decision.schema.field import Field
 from treeserve.calibration.dataset import Record
 from treeserve.calibration.drift import make_reference
@@ -31,6 +20,17 @@ from treeserve.calibration.scores import Answers, Embedded, Scored
 from treeserve.calibration.split import MIN_ROWS, Split
 from treeserve.files.table import FileError
 from treeserve.learning.corrections import MIN_FIT_ROWS, Evidence, learn
+from treewire.profile import (
+    Cascade,
+    Correction,
+    EmbeddingSpace,
+    Fit,
+    Profile,
+    Reference,
+    Setup,
+    Stage,
+)
+from treewire.request import Layout
 
 
 class CascadeGoal(NamedTuple):

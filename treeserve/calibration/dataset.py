@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from decision.schema.field import Field, list_variables
-from treeserve.batches import TextOrError
 from treeserve.calibration.labels import Labels, read_labels
 from treeserve.files.source import Source, blaming
 from treeserve.files.table import FileError, Row, is_same_name
+from treeserve_client.batches import ContextOrError
 
 SUGGESTED_COLUMN = "treeserve_suggested"
 """Marks the rows that `treeserve suggest` chose, which are no random sample."""
@@ -20,7 +20,7 @@ _UNMARKED = ("", "false", "no", "0", "none")
 class Record(NamedTuple):
     path: Path
     line: int
-    text: TextOrError
+    text: ContextOrError
     labels: Labels
     is_suggested: bool = False
 
@@ -56,7 +56,7 @@ class Dataset:
         return " ".join(source.digest() for source in self.sources)
 
 
-def identify(text: TextOrError) -> object:
+def identify(text: ContextOrError) -> object:
     """Equal for two copies of a text, even if one was written out for a spreadsheet."""
     return text.strip().removeprefix("'") if isinstance(text, str) else text
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from decision import DecisionRequest
 from decision.answers.fields import weigh_decision
-from decision.calibration.profile import Reference
-from decision.response import FieldAnswer, Result
 from decision.schema.field import Field
 from decision.schema.parse import parse_schema
 from treeserve.calibration.marks import as_label
+from treewire.profile import Reference
+from treewire.response import FieldAnswer, Result
 
 _LEVELS = np.linspace(0.05, 0.95, 19)
 # The reference comes from cross-validation, and so differs a little from the final fit's answers.

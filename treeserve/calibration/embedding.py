@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from decision.errors import UnavailableError
 from treeserve.backend import Backend
-from treeserve.batches import Item, TextOrError, cut_batches
 from treeserve.calibration.scores import Embedded
 from treeserve.terminal import show_progress
+from treeserve_client.batches import Item, ContextOrError, cut_batches
+from treewire.errors import UnavailableError
 
 _BATCH_SIZE = 512
 # More than any embedder reads, and little enough for a request's body.
@@ -17,12 +17,12 @@ _MAX_CHARACTERS = 2**19
 
 
 async def embed_rows(
-    backend: Backend, rows: Mapping[int, TextOrError], names: Sequence[str] = ()
+    backend: Backend, rows: Mapping[int, ContextOrError], names: Sequence[str] = ()
 ) -> Embedded:
     """Leaves out the rows that have no text."""
     probe = await backend.embed(["-"])  # so that its start is not timed
 
-    async def embed(texts: Mapping[Item, TextOrError]) -> tuple[dict[Item, np.ndarray], int]:
+    async def embed(texts: Mapping[Item, ContextOrError]) -> tuple[dict[Item, np.ndarray], int]:
         heads = ((key, t[:_MAX_CHARACTERS]) for key, t in texts.items() if isinstance(t, str))
         vectors, num_truncated = dict[Item, np.ndarray](), 0
         with show_progress(is_wanted=len(texts) > _BATCH_SIZE) as bar:

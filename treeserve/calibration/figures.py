@@ -10,11 +10,11 @@ from pydantic import BaseModel
 from scipy.stats import binomtest, spearmanr
 
 from decision.calibration.thresholds import count_rows_for_error, find_answer_floor
-from decision.response import Value
 from decision.schema.field import Field
 from treeserve.calibration.dataset import Record
 from treeserve.calibration.labels import as_value
 from treeserve.calibration.marks import Mark, Marks
+from treewire.response import Value
 
 _NUM_BINS, _NUM_CONFUSIONS, _MAX_CURVE_POINTS = 10, 5, 200
 _MAX_TEXT_LENGTH = 300

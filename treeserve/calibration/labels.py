@@ -7,11 +7,11 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
-from decision.errors import quote, quote_first
-from decision.response import Value
 from decision.schema.examples import find_contradiction
 from decision.schema.field import Field, list_cases
 from treeserve.files.table import FileError, Row, Table, find_column, is_same_name
+from treewire.errors import quote, quote_first
+from treewire.response import Value
 
 Label: TypeAlias = frozenset[int]
 """The indices of the values that apply."""

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from decision.answers.fields import weigh_decision
-from decision.calibration.profile import FieldOutcomes, Holdout, Outcomes
-from decision.response import FieldAnswer, Value
 from decision.schema.field import Field
 from treeserve.calibration.dataset import Record
 from treeserve.calibration.labels import Label, Labels
+from treewire.profile import FieldOutcomes, Holdout, Outcomes
+from treewire.response import FieldAnswer, Value
 
 
 class Mark(NamedTuple):

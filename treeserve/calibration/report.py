@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from decision.errors import quote
 from treeserve.calibration.figures import Confusion, Evaluation, Figures
+from treewire.errors import quote
 
 _DECISION = "(all fields)"
 _NUM_WRONG_PRINTED, _NUM_WRONG_ON_PAGE = 10, 1000

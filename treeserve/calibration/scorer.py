@@ -9,16 +9,16 @@ from typing import Any, Self, get_type_hints
 import msgspec
 
 from decision import DecisionError, DecisionResponse
-from decision.calibration.profile import Weights
-from decision.errors import UnavailableError
-from decision.response import Role
 from decision.schema.parse import parse_schema
 from treeserve.backend import Backend
-from treeserve.batches import Batcher, TextOrError
 from treeserve.calibration.cache import ScoreCache, make_key
 from treeserve.calibration.scores import RawAnswer, Scored
-from treeserve.options import PromptOptions
 from treeserve.terminal import show_progress, warn
+from treeserve_client.batches import Batcher, ContextOrError
+from treeserve_client.options import PromptOptions
+from treewire.errors import UnavailableError
+from treewire.profile import Weights
+from treewire.response import Role
 
 _PROMPT_KEYS = sorted(["schema", *get_type_hints(PromptOptions)])
 _WAKING_S = 600
@@ -69,7 +69,7 @@ class RowScorer:
         for key in (asked, self._make_key()):
             self._cache.set(key, self.provenance)
 
-    async def score(self, texts: Mapping[int, TextOrError]) -> Scored:
+    async def score(self, texts: Mapping[int, ContextOrError]) -> Scored:
         """A row that fails is left out, and noted in `failures`."""
         self.failures |= {n: text for n, text in texts.items() if not isinstance(text, str)}
         setup = self._make_key()
@@ -92,7 +92,9 @@ class RowScorer:
     def _make_key(self) -> str:
         return make_key(self._fingerprint, self._role, sorted(self._prompt.items()))
 
-    async def _run(self, texts: Mapping[str, TextOrError]) -> dict[str, RawAnswer | DecisionError]:
+    async def _run(
+        self, texts: Mapping[str, ContextOrError]
+    ) -> dict[str, RawAnswer | DecisionError]:
         """By key. Each batch is kept as it comes, so an interrupt loses little."""
         outcomes: dict[str, RawAnswer | DecisionError] = {}
         await self._probe()  # so that neither a start nor the prefix is timed

@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 
 from decision.answers.fields import VariableScores, answer_field
-from decision.calibration.profile import Weights
-from decision.response import FieldAnswer, Result
 from decision.schema.field import Field, list_variables
 from treeserve.calibration.labels import as_value
 from treeserve.calibration.marks import as_label
+from treewire.profile import Weights
+from treewire.response import FieldAnswer, Result
 
 RowScores: TypeAlias = dict[str, VariableScores]
 """One row's, by variable."""

@@ -4,9 +4,9 @@ import random
 from collections.abc import Mapping
 from typing import Self
 
-from decision.calibration.profile import MAX_HELD_OUT_ROWS
 from treeserve.calibration.dataset import Record
 from treeserve.files.table import FileError
+from treewire.profile import MAX_HELD_OUT_ROWS
 
 DEFAULT_HELD_OUT = 0.4
 MIN_ROWS = 20

@@ -8,10 +8,7 @@ from decision.answers.fields import is_sure
 from decision.answers.reporter import Reporter
 from decision.calibration.compatibility import check_weights, describe_setup
 from decision.calibration.correction import make_even_scores
-from decision.calibration.profile import Setup
 from decision.embedding import explain_need
-from decision.errors import DecisionError
-from decision.response import ResultUsage, Role
 from decision.scoring.scores import ContextScores
 from treeserve.backend import Backend
 from treeserve.calibration.cache import ScoreCache
@@ -20,6 +17,9 @@ from treeserve.calibration.embedding import embed_rows
 from treeserve.calibration.scorer import RowScorer
 from treeserve.calibration.scores import Answers, Embedded, Scored
 from treeserve.terminal import warn
+from treewire.errors import DecisionError
+from treewire.profile import Setup
+from treewire.response import ResultUsage, Role
 
 _NO_USAGE = ResultUsage(context_tokens=0, scored_rows=0)
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import typer
 
-from decision.calibration.profile import Profile, Stage
-from decision.errors import quote_first
 from decision.schema.field import Field
 from treeserve.calibration.calibrator import Calibrator, Trial
 from treeserve.calibration.figures import Evaluation, evaluate
@@ -14,6 +12,8 @@ from treeserve.calibration.report import print_evaluation
 from treeserve.calibration.split import Split
 from treeserve.learning.corrections import MIN_FIT_ROWS
 from treeserve.terminal import warn
+from treewire.errors import quote_first
+from treewire.profile import Profile, Stage
 
 # Less is lost in the noise of the timings.
 _MIN_SPEED_UP = 1.1

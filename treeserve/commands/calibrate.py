@@ -5,15 +5,15 @@ import typer
 
 from decision import DecisionError
 from decision.embedding import NoEmbedderError
-from decision.errors import UnavailableError
 from treeserve.calibration.dataset import Dataset
 from treeserve.calibration.split import DEFAULT_HELD_OUT, Split
 from treeserve.commands import options
 from treeserve.commands.evaluate import DEFAULT_MAX_ERROR
 from treeserve.commands.flags import with_request_flags
 from treeserve.files.source import blaming
-from treeserve.options import PromptOptions
 from treeserve.terminal import fail, warn
+from treeserve_client.options import PromptOptions
+from treewire.errors import UnavailableError
 
 if TYPE_CHECKING:
     from treeserve.calibration.scores import Embedded

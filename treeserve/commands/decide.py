@@ -9,9 +9,9 @@ from treeserve.commands import options
 from treeserve.commands.flags import with_request_flags
 from treeserve.files.source import Source
 from treeserve.labelling import Labelling
-from treeserve.options import ProfileOptions
 from treeserve.terminal import fail
 from treeserve.worker import answer_lines
+from treeserve_client.options import ProfileOptions
 
 _WORKER_OPTIONS = {"worker", "url", "model", "engine_args", "device", "embedder"}
 

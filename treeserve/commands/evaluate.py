@@ -4,12 +4,12 @@ from typing import Annotated, Unpack
 
 import typer
 
-from decision.errors import quote_first
 from treeserve.commands import options
 from treeserve.commands.flags import with_request_flags
 from treeserve.files.table import FileError
-from treeserve.options import ProfileOptions
 from treeserve.terminal import fail, warn
+from treeserve_client.options import ProfileOptions
+from treewire.errors import quote_first
 
 DEFAULT_MAX_ERROR = 0.05
 

@@ -14,17 +14,17 @@ import typer
 
 from decision import DecisionRequest
 from decision.calibration.compatibility import check_setup
-from decision.calibration.profile import Profile
-from decision.json_input import parse_json
 from decision.schema.parse import parse_schema
 from treeserve.backend import DEFAULT_EMBEDDER, DEFAULT_MODEL, Backend
 from treeserve.calibration.dataset import Dataset
-from treeserve.connection import Connection
 from treeserve.environment import Device
 from treeserve.examples import load_examples
 from treeserve.files.source import Source, blaming
 from treeserve.files.table import FileError
-from treeserve.options import write_options
+from treeserve.remote import RemoteModels
+from treeserve_client.options import write_options
+from treewire.json_input import parse_json
+from treewire.profile import Profile
 
 NO_EMBEDDER = "none"
 
@@ -112,7 +112,7 @@ def choose_backend(
         raise typer.BadParameter("a server has its own embedder; leave out --embedder")
     try:
         if url:
-            return Connection(url)
+            return RemoteModels(url)
         if not isinstance(args := json.loads(engine_args or "{}"), dict):
             raise ValueError("must be a JSON object")
     except ValueError as error:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
 
-from decision.errors import quote
-from decision.limits import MAX_BODY_BYTES
 from treeserve.files.table import FileError, Row, Table, find_column, is_same_name, missing_column
+from treewire.errors import quote
+from treewire.limits import MAX_BODY_BYTES
 
 ReadLines: TypeAlias = Callable[[], Iterator[str]]
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from decision.errors import quote
-from decision.limits import MAX_BODY_BYTES
 from treeserve.files.delimited import ReadLines, open_delimited
 from treeserve.files.table import DEFAULT_COLUMN, FileError, Row, Table, find_column
+from treewire.errors import quote
+from treewire.limits import MAX_BODY_BYTES
 
 JSON_SUFFIXES = (".jsonl", ".ndjson")
 _DELIMITED_SUFFIXES = (".csv", ".tsv")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from decision import InvalidRequestError
-from treeserve.batches import TextOrError
 from treeserve.files.reading import open_table
 from treeserve.files.table import FileError, Row, Table
+from treeserve_client.batches import ContextOrError
 
 
 @contextmanager
@@ -33,7 +33,7 @@ class Source:
             table = open_table(path, column, encoding)
             return cls(path, table, sum(1 for _ in table.read_rows()), encoding)
 
-    def read_texts(self) -> Iterator[tuple[Row, TextOrError]]:
+    def read_texts(self) -> Iterator[tuple[Row, ContextOrError]]:
         for row in self.table.read_rows():
             text = row.cells.get(self.table.text_column)
             if row.problem:

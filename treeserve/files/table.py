@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from decision.errors import quote
+from treewire.errors import quote
 
 DEFAULT_COLUMN = "text"
 

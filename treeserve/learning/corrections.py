@@ -9,8 +9,6 @@ import numpy as np
 from scipy.special import softmax
 
 from decision.calibration.correction import centre
-from decision.calibration.profile import Correction, Method
-from decision.errors import InvalidRequestError
 from decision.schema.field import Field, list_variables
 from treeserve.learning.blending import blend
 from treeserve.learning.heads import fit_logistic, fit_prior, fit_prototypes
@@ -18,6 +16,8 @@ from treeserve.learning.linear import Expert, Inputs, Linear, cross_validate, me
 from treeserve.learning.names import Names, arrange_names
 from treeserve.learning.rescaling import fit_rescaling
 from treeserve.learning.unlabelled import even_out, self_train
+from treewire.errors import InvalidRequestError
+from treewire.profile import Correction, Method
 
 MIN_FIT_ROWS = 10
 # Every request carries these weights.

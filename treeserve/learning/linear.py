@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from decision.calibration.correction import pack
-from decision.calibration.profile import Correction, Method
+from treewire.profile import Correction, Method
 
 NUM_FOLDS = 5
 

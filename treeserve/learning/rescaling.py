@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 
-from decision.calibration.profile import Method
 from treeserve.learning.linear import Expert, Inputs, Linear, measure_log_loss, predict_unseen
+from treewire.profile import Method
 
 
 class _Form(NamedTuple):

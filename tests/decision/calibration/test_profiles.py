@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from decision import DecisionRequest, InvalidRequestError
-from decision.calibration.profile import Profile
 from decision.schema.order import Order
 from tests.support.calibration import SCHEMA, VERSION_1
 from tests.support.schemas import ROOT
 from tests.support.tokenizers import byte_level
+from treewire.profile import Profile
 
 pytestmark = pytest.mark.anyio
 

@@ -3,9 +3,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from decision.errors import UnavailableError
 from deployments.router import liveness
 from deployments.router.liveness import OptionalPool
+from treewire.errors import UnavailableError
 
 
 @pytest.fixture

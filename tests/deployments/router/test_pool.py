@@ -5,13 +5,13 @@ from unittest.mock import Mock
 import pytest
 from ray.exceptions import ActorDiedError
 
-from decision.errors import DecisionError, FatalInputError, UnavailableError
 from decision.scoring.executor import JobProgress
 from deployments.messages import GenerationWork, Refusal
 from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.generation import Generation
 from tests.support.scorer import make_model
 from tokentree import Shard
+from treewire.errors import DecisionError, FatalInputError, UnavailableError
 
 CALL = Shard([], [], []), 0, JobProgress(make_model(), 1)
 

@@ -9,13 +9,13 @@ from scipy.special import softmax
 
 from decision.answers.fields import VariableScores
 from decision.calibration.correction import centre, unpack
-from decision.calibration.profile import Weights
 from decision.calibration.thresholds import find_answer_floor, find_set_floor
 from decision.schema.parse import parse_schema
 from tests.support.calibration import UNLABELLED, make_records, make_setup
 from treeserve.calibration.calibrator import Calibrator, CascadeGoal
 from treeserve.calibration.labels import Labels
 from treeserve.calibration.scores import Embedded, Scored
+from treewire.profile import Weights
 
 SCHEMA = {"team": {"choices": ["a", "b", "c"]}}
 WEIGHTS, WIDTH = Weights(model="made up", revision="1"), 12

@@ -7,15 +7,16 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from typing import TypeAlias, TypeVar
 
-from decision import DecisionError, DecisionResponse, InvalidRequestError
-from decision.errors import BodyTooLargeError, DeadlineError
-from decision.response import Result
+from treewire import DecisionError, DecisionResponse, InvalidRequestError
+from treewire.contexts import Context
+from treewire.errors import BodyTooLargeError, DeadlineError
+from treewire.response import Result
 
 Item = TypeVar("Item")
-TextOrError: TypeAlias = str | DecisionError
-"""An error stands for a text that could not be read."""
+ContextOrError: TypeAlias = Context | DecisionError
+"""An error stands for a context that could not be read."""
 Outcome: TypeAlias = Result | DecisionError
-Send: TypeAlias = Callable[[list[str]], Awaitable[DecisionResponse]]
+Send: TypeAlias = Callable[[list[Context]], Awaitable[DecisionResponse]]
 """Makes one request, with `on_error: item`."""
 
 _MAX_IN_FLIGHT = 4
@@ -32,7 +33,7 @@ class Batcher:
         self._warnings: set[str] = set()
 
     async def run(
-        self, items: Iterable[tuple[Item, TextOrError]]
+        self, items: Iterable[tuple[Item, ContextOrError]]
     ) -> AsyncGenerator[list[tuple[Item, Outcome]]]:
         """Reads only a few batches ahead. Raises what is no fault of one text."""
         tasks: deque[asyncio.Task[list[tuple[Item, Outcome]]]] = deque()
@@ -48,12 +49,15 @@ class Batcher:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _answer(self, batch: list[tuple[Item, TextOrError]]) -> list[tuple[Item, Outcome]]:
-        texts = [text for _, text in batch if isinstance(text, str)]
+    async def _answer(self, batch: list[tuple[Item, ContextOrError]]) -> list[tuple[Item, Outcome]]:
+        texts = [text for _, text in batch if not isinstance(text, DecisionError)]
         outcomes = iter(await self._decide(texts) if texts else [])
-        return [(item, next(outcomes) if isinstance(text, str) else text) for item, text in batch]
+        return [
+            (item, text if isinstance(text, DecisionError) else next(outcomes))
+            for item, text in batch
+        ]
 
-    async def _decide(self, texts: list[str]) -> list[Outcome]:
+    async def _decide(self, texts: list[Context]) -> list[Outcome]:
         started = time.monotonic()
         try:
             response = await self._send(texts)
@@ -79,8 +83,8 @@ class Batcher:
 
 
 def cut_batches(
-    items: Iterable[tuple[Item, TextOrError]], get_size: Callable[[], int]
-) -> Iterator[list[tuple[Item, TextOrError]]]:
+    items: Iterable[tuple[Item, ContextOrError]], get_size: Callable[[], int]
+) -> Iterator[list[tuple[Item, ContextOrError]]]:
     batch, num_characters = [], 0
     for item, text in items:
         batch.append((item, text))

@@ -2,18 +2,15 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import httpx
 import tenacity
 from pydantic import BaseModel, ValidationError
 
-from decision import DecisionError, DecisionResponse
-from decision.embedding import Embeddings, NoEmbedderError
-from decision.embedding_api import EmbeddingResponse
-from decision.errors import SHOULD_RETRY_HEADER, ErrorResponse, UnavailableError, quote
-from decision.response import Role
+from treewire import DecisionError, DecisionResponse
+from treewire.errors import SHOULD_RETRY_HEADER, ErrorResponse, UnavailableError, quote
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
@@ -44,31 +41,6 @@ class Connection:
 
     async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
         return await self._post("/v1/decision", request, DecisionResponse)
-
-    async def embed(self, texts: Sequence[str]) -> Embeddings:
-        request = {"input": texts, "encoding_format": "base64"}
-        try:
-            return (await self._post("/v1/embeddings", request, EmbeddingResponse)).to_embeddings()
-        except DecisionError as error:
-            # A server of the first release has no such route.
-            if error.code == 404 or error.message == NoEmbedderError().message:
-                raise NoEmbedderError from None
-            raise
-
-    async def find_fingerprint(self, request: Mapping[str, Any], role: Role) -> str:
-        response = await self.decide({**request, "contexts": ["-"]})
-        return repr([response.weights.get(role), response.fingerprints.get(role)])
-
-    async def find_model(self) -> str:
-        response = await self._call("GET", "/v1/models")
-        try:
-            return str(response.json()["data"][0]["id"])
-        except (ValueError, LookupError, TypeError):
-            raise DecisionError(f"{response.url} does not answer as treeserve does") from None
-
-    async def start(self) -> None:
-        """Raises `DecisionError` unless the server is there and takes the key."""
-        await self.find_model()
 
     async def close(self) -> None:
         await self._http.aclose()

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from decision import DecisionError
-from decision.response import FieldAnswer
+from treewire import DecisionError
+from treewire.response import FieldAnswer
 
 Instance = TypeVar("Instance")
 

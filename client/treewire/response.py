@@ -2,8 +2,8 @@ from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from decision.calibration.profile import Weights
-from decision.errors import ErrorResponse
+from treewire.errors import ErrorResponse
+from treewire.profile import Weights
 
 Value: TypeAlias = bool | int | float | str | None
 Role: TypeAlias = Literal["target", "draft", "embedder"]

@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import BeforeValidator
 
-from decision.errors import InvalidRequestError, quote
-from decision.limits import MAX_NESTING
+from treewire.errors import InvalidRequestError, quote
+from treewire.limits import MAX_NESTING
 
 
 def as_integer(value: object) -> object:

@@ -1,12 +1,20 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
-from decision.calibration.profile import Fit, Probability, Profile
-from decision.errors import InvalidRequestError, explain
-from decision.json_input import Integer, is_deeper, parse_json
-from decision.limits import (
+from treewire.contexts import Context, ContextError, mend_surrogates, write_text
+from treewire.errors import InvalidRequestError, explain
+from treewire.json_input import Integer, is_deeper, parse_json
+from treewire.limits import (
     MAX_CONTEXTS,
     MAX_EXAMPLES,
     MAX_NESTING,
@@ -15,7 +23,8 @@ from decision.limits import (
     MAX_TIMEOUT_MS,
     MAX_VALUES,
 )
-from decision.response import Role
+from treewire.profile import Fit, Probability, Profile
+from treewire.response import Role
 
 Mode: TypeAlias = Literal["auto", "tree", "greedy"]
 Layout: TypeAlias = Literal["catalogue", "question"]
@@ -26,30 +35,44 @@ _Rate: TypeAlias = Annotated[float, Field(ge=1e-6, le=1 - 1e-6)]
 _MIN_CONFIDENCE = 0.1
 
 
-def _mend_surrogates(text: str) -> str:
-    """Half an emoji, left where a client cut a string, becomes U+FFFD."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
 def _check_nesting(schema: dict[str, Any]) -> dict[str, Any]:
     if is_deeper(schema, MAX_NESTING - 1):  # the body itself is one level
         raise ValueError(f"nested more than {MAX_NESTING} levels deep")
     return schema
 
 
-Text: TypeAlias = Annotated[str, AfterValidator(_mend_surrogates)]
+def _check_context(context: Any) -> Any:
+    """What lies inside is read later, where a mistake can fail this context alone."""
+    entries = context if isinstance(context, list) else [context]
+    if not (isinstance(context, str) or all(isinstance(entry, dict) for entry in entries)):
+        raise ValueError("must be a string, an object, or a list of messages or of content parts")
+    if is_deeper(context, MAX_NESTING - 2):
+        raise ValueError(f"nested more than {MAX_NESTING} levels deep")
+    return mend_surrogates(context) if isinstance(context, str) else context
+
+
+def _check_example(context: Context) -> Context:
+    try:
+        write_text(context)
+    except ContextError as error:
+        raise ValueError(f"{error}; an example needs text, and takes no image") from None
+    return context
+
+
+Text: TypeAlias = Annotated[str, AfterValidator(mend_surrogates)]
+_Context: TypeAlias = Annotated[
+    Context, PlainValidator(_check_context, json_schema_input_type=Context)
+]
 
 
 class Example(BaseModel):
-    """A text with its right answer."""
+    """A context with its right answer."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
     )
 
-    context: Annotated[str, Field(min_length=1), AfterValidator(_mend_surrogates)]
+    context: Annotated[_Context, AfterValidator(_check_example)]
     decision: Annotated[dict[str, Any], AfterValidator(_check_nesting)]
     """As in a result. It may leave fields out."""
 
@@ -64,8 +87,8 @@ class DecisionRequest(BaseModel):
         use_attribute_docstrings=True,
     )
 
-    contexts: list[Text] = Field(min_length=1, max_length=MAX_CONTEXTS, fail_fast=True)
-    """The texts to decide on. Results keep their order."""
+    contexts: list[_Context] = Field(min_length=1, max_length=MAX_CONTEXTS, fail_fast=True)
+    """Texts, records, chats or content parts to decide on. Results keep their order."""
     schema_: Annotated[dict[str, Any], AfterValidator(_check_nesting)] = Field(alias="schema")
     """Compact `{name: spec}`, or a JSON Schema object."""
     instructions: Text = ""
@@ -87,7 +110,7 @@ class DecisionRequest(BaseModel):
     cache_prompt: bool = True
     """False reads nothing that another request left in the prefix cache."""
     model: str | None = None
-    """Accepted and ignored: a server has one model."""
+    """The name of a LoRA adapter. Any other name is ignored."""
     trace: bool = False
     """Return the tokens that were scored."""
     on_error: Literal["request", "item"] = "request"

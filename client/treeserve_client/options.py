@@ -9,8 +9,8 @@ from typing import Any, TypedDict
 
 from pydantic_core import to_jsonable_python
 
-from decision.calibration.profile import Profile
-from decision.request import ErrorScope, Example, Layout, Mode, Scoring, Truncation
+from treewire.profile import Profile
+from treewire.request import ErrorScope, Example, Layout, Mode, Scoring, Truncation
 
 
 class PromptOptions(TypedDict, total=False):

@@ -1,10 +1,14 @@
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from decision.errors import InvalidRequestError
+from treewire.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 32
 MAX_CONTEXTS = 4096
+MAX_IMAGES = 8
+"""In one context."""
+MAX_IMAGE_BYTES = 10 * 2**20
+MAX_IMAGE_PIXELS = 50_000_000
 MAX_EXAMPLES = 1024
 MAX_REASONING_TOKENS = 8192
 MAX_FIELDS = 256

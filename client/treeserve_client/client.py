@@ -12,12 +12,12 @@ from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, ValidationError
 
-from decision import DecisionError, InvalidRequestError
-from decision.errors import explain
-from treeserve.answer import Answer
-from treeserve.batches import Batcher, Outcome, TextOrError
-from treeserve.connection import DEFAULT_URL, Connection
-from treeserve.options import Options, write_options
+from treeserve_client.answer import Answer
+from treeserve_client.batches import Batcher, Outcome, ContextOrError
+from treeserve_client.connection import DEFAULT_URL, Connection
+from treeserve_client.options import Options, write_options
+from treewire import DecisionError, InvalidRequestError
+from treewire.errors import explain
 
 Instance = TypeVar("Instance", bound=BaseModel)
 Schema: TypeAlias = type[BaseModel] | Mapping[str, Any]
@@ -107,7 +107,7 @@ class Client:
         self.close()
 
 
-def _check(text: object) -> TextOrError:
+def _check(text: object) -> ContextOrError:
     if isinstance(text, str):
         return text
     return InvalidRequestError(f"the text is of type {type(text).__name__}, not a string")

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from decision.errors import InvalidRequestError, explain, quote
+from treewire.errors import InvalidRequestError, explain, quote
 
 VERSIONS = (1, 2)
 MAX_HELD_OUT_ROWS = 5000
