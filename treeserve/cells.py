@@ -1,0 +1,117 @@
+"""Finding a row's cells by name, and reading them alike whatever library or format gave them."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Any, NamedTuple, Self
+
+from treewire.errors import InvalidRequestError, quote
+from treewire.limits import MAX_DIGITS
+
+ABSENT: Any = object()
+"""What a path gives in a row that lacks it."""
+
+
+def is_same_name(first: str, second: str) -> bool:
+    return first.strip().casefold() == second.strip().casefold()
+
+
+def find_column(columns: Sequence[str], name: str) -> str:
+    """Letter case matters only where it tells two columns apart."""
+    matches = [name] if name in columns else [c for c in columns if is_same_name(c, name)]
+    if not matches:
+        raise MissingColumnError.among(columns, name)
+    if len(matches) > 1:
+        raise InvalidRequestError(f"has several columns named {quote(name)}: {_list(matches)}")
+    return matches[0]
+
+
+class MissingColumnError(InvalidRequestError):
+    @classmethod
+    def among(cls, columns: Iterable[str], name: str) -> Self:
+        return cls(f"has no column named {quote(name)}, but {_list(columns)}")
+
+
+class CellPath(NamedTuple):
+    """A column, and then the keys and list indices that lead into its cell."""
+
+    column: str
+    keys: tuple[str, ...] = ()
+
+    @classmethod
+    def find(cls, columns: Sequence[str], name: str) -> Self:
+        """Of `a.b.0` or `a.b[0]`. The column with the longest name wins."""
+        starts = [name[: mark.start()] for mark in re.finditer(r"[.\[]", name)]
+        for start in [name, *reversed(starts)]:
+            if any(is_same_name(start, column) for column in columns):
+                rest = re.sub(r"\[(-?\d+)\]", r".\1", name[len(start) :])
+                if rest[:1] in ("", "."):
+                    return cls(find_column(columns, start), tuple(rest.split(".")[1:]))
+        raise MissingColumnError.among(columns, name)
+
+    def read(self, cells: Mapping[str, Any]) -> Any:
+        value, keys = cells.get(self.column, ABSENT), self.keys
+        while keys:
+            value, keys = _step_into(_from_numpy(value), keys)
+        return value
+
+
+def to_plain(cell: Any) -> Any:
+    """As JSON, without what only tells of the format: a whole number's `.0`, or NaN for null."""
+    if isinstance(cell, str):
+        return cell
+    cell = _from_numpy(cell)
+    if isinstance(cell, Mapping):
+        return {str(key): to_plain(value) for key, value in cell.items()}
+    if isinstance(cell, list | tuple):
+        return [to_plain(item) for item in cell]
+    if isinstance(cell, Decimal) and len(cell.as_tuple().digits) <= MAX_DIGITS:
+        cell = float(cell)
+    if _is_null(cell):
+        return None
+    if isinstance(cell, float):
+        return int(cell) if cell.is_integer() and abs(cell) < 10**MAX_DIGITS else cell
+    if isinstance(cell, date | time):
+        return write_time(cell)
+    if isinstance(cell, bytes):
+        return cell.decode()
+    return cell if isinstance(cell, int) else str(cell)
+
+
+def write_time(moment: date | time) -> str:
+    """ISO 8601. Excel and pandas keep a date as its midnight."""
+    if isinstance(moment, datetime) and moment.timetz() == time():
+        return moment.date().isoformat()
+    return moment.isoformat().replace("+00:00", "Z")
+
+
+def _is_null(cell: Any) -> bool:
+    # By name, so as not to import pandas.
+    if cell is None or cell is ABSENT or type(cell).__name__ in ("NAType", "NaTType"):
+        return True
+    return isinstance(cell, float) and math.isnan(cell)
+
+
+def _from_numpy(cell: Any) -> Any:
+    if not hasattr(cell, "dtype"):
+        return cell
+    # In nanoseconds, a time would become an integer.
+    return (cell.astype("datetime64[us]") if cell.dtype.kind == "M" else cell).tolist()
+
+
+def _step_into(value: Any, keys: tuple[str, ...]) -> tuple[Any, tuple[str, ...]]:
+    """Gives what is there, and the keys that are left. An object's own keys may have dots."""
+    if isinstance(value, Mapping):
+        for count in range(len(keys), 0, -1):
+            if (key := ".".join(keys[:count])) in value:
+                return value[key], keys[count:]
+    is_indexed = isinstance(value, list | tuple) and re.fullmatch(r"-?\d{1,9}", keys[0])
+    if is_indexed and -len(value) <= int(keys[0]) < len(value):
+        return value[int(keys[0])], keys[1:]
+    return ABSENT, ()
+
+
+def _list(names: Iterable[str]) -> str:
+    return ", ".join([quote(name, 40) for name in names][:12]) or "is empty"
