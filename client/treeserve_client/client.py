@@ -13,7 +13,7 @@ from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, ValidationError
 
 from treeserve_client.answer import Answer
-from treeserve_client.batches import Batcher, Outcome, ContextOrError
+from treeserve_client.batches import Batcher, ContextOrError, Outcome
 from treeserve_client.connection import DEFAULT_URL, Connection
 from treeserve_client.options import Options, write_options
 from treewire import DecisionError, InvalidRequestError

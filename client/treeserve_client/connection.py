@@ -10,7 +10,14 @@ import tenacity
 from pydantic import BaseModel, ValidationError
 
 from treewire import DecisionError, DecisionResponse
-from treewire.errors import SHOULD_RETRY_HEADER, ErrorResponse, UnavailableError, quote
+from treewire.errors import (
+    SHOULD_RETRY_HEADER,
+    BodyTooLargeError,
+    ErrorResponse,
+    UnavailableError,
+    quote,
+)
+from treewire.limits import MAX_BODY_BYTES
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
@@ -46,7 +53,12 @@ class Connection:
         await self._http.aclose()
 
     async def _post(self, path: str, request: Mapping[str, Any], kind: type[Reply]) -> Reply:
-        response = await self._call("POST", path, json.dumps(request).encode())
+        body = json.dumps(request).encode()
+        if len(body) > MAX_BODY_BYTES:
+            raise BodyTooLargeError(
+                f"the request would have {len(body):,} bytes; the limit is {MAX_BODY_BYTES:,}"
+            )
+        response = await self._call("POST", path, body)
         try:
             return kind.model_validate_json(response.content)
         except ValidationError:

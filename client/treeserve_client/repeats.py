@@ -1,0 +1,57 @@
+"""Replies by the digest of their context, so that a context that repeats is scored once."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from cachetools import LRUCache
+from pydantic import TypeAdapter
+
+from treewire.errors import DecisionError, ErrorResponse, InvalidRequestError
+from treewire.response import Result
+
+ItemReply: TypeAlias = Result | ErrorResponse
+
+MAX_BYTES = 32 * 2**20
+_ENTRY_BYTES = 350  # what Python spends on an entry, beside its JSON
+_REPLY = TypeAdapter[ItemReply](ItemReply)
+
+
+@dataclass(slots=True)
+class Slot:
+    """Holds the reply for all copies of one context. As JSON, so that each reads its own."""
+
+    digest: bytes
+    data: bytes = b""
+
+    def read(self) -> ItemReply:
+        return _REPLY.validate_json(self.data)
+
+
+class Repeats:
+    def __init__(self) -> None:
+        self._awaited: dict[bytes, Slot] = {}
+        self._answered = LRUCache[bytes, Slot](MAX_BYTES, _weigh)
+
+    def find(self, digest: bytes) -> Slot | None:
+        return self._awaited.get(digest) or self._answered.get(digest)
+
+    def expect(self, digest: bytes) -> Slot:
+        slot = self._awaited[digest] = Slot(digest)
+        return slot
+
+    def fill(self, slot: Slot, reply: ItemReply) -> None:
+        slot.data = reply.model_dump_json().encode()
+        del self._awaited[slot.digest]
+        if _is_lasting(reply) and _weigh(slot) <= MAX_BYTES:
+            self._answered[slot.digest] = slot
+
+
+def _weigh(slot: Slot) -> int:
+    return len(slot.data) + _ENTRY_BYTES
+
+
+def _is_lasting(reply: ItemReply) -> bool:
+    """A fault of the server's may pass, so a later copy is sent again."""
+    return isinstance(reply, Result) or isinstance(
+        DecisionError.of(reply.error.code, ""), InvalidRequestError
+    )
