@@ -35,7 +35,7 @@ class Bench:
             "context": self.prefill_context,
             "floor": self.prefill_floor,
             "tree": partial(decide, target=tree),
-            "branch": partial(decide, target=replace(tree, scorer=BranchScorer(engine.llm))),
+            "branch": partial(decide, target=replace(tree, scorer=BranchScorer(engine.inputs))),
             "json": self.generate_json,
         }
         self.methods = {name: methods[name] for name in names}

@@ -12,6 +12,7 @@ from decision.schema.field import Field
 from decision.schema.parse import parse_schema
 from decision.scoring.plan import count_returned_values
 from decision.scoring.scores import ContextScores
+from treewire.contexts import ContextError, HasImageError, write_text
 from treewire.errors import DecisionError, ErrorResponse, InvalidRequestError
 from treewire.limits import Limits
 from treewire.request import DecisionRequest
@@ -28,6 +29,7 @@ class EmbedderJob:
     """
 
     embeddings: Embeddings
+    _texts: list[str]
 
     def __init__(self, request: DecisionRequest, fields: Sequence[Field], started: float) -> None:
         self._request, self._fields = request, fields
@@ -42,12 +44,22 @@ class EmbedderJob:
         check_setup(request, fields)
         limits.check_returned_values(len(request.contexts) * count_returned_values(fields, request))
         job = cls(request.inherit_from_profile(), fields, started)
-        for index in (index for index, text in enumerate(request.contexts) if not text):
-            error = InvalidRequestError(f"contexts[{index}] is empty")
-            if request.on_error == "request":
-                raise error
-            job.results[index] = error.to_response()
+        job._texts = [job._read(index) for index in range(len(request.contexts))]
         return job
+
+    def _read(self, index: int) -> str:
+        """A context that has no text for the embedder fails."""
+        try:
+            return write_text(self._request.contexts[index])
+        except HasImageError:
+            problem = "has an image, which the profile's embedder cannot read"
+        except ContextError as fault:
+            problem = str(fault)
+        error = InvalidRequestError(f"contexts[{index}] {problem}")
+        if self._request.on_error == "request":
+            raise error
+        self.results[index] = error.to_response()
+        return ""
 
     async def embed(self, embedder: Embedder | None) -> DecisionError | None:
         """Gives the embedder's fault, if the target can answer without it. Raises it otherwise."""
@@ -58,7 +70,7 @@ class EmbedderJob:
         try:
             if embedder is None:
                 raise NoEmbedderError
-            self.embeddings = await embedder.embed(self._request.contexts)
+            self.embeddings = await embedder.embed(self._texts)
         except DecisionError as error:
             if not fit.target.uses_embedder:
                 return error

@@ -42,7 +42,8 @@ class Job:
     @classmethod
     def compile(cls, request: DecisionRequest, model: Model, role: Role = "target") -> Self:
         """Compiles the schema, and checks the profile against it. Blocks, so use a thread."""
-        started = time.perf_counter()
+        started, model = time.perf_counter(), model.select(request.model)
+        request = request.model_copy(update={"model": model.adapter})
         # A cascade's first stage is there to be quick, so it does not reason.
         own = settle(
             request.model_copy(update={"reasoning_tokens": 0}) if role == "draft" else request

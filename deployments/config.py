@@ -1,7 +1,7 @@
 """The `args` of the application in a Serve config. Sizes in tokens are for one replica."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import (
     BaseModel,
@@ -19,6 +19,8 @@ from pydantic import (
 from speculative import SpeculationOptions
 from treewire.errors import explain
 from treewire.limits import MAX_TIMEOUT_MS, Limits
+
+_Name: TypeAlias = Annotated[str, Field(min_length=1)]
 
 
 class ConfigError(ValueError):
@@ -134,6 +136,14 @@ class TargetConfig(ModelConfig):
     """One of vLLM's tool call parsers."""
     chat_template: str | None = None
     """For chat, in place of the model's: a file, or the template itself."""
+    adapters: dict[_Name, _Name] = {}
+    """By the name that a request's `model` gives: a LoRA adapter's Hugging Face name or folder."""
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if self.served_name in self.adapters:
+            raise ValueError(f"adapters: {self.served_name} is the model's own name")
+        return self
 
     @property
     def served_name(self) -> str:

@@ -1,7 +1,7 @@
 """What passes between deployments. Unpickling it imports neither PyTorch nor vLLM."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,6 +23,7 @@ class ModelInfo:
     weights: Weights
     tokenizer_spec: TokenizerSpec
     budget_tokens: int
+    adapters: Mapping[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,21 +64,24 @@ class ShardWork(Work):
 
     @property
     def prefix(self) -> bytes:
-        return self.shard.prefix
+        return self.shard.prefix + (self.shard.adapter or "").encode()
 
     @property
     def _input(self) -> object:
-        return self.shard.prefix, self.shard.contexts, self.shard.queries, self.shard.reasoning
+        shard = self.shard
+        return self.prefix, shard.contexts, shard.images, shard.queries, shard.reasoning
 
 
 @dataclass(frozen=True)
 class GenerationWork(Work):
     generation: Generation
+    adapter: str | None = None
 
     @property
     def prefix(self) -> bytes:
         body = self.generation.body
-        return ascii(body.get("messages") or body.get("prompt"))[:_AFFINITY_LENGTH].encode()
+        start = ascii(body.get("messages") or body.get("prompt"))[:_AFFINITY_LENGTH]
+        return (start + (self.adapter or "")).encode()
 
     @property
     def _input(self) -> object:

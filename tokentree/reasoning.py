@@ -1,5 +1,6 @@
 from typing import NamedTuple, Protocol
 
+from tokentree.attachments import NO_ATTACHMENTS, Attachments
 from tokentree.tree import Path
 
 
@@ -26,6 +27,10 @@ class Thought(NamedTuple):
 
 class Reasoner(Protocol):
     async def reason(
-        self, prompt: list[int], reasoning: Reasoning, cache_salt: str | None
+        self,
+        prompt: list[int],
+        reasoning: Reasoning,
+        cache_salt: str | None,
+        attachments: Attachments = NO_ATTACHMENTS,
     ) -> Thought:
         """Continues the prompt with its likeliest tokens, and leaves both in the prefix cache."""

@@ -1,9 +1,12 @@
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentree.attachments import NO_ATTACHMENTS, Attachments
 from tokentree.query import TreeQuery
 from tokentree.reasoning import Thought
 
@@ -18,6 +21,8 @@ class Scores:
     """Tokens run through the model after the context."""
     thought: Thought | None = None
     """What the model wrote before the tree, in a shard with reasoning."""
+    num_image_tokens: int = 0
+    """That the context's images added to it."""
 
 
 class Scorer(Protocol):
@@ -31,6 +36,7 @@ class Scorer(Protocol):
         query: TreeQuery,
         cache_salt: str | None = None,
         prefix_len: int = 0,
+        attachments: Attachments = NO_ATTACHMENTS,
     ) -> Scores:
         """Score every fork as if its path alone followed the context.
 
@@ -38,3 +44,8 @@ class Scorer(Protocol):
         the context's tokens other calls will also begin with, and affects only speed. Cancelling
         frees all that the call holds.
         """
+
+    def open_images(
+        self, tokens: list[int], files: Sequence[bytes], max_tokens: int, cache_salt: str | None
+    ) -> AbstractAsyncContextManager[tuple[list[int], Any]]:
+        """Gives the tokens with their placeholders expanded, and the images to attach to them."""

@@ -1,10 +1,20 @@
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from tokentree.attachments import Attachments
 from tokentree.query import TreeQuery
 from tokentree.reasoning import Reasoner, Reasoning
 from tokentree.scorer import Scorer, Scores
+
+
+class Images(NamedTuple):
+    """Those of one context, whose tokens hold a placeholder for each."""
+
+    files: tuple[bytes, ...]
+    num_tokens: int
+    """An estimate of what they add to the context."""
 
 
 @dataclass(frozen=True)
@@ -16,12 +26,18 @@ class Shard:
     queries: list[TreeQuery]
     cache_salt: str | None = None
     reasoning: Reasoning | None = None
+    adapter: str | None = None
+    images: dict[int, Images] = field(default_factory=dict)
+    """By the index of their context."""
 
     @property
     def costs(self) -> list[int]:
         """The tokens that each context runs through the model, once the prefix is cached."""
         pairs = zip(self.contexts, self.queries, strict=True)
-        return [len(context) + self._thought_room + len(query.tree) for context, query in pairs]
+        costs = [len(context) + self._thought_room + len(query.tree) for context, query in pairs]
+        for index, images in self.images.items():
+            costs[index] += images.num_tokens
+        return costs
 
     @property
     def max_path_tokens(self) -> int:
@@ -38,17 +54,28 @@ class Shard:
         take_turn: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
     ) -> Scores:
         """A thought is written before the turn is taken, so that many share each decoding step."""
-        tokens, thought = self.prefix + self.contexts[index], None
-        if self.reasoning:
-            assert reasoner
-            thought = await reasoner.reason(tokens, self.reasoning, self.cache_salt)
-            tokens = [*tokens, *thought.tokens, *self.reasoning.bridge]
-        async with take_turn():
-            query = self.queries[index]
-            scores = await scorer.score(tokens, query, self.cache_salt, len(self.prefix))
-        if thought is None:
-            return scores
-        return replace(scores, thought=thought, num_cached_tokens=thought.num_cached_tokens)
+        query, salt, thought = self.queries[index], self.cache_salt, None
+        async with self._open_prompt(index, scorer) as (tokens, images):
+            num_image_tokens = len(tokens) - len(self.prefix) - len(self.contexts[index])
+            attachments = Attachments(self.adapter, images)
+            if self.reasoning:
+                assert reasoner
+                thought = await reasoner.reason(tokens, self.reasoning, salt, attachments)
+                tokens = [*tokens, *thought.tokens, *self.reasoning.bridge]
+            async with take_turn():
+                scores = await scorer.score(tokens, query, salt, len(self.prefix), attachments)
+        if thought:
+            scores = replace(scores, thought=thought, num_cached_tokens=thought.num_cached_tokens)
+        return replace(scores, num_image_tokens=num_image_tokens) if images else scores
+
+    def _open_prompt(
+        self, index: int, scorer: Scorer
+    ) -> AbstractAsyncContextManager[tuple[list[int], Any]]:
+        tokens = self.prefix + self.contexts[index]
+        if index not in self.images:
+            return nullcontext((tokens, None))
+        room = scorer.max_tokens - self._thought_room - self.queries[index].depth
+        return scorer.open_images(tokens, self.images[index].files, room, self.cache_salt)
 
     @property
     def _thought_room(self) -> int:

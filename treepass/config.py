@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, get_args
 
 from vllm import AsyncEngineArgs
@@ -13,7 +13,8 @@ from vllm.usage.usage_lib import UsageContext
 
 from speculative import SpeculationOptions
 from treepass import SPECULATIVE_METHOD, register_speculation
-from treepass.defaults import add_cpu_defaults, add_gpu_defaults
+from treepass.adapters import Adapter
+from treepass.defaults import add_adapter_defaults, add_cpu_defaults, add_gpu_defaults
 from treepass.obstacles import find_draft_obstacles, has_recurrent_layers
 from treepass.settings import IS_DRAFTER_KEY, SHARED_STEP_KEY, STEP_TIME_KEY
 from treepass.step import MAX_VERIFIED_ROWS
@@ -38,6 +39,7 @@ class EngineFeatures:
     """The engine arguments and `model` of its drafter, which it then has to be able to serve."""
     shared_step_tokens: int | None = None
     is_drafter: bool = False
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
 
 
 def build_config(
@@ -45,6 +47,8 @@ def build_config(
 ) -> tuple[VllmConfig, list[str]]:
     """Also gives all that stops the engine from verifying drafts."""
     is_cpu = current_platform.is_cpu()
+    if features.adapters:
+        engine_args = add_adapter_defaults(engine_args, features.adapters.values())
     if is_cpu:
         args = _parse(model, add_cpu_defaults(engine_args))
     else:
@@ -100,11 +104,11 @@ def _parse(model: str, engine_args: dict[str, Any]) -> AsyncEngineArgs:
         raise ValueError(f"engine_args: max_logprobs must be at least {MAX_LOGPROB_TOKEN_IDS}")
     args = AsyncEngineArgs(model=model, **deepcopy(engine_args))
     # vLLM's command line turns every mapping into its config class; its Python API, only some.
-    for field in fields(args):
-        value = getattr(args, field.name)
-        for kind in get_args(field.type) or [field.type]:
+    for argument in fields(args):
+        value = getattr(args, argument.name)
+        for kind in get_args(argument.type) or [argument.type]:
             if isinstance(value, dict) and isinstance(kind, type) and is_dataclass(kind):
-                setattr(args, field.name, kind(**value))
+                setattr(args, argument.name, kind(**value))
     return args
 
 

@@ -1,15 +1,18 @@
 """Our defaults for engine arguments, by device."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, get_args
 
+from vllm.config.lora import MaxLoRARanks
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
+from treepass.adapters import Adapter
 from treepass.cards import has_only_small_cards
 
 _EVERYWHERE = {
     "max_logprobs": MAX_LOGPROB_TOKEN_IDS,
     "max_model_len": -1,  # as much of the model's window as the cache holds
+    "mm_processor_cache_gb": 0,  # few images come twice, and the prefix cache has those
 }
 _ON_CPUS = {
     # Most CPUs emulate bfloat16, several times slower.
@@ -18,6 +21,24 @@ _ON_CPUS = {
     "kv_cache_memory_bytes": 2 * 2**30,
 }
 _GRAPH_ARGS = {"compilation_config", "cudagraph_capture_sizes", "max_cudagraph_capture_size"}
+# Each takes memory on the device. Others wait their turn on the host.
+_MAX_ADAPTERS_IN_STEP = 8
+
+
+def add_adapter_defaults(
+    engine_args: Mapping[str, Any], adapters: Collection[Adapter]
+) -> dict[str, Any]:
+    rank = max(adapter.rank for adapter in adapters)
+    in_step = engine_args.get("max_loras", min(len(adapters), _MAX_ADAPTERS_IN_STEP))
+    defaults = {
+        "enable_lora": True,
+        "max_lora_rank": min(
+            (size for size in get_args(MaxLoRARanks) if size >= rank), default=rank
+        ),
+        "max_loras": in_step,
+        "max_cpu_loras": max(len(adapters), in_step),
+    }
+    return {**defaults, **engine_args}
 
 
 def add_cpu_defaults(engine_args: Mapping[str, Any]) -> dict[str, Any]:

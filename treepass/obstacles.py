@@ -35,6 +35,7 @@ def find_draft_obstacles(config: VllmConfig) -> list[str]:
         "use_replayssm": config.cache_config.use_replayssm,
         "pipeline or context parallelism": parallel.world_size != parallel.tensor_parallel_size,
         "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
+        "LoRA on the output head": _adapts_head(config),
         "watermarking": config.watermark_config,
         "trace replay or sampling masks": model.enable_trace_replay or model.return_sampling_mask,
         "vLLM's own speculation": config.speculative_config,
@@ -90,9 +91,19 @@ def _in_engine(runner: GPUModelRunner) -> Iterator[str]:
         or parallel.decode_context_parallel_size > 1,
         "data parallelism": parallel.data_parallel_size > 1,
         "microbatches": runner.ubatch_runner,
+        "LoRA on the output head": _adapts_head(config),
         "a KV connector": config.kv_transfer_config,
         "fuse_attn_quant": config.compilation_config.pass_config.fuse_attn_quant,
         "kv_sharing_fast_prefill": cache.kv_sharing_fast_prefill,
         "use_replayssm": cache.use_replayssm,
     }
     yield from (name for name, is_present in checks.items() if is_present)
+
+
+def _adapts_head(config: VllmConfig) -> bool:
+    """vLLM maps adapters only to the rows that it samples itself."""
+    if (lora := config.lora_config) is None:
+        return False
+    if lora.target_modules is None:
+        return lora.enable_embedding_modules
+    return any("lm_head" in name for name in lora.target_modules)

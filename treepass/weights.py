@@ -1,6 +1,7 @@
 """Tells one model's weights from another's. Profiles store the result, so it must not change."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import constants, resolve_revision
@@ -15,7 +16,7 @@ _NUM_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 def identify_weights(model: str, commit: str | None, quantization: str | None = None) -> Weights:
     if (folder := Path(model)).is_dir():
-        model, commit = folder.resolve().name, _digest(folder)
+        model, commit = folder.resolve().name, digest_files(filter(_is_of_model, folder.iterdir()))
     return Weights(model=model, revision=str(commit or "main"), quantization=quantization)
 
 
@@ -27,13 +28,16 @@ def find_commit(model: str, revision: str | None) -> str | None:
     return resolve_revision(model, revision=revision, local_files_only=is_offline).resolved
 
 
-def _digest(folder: Path) -> str:
+def digest_files(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.is_file() and (path.suffix in _SUFFIXES or path.name in _NAMES):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
+    for path in sorted(paths):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
+
+
+def _is_of_model(path: Path) -> bool:
+    return path.is_file() and (path.suffix in _SUFFIXES or path.name in _NAMES)

@@ -32,8 +32,14 @@ class LocalTarget:
     _executor: LocalExecutor
 
     def __init__(
-        self, name: str, engine_args: Mapping[str, Any], device: Device | None = None
+        self,
+        name: str,
+        engine_args: Mapping[str, Any],
+        device: Device | None = None,
+        adapter: str | None = None,
     ) -> None:
+        """`adapter` is a folder or a Hugging Face name, and also what a request calls it."""
+        self._adapter_sources = {adapter: adapter} if adapter else {}
         self.name, self._engine_args, self._device = name, engine_args, device
         self._starting = asyncio.Lock()
         self._failure: UnavailableError | None = None
@@ -55,11 +61,13 @@ class LocalTarget:
     def find_fingerprint(self) -> str:
         """Without starting the engine."""
         with _starting(self.name):
+            from treepass.adapters import find_adapters
             from treepass.weights import find_commit, identify_weights
 
             commit = find_commit(self.name, self._engine_args.get("revision"))
             weights = identify_weights(self.name, commit).model_dump()
-        settings = [self.name, weights, self._engine_args, self._device]
+            digests = [adapter.digest for adapter in find_adapters(self._adapter_sources).values()]
+        settings = [self.name, weights, self._engine_args, self._device, *digests]
         return json.dumps([*settings, metadata.version("vllm")], sort_keys=True)
 
     @property
@@ -77,11 +85,15 @@ class LocalTarget:
             check_vllm_version()
             if self._device == "cpu":
                 os.environ.update(CPU_ENVIRONMENT)
+            from treepass.adapters import find_adapters
+            from treepass.config import EngineFeatures
             from treepass.frontend.engine import Engine, has_gpu
 
             if self._device == "gpu" and not has_gpu():
                 raise RuntimeError(NO_GPU)
-            engine = await Engine.start(self.name, {"use_tqdm_on_load": False, **self._engine_args})
+            features = EngineFeatures(adapters=find_adapters(self._adapter_sources))
+            engine_args = {"use_tqdm_on_load": False, **self._engine_args}
+            engine = await Engine.start(self.name, engine_args, features=features)
             self._executor = engine.as_executor(self.name)
             return engine
 

@@ -6,12 +6,16 @@ from typing import Any
 from decision.embedding import Embeddings, NoEmbedderError
 from decision.embedding_api import EmbeddingResponse
 from treeserve_client.connection import Connection
-from treewire import DecisionError
+from treewire.errors import DecisionError, InvalidRequestError, quote, quote_first
 from treewire.response import Role
 
 
 class RemoteModels(Connection):
     """A `Backend`."""
+
+    def __init__(self, url: str, api_key: str | None = None, adapter: str | None = None) -> None:
+        super().__init__(url, api_key)
+        self._adapter = adapter
 
     async def embed(self, texts: Sequence[str]) -> Embeddings:
         request = {"input": texts, "encoding_format": "base64"}
@@ -24,15 +28,23 @@ class RemoteModels(Connection):
             raise
 
     async def find_fingerprint(self, request: Mapping[str, Any], role: Role) -> str:
+        await self.find_model()
         response = await self.decide({**request, "contexts": ["-"]})
         return repr([response.weights.get(role), response.fingerprints.get(role)])
 
     async def find_model(self) -> str:
+        """Also checks the adapter's name, as a decision would ignore a wrong one."""
         response = await self._call("GET", "/v1/models")
         try:
-            return str(response.json()["data"][0]["id"])
+            model, *adapters = (str(card["id"]) for card in response.json()["data"])
         except (ValueError, LookupError, TypeError):
             raise DecisionError(f"{response.url} does not answer as treeserve does") from None
+        if self._adapter and self._adapter not in adapters:
+            known = quote_first(adapters) or "none"
+            raise InvalidRequestError(
+                f"no adapter is named {quote(self._adapter)}; the server has {known}"
+            )
+        return model
 
     async def start(self) -> None:
         """Raises `DecisionError` unless the server is there and takes the key."""

@@ -27,6 +27,10 @@ class ContextError(ValueError):
     """Its message reads on from the context's name."""
 
 
+class HasImageError(ContextError):
+    pass
+
+
 def list_pieces(context: Context) -> list[Piece]:
     """Its texts and images, in order. A context with no image is one text."""
     if isinstance(context, str):
@@ -52,8 +56,13 @@ def write_text(context: Context) -> str:
     """Of a context that may hold no image."""
     first, *others = list_pieces(context)
     if others or not isinstance(first, str):
-        raise ContextError("has an image")
+        raise HasImageError("has an image")
     return first
+
+
+def measure(context: Context) -> int:
+    """About how many characters it takes in a request."""
+    return len(context if isinstance(context, str) else repr(context))
 
 
 def write_record(record: Mapping[str, Any]) -> str:

@@ -53,6 +53,8 @@ class Weights(_Model):
     revision: str
     """A commit, or the digest of a folder."""
     quantization: str | None = None
+    adapter: str | None = _added_later(None)
+    """The digest of a LoRA adapter's files."""
 
 
 class Setup(_Model):

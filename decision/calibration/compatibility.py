@@ -52,8 +52,12 @@ def check_setup(request: DecisionRequest, fields: Sequence[Field]) -> None:
 
 
 def check_weights(made_with: Weights, found: Weights, role: str) -> None:
-    if differences := list(_compare(made_with, found)):
+    if differences := list(_compare(made_with, found, {"adapter"})):
         raise _mismatch(f"the {role}'s {differences[0]}")
+    if made_with.adapter != found.adapter:
+        if not made_with.adapter:
+            raise _mismatch("no adapter")
+        raise _mismatch("another adapter" if found.adapter else "an adapter; name it in model")
 
 
 def _compare_setups(profile: Profile, found: Setup) -> Iterator[str]:

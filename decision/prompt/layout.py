@@ -54,7 +54,7 @@ class PromptBuilder:
             prompt, stems, paths = self._ask(self.wording, head, lead, after, texts)
         else:
             closing, bridge = after + self._frame.closing, self._frame.bridge
-            prompt = Prompt(self.encoder, head, lead, closing, texts, bridge)
+            prompt = Prompt(self.encoder, head, lead, closing, texts, bridge, self.spec.images)
             stems, paths = [()] * len(questions), prompt.paths
         remaining, pairs = iter(paths), zip(stems, replies, strict=True)
         return prompt, [Branch(stem, list(islice(remaining, len(own)))) for stem, own in pairs]
@@ -117,7 +117,7 @@ class PromptBuilder:
         for question in wording.list_questions():
             texts.append(wording.write_question(question) + closing)
             self._check_question(question, texts[-1])
-        prompt = Prompt(self.encoder, head, lead, after, texts)
+        prompt = Prompt(self.encoder, head, lead, after, texts, images=self.spec.images)
         paths, num_dropped = encode_branches(self.encoder, closing, replies)
         return prompt, [stem[:-num_dropped] for stem in prompt.paths], paths
 

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from decision.prompt.tokenize import Context, Prompt
+from decision.prompt.tokenize import Prompt, TokenizedContext
+from treewire.contexts import measure
 from treewire.errors import InvalidRequestError
 from treewire.request import DecisionRequest
 
@@ -19,26 +20,28 @@ _BULK_THREADS = ThreadPoolExecutor(2, "tokenize")
 
 async def tokenize_contexts(
     request: DecisionRequest, prompt: Prompt, max_tokens: int
-) -> AsyncIterator[tuple[int, Context | InvalidRequestError]]:
+) -> AsyncIterator[tuple[int, TokenizedContext | InvalidRequestError]]:
     """Each context's index, with its tokens or the reason why it has none."""
-    loop, texts = asyncio.get_running_loop(), request.contexts
-    threads = _BULK_THREADS if sum(map(_measure, texts)) > _SLICE_CHARACTERS else None
-    for first, stop in _cut(texts):
+    loop, contexts = asyncio.get_running_loop(), request.contexts
+    sizes = [measure(context) + _CHARACTERS_PER_QUESTION for context in contexts]
+    threads = _BULK_THREADS if sum(sizes) > _SLICE_CHARACTERS else None
+    for first, stop in _cut(sizes):
         outcomes = await loop.run_in_executor(
-            threads, prompt.encode_contexts, texts[first:stop], max_tokens, request.truncate, first
+            threads,
+            prompt.encode_contexts,
+            contexts[first:stop],
+            max_tokens,
+            request.truncate,
+            first,
         )
         for numbered in enumerate(outcomes, first):
             yield numbered
 
 
-def _measure(text: str) -> int:
-    return len(text) + _CHARACTERS_PER_QUESTION
-
-
-def _cut(texts: Sequence[str]) -> Iterator[tuple[int, int]]:
-    first = size = 0
-    for stop, text in enumerate(texts, 1):
-        size += _measure(text)
-        if size >= _SLICE_CHARACTERS or stop == len(texts):
+def _cut(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    first = total = 0
+    for stop, size in enumerate(sizes, 1):
+        total += size
+        if total >= _SLICE_CHARACTERS or stop == len(sizes):
             yield first, stop
-            first, size = stop, 0
+            first, total = stop, 0

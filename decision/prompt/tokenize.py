@@ -1,9 +1,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from decision.images import ImageSpec, read_images
 from decision.prompt.encoder import Encoder
-from tokentree import Path
+from tokentree import Images, Path
 from tokentree.tree import count_shared
+from treewire.contexts import Context, ContextError, ImageUrl, list_pieces
 from treewire.errors import InvalidRequestError
 from treewire.request import Truncation
 
@@ -11,12 +14,27 @@ _SAMPLE = "sample"
 
 
 @dataclass(frozen=True)
-class Context:
+class TokenizedContext:
     """One context's prompt, up to the root of the answers' tree."""
 
     tokens: list[int]
     """Those after `Prompt.prefix`."""
     num_truncated: int = 0
+    images: Images | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        """With an estimate for its images."""
+        return len(self.tokens) + (self.images.num_tokens if self.images else 0)
+
+
+class _Passage(NamedTuple):
+    """A context as the tokenizer takes it."""
+
+    text: str
+    images: Images | None = None
+    placeholders: tuple[str, ...] = ()
+    """Which the text holds, one for each image."""
 
 
 def encode_branches(encoder: Encoder, fixed: str, texts: Sequence[str]) -> tuple[list[Path], int]:
@@ -43,12 +61,14 @@ class Prompt:
         closing: str,
         answers: Sequence[str],
         bridge: str = "",
+        images: ImageSpec | None = None,
     ) -> None:
         """The text is: head, lead, context, closing, any thought and its bridge, and an answer.
 
         Lead and closing each hold a word, which keeps the context from changing others' tokens.
         """
         self._encoder, self._lead, self._closing = encoder, lead, closing
+        self._images = images
 
         head += lead
         bare, whole, alone = encoder.encode_all([head, head + _SAMPLE, self._lead + _SAMPLE])
@@ -67,49 +87,73 @@ class Prompt:
         """The length of the shortest prompt."""
 
     def encode_contexts(
-        self, texts: Sequence[str], max_tokens: int, truncate: Truncation | None, first: int = 0
-    ) -> list[Context | InvalidRequestError]:
-        """For each text, a prompt of at most `max_tokens`, or why there is none.
+        self,
+        contexts: Sequence[Context],
+        max_tokens: int,
+        truncate: Truncation | None,
+        first: int = 0,
+    ) -> list[TokenizedContext | InvalidRequestError]:
+        """For each context, a prompt of at most `max_tokens`, or why there is none.
 
-        `first` is the index of `texts[0]` in its request.
+        `first` is the index of `contexts[0]` in its request.
         """
         room = max_tokens - len(self.prefix)
         overhead = self.min_tokens - len(self.prefix) - 1
         limit = f"this schema leaves room for {room - overhead:,}; shorten it or set truncate"
         max_bytes = room * self._encoder.max_token_bytes
 
-        outcomes: dict[int, Context | InvalidRequestError] = {}
-        problems = {}
-        for index, text in enumerate(texts):
-            if not text:
-                problems[index] = "is empty"
-            elif not truncate and (size := len(text.encode())) > max_bytes:
-                problems[index] = f"has {size:,} bytes, and so too many tokens: {limit}"
-        indices = [index for index in range(len(texts)) if index not in problems]
-        for index, tokens in zip(indices, self._encode([texts[i] for i in indices]), strict=True):
-            if len(tokens) <= room:
-                outcomes[index] = Context(tokens)
+        outcomes: dict[int, TokenizedContext | InvalidRequestError] = {}
+        passages, problems = {}, {}
+        for index, context in enumerate(contexts):
+            try:
+                passage = self._read(context)
+                if not truncate and (size := len(passage.text.encode())) > max_bytes:
+                    raise ContextError(f"has {size:,} bytes, and so too many tokens: {limit}")
+                passages[index] = passage
+            except ContextError as error:
+                problems[index] = str(error)
+        encoded = self._encode([passage.text for passage in passages.values()])
+        for (index, passage), tokens in zip(passages.items(), encoded, strict=True):
+            # The estimate for images may be high, so they never cost a text more than half.
+            reserved = passage.images.num_tokens if truncate and passage.images else 0
+            if len(tokens) <= (own_room := room - min(reserved, (room - overhead) // 2)):
+                outcomes[index] = TokenizedContext(tokens, 0, passage.images)
             elif truncate:
-                kept = self._truncate(texts[index], room, room - overhead, truncate)
-                outcomes[index] = Context(kept, len(tokens) - len(kept))
+                kept = self._truncate(passage, own_room, own_room - overhead, truncate)
+                outcomes[index] = TokenizedContext(kept, len(tokens) - len(kept), passage.images)
             else:
                 problems[index] = f"has {len(tokens) - overhead:,} tokens, but {limit}"
         for index, problem in problems.items():
             outcomes[index] = InvalidRequestError(f"contexts[{first + index}] {problem}")
-        return [outcomes[index] for index in range(len(texts))]
+        return [outcomes[index] for index in range(len(contexts))]
+
+    def _read(self, context: Context) -> _Passage:
+        pieces, spec = list_pieces(context), self._images
+        files = read_images([piece for piece in pieces if isinstance(piece, ImageUrl)], spec)
+        placeholders = tuple(
+            map(self._encoder.trust, spec.placeholders[: len(files)] if spec else ())
+        )
+        unused = iter(placeholders)
+        text = "".join(piece if isinstance(piece, str) else next(unused) for piece in pieces)
+        images = Images(files, len(files) * spec.num_tokens) if spec and files else None
+        return _Passage(text, images, placeholders)
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._encoder.encode_all([self._lead + text + self._closing for text in texts])
         return [tokens[self._num_skipped : self._end] for tokens in encoded]
 
-    def _truncate(self, text: str, room: int, num_kept: int, keep: Truncation) -> list[int]:
+    def _truncate(self, passage: _Passage, room: int, num_kept: int, keep: Truncation) -> list[int]:
         """Cut the text, not its tokens, so that what is scored is still a text's tokenisation."""
+        # Images move to the front, where no cut can take them.
+        text, front = passage.text, "".join(passage.placeholders)
+        for placeholder in passage.placeholders:
+            text = text.replace(placeholder, "", 1)
         starts = [*self._encoder.find_token_starts(text), len(text)]
         num_kept = min(num_kept, len(starts) - 1)
         while True:
             num_head = {"head": num_kept, "tail": 0, "ends": (num_kept + 1) // 2}[keep]
             head, tail = text[: starts[num_head]], text[starts[num_head - num_kept - 1] :]
-            [tokens] = self._encode([f"{head}\n{tail}" if head and tail else head + tail])
+            [tokens] = self._encode([front + "\n".join(filter(None, [head, tail]))])
             if len(tokens) <= room or num_kept == 0:
                 return tokens
             num_kept = max(0, num_kept - (len(tokens) - room))

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+from decision.images import ImageSpec
 from decision.prompt.chat_template import ChatFrame, find_frame, find_thinking_frame
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ class TokenizerSpec:
     thinking_frame: ChatFrame | None
     max_tokens: int
     """The most that a prompt and one answer may hold together."""
+    images: ImageSpec | None = None
 
     @classmethod
     def of(cls, tokenizer: "PreTrainedTokenizerBase", max_tokens: int) -> Self:

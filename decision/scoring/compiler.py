@@ -57,4 +57,5 @@ def _fingerprint(request: DecisionRequest, order_number: int) -> bytes:
     inputs += [request.demonstrations, request.reasoning_tokens, request.scoring]
     inputs += [request.mode, request.tree_max, bool(request.calibration)]
     inputs += [order_number, request.permutations]
+    inputs += [request.model]  # a plan keeps the lean that it measured, which an adapter changes
     return hashlib.sha256(json.dumps(inputs, default=repr).encode()).digest()

@@ -1,4 +1,6 @@
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from decision.scoring.compiler import Compiler
 from treewire.profile import Weights
@@ -17,3 +19,14 @@ class Model:
     """The size of a shard. A larger context has a shard to itself."""
     max_shards_in_flight: int = 256
     """For one job. The default keeps one engine's queue full of single contexts."""
+    adapters: Mapping[str, str] = field(default_factory=dict)
+    """The digest of each LoRA adapter that it can take, by name."""
+    adapter: str | None = None
+    """The one that it has taken."""
+
+    def select(self, name: str | None) -> Self:
+        """With the adapter of this name, if there is one."""
+        if name is None or name not in self.adapters:
+            return self
+        weights = self.weights.model_copy(update={"adapter": self.adapters[name]})
+        return replace(self, name=name, weights=weights, adapter=name)

@@ -1,7 +1,7 @@
 import numpy as np
 
 from decision.answers.fields import VariableScores
-from decision.prompt.tokenize import Context
+from decision.prompt.tokenize import TokenizedContext
 from decision.schema.field import Field
 from decision.scoring.lean import Biases, add_bias
 from decision.scoring.plan import Plan
@@ -15,12 +15,12 @@ from treewire.response import FieldAnswer, FieldTrace, ResultUsage
 class ContextRounds:
     """One context's progress: score `query` and `record` it, until there is no query left."""
 
-    def __init__(self, plan: Plan, context: Context, request: DecisionRequest) -> None:
+    def __init__(self, plan: Plan, context: TokenizedContext, request: DecisionRequest) -> None:
         self._plan, self._context, self._request = plan, context, request
         self._walks = {q.id: GreedyWalk(plan.tries[q.id].root) for q in plan.greedy_questions}
         self._thought: Thought | None = None
         self._tree_logprobs = np.empty(0)
-        self._num_rows = 0
+        self._num_rows = self._num_image_tokens = 0
         self.tokens = context.tokens
         """Between the prefix and the tree."""
         self.query = plan.first_query
@@ -35,6 +35,7 @@ class ContextRounds:
             self.tokens = [*self.tokens, *scores.thought.tokens, *self._plan.prompt.bridge]
         self.num_rounds += 1
         self._num_rows += scores.num_rows
+        self._num_image_tokens = scores.num_image_tokens
         for walk in self._walks.values():
             if isinstance(walk.position, Node):
                 own, logprobs = np.split(logprobs, [len(walk.position.children)])
@@ -56,7 +57,7 @@ class ContextRounds:
             plan.marginals.sum(by_question),
             greedy_answers={q.name: self._answer_greedy(q) for q in plan.greedy_questions},
             usage=ResultUsage(
-                context_tokens=max(0, num_tokens - num_thought),
+                context_tokens=max(0, num_tokens - num_thought) + self._num_image_tokens,
                 scored_rows=self._num_rows,
                 truncated_tokens=self._context.num_truncated if request.truncate else None,
                 reasoning_tokens=num_thought if thought else None,

@@ -4,14 +4,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from decision.prompt.tokenize import Context
+from decision.images import ImageError
+from decision.prompt.tokenize import TokenizedContext
 from decision.scoring.executor import Executor, JobProgress
 from decision.scoring.lean import PROBES, Biases
 from decision.scoring.plan import Plan
 from decision.scoring.rounds import ContextRounds
 from decision.scoring.scores import ContextScores
 from tokentree import Scores, Shard, TreeQuery
-from treewire.errors import DecisionError
+from treewire.errors import DecisionError, InvalidRequestError
 from treewire.request import DecisionRequest
 
 
@@ -20,7 +21,7 @@ class TokenizedBatch:
         self,
         plan: Plan,
         request: DecisionRequest,
-        contexts: dict[int, Context],
+        contexts: dict[int, TokenizedContext],
         cache_salt: str | None,
     ) -> None:
         """`contexts` are keyed by their index in the request."""
@@ -52,15 +53,19 @@ class TokenizedBatch:
         self._biases = lean.biases or {}
 
     def split(self, indices: Iterable[int], shard_tokens: int) -> list[list[int]]:
-        """Consecutive contexts of at most `shard_tokens` together, or one larger context alone."""
+        """Consecutive contexts of at most `shard_tokens` together, or one larger context alone.
+
+        One with images is alone too, as only the engine finds some faults of theirs.
+        """
         shards: list[list[int]] = []
         room = 0
         for index in indices:
-            if not shards or self._cost(index) > room:
+            cost = max(self._cost(index), shard_tokens if self.contexts[index].images else 0)
+            if not shards or cost > room:
                 shards.append([])
                 room = shard_tokens
             shards[-1].append(index)
-            room -= self._cost(index)
+            room -= cost
         return shards
 
     async def score(
@@ -72,12 +77,23 @@ class TokenizedBatch:
         prefix, reasoning = self.plan.prompt.prefix, self.plan.reasoning
         while queries := {i: rounds.query for i, rounds in ongoing.items() if rounds.query}:
             contexts = [ongoing[index].tokens for index in queries]
-            shard = Shard(prefix, contexts, [*queries.values()], self._cache_salt, reasoning)
+            images = {n: own for n, i in enumerate(queries) if (own := self.contexts[i].images)}
+            shard = Shard(
+                prefix,
+                contexts,
+                [*queries.values()],
+                self._cache_salt,
+                reasoning,
+                job.model.adapter,
+                images,
+            )
             reasoning = None  # later rounds follow the same thought
             outcomes: Sequence[Scores | DecisionError]
             try:
                 outcomes = await executor.score(shard, number, job)
                 job.advance(sum(shard.costs))
+            except ImageError as error:
+                outcomes = [InvalidRequestError(f"contexts[{indices[0]}] {error.message}")]
             except DecisionError as error:
                 outcomes = [error] * len(queries)
             for position, index in enumerate(queries):
@@ -90,8 +106,16 @@ class TokenizedBatch:
         """With reasoning, each has an empty thought."""
         prompt = self.plan.prompt
         probes = prompt.encode_contexts(PROBES, self.plan.max_prompt_tokens, "head")
-        contexts = [[*own.tokens, *prompt.bridge] for own in probes if isinstance(own, Context)]
-        shard = Shard(prompt.prefix, contexts, [query] * len(contexts), self._cache_salt)
+        contexts = [
+            [*own.tokens, *prompt.bridge] for own in probes if isinstance(own, TokenizedContext)
+        ]
+        shard = Shard(
+            prompt.prefix,
+            contexts,
+            [query] * len(contexts),
+            self._cache_salt,
+            adapter=job.model.adapter,
+        )
         by_probe = await executor.score(shard, 0, job)
         if not all(np.isfinite(scores.logprobs).all() for scores in by_probe):
             raise DecisionError("the model gave scores that are not finite")
@@ -99,7 +123,7 @@ class TokenizedBatch:
         return self.plan.lean.estimate([scores.logprobs.astype(np.float64) for scores in by_probe])
 
     def _cost(self, index: int) -> int:
-        return len(self.contexts[index].tokens) + self.plan.max_rows
+        return self.contexts[index].num_tokens + self.plan.max_rows
 
     def _record(
         self, index: int, rounds: ContextRounds, outcome: Scores | DecisionError

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from cachetools import LRUCache
 
-from tokentree import Reasoning, Shard
+from tokentree import Images, Reasoning, Shard
 
 Digest: TypeAlias = bytes
 
@@ -23,6 +23,8 @@ class PackedShard:
     queries: list[Digest]
     cache_salt: str | None
     reasoning: Reasoning | None
+    adapter: str | None
+    images: dict[int, Images]
     parts: dict[Digest, bytes]
     """The pickles of the prefix and the queries, or of some."""
 
@@ -65,6 +67,8 @@ class ShardPacker:
             [parts[id(query)].digest for query in shard.queries],
             salt,
             shard.reasoning,
+            shard.adapter,
+            shard.images,
             {part.digest: part.pickled for part in parts.values()},
         )
         return whole, replace(whole, parts=unsent)
@@ -87,4 +91,12 @@ class ShardUnpacker:
             values[digest] = part.value
         queries = [values[digest] for digest in packed.queries]
         prefix = values[packed.prefix]
-        return Shard(prefix, packed.contexts, queries, packed.cache_salt, packed.reasoning)
+        return Shard(
+            prefix,
+            packed.contexts,
+            queries,
+            packed.cache_salt,
+            packed.reasoning,
+            packed.adapter,
+            packed.images,
+        )

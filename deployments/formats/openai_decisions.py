@@ -1,8 +1,16 @@
 """OpenAI's `POST /v1/decisions`."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
 from deployments.formats.questions import (
     MAX_OPTIONS,
@@ -16,6 +24,7 @@ from deployments.formats.questions import (
     find_likeliest,
     number_if_repeated,
 )
+from treewire.contexts import ImageUrl, Piece
 from treewire.errors import InvalidRequestError, explain, quote
 
 _PART_KEYS = {
@@ -23,29 +32,40 @@ _PART_KEYS = {
     "output_text": "text",
     "refusal": "refusal",
     "input_json": "data",
+    "input_image": "image_url",
 }
 _INSTRUCTING_ROLES = ("system", "developer")
 
 
-def _join_parts(content: object) -> object:
+def _read_parts(content: object) -> list[Piece]:
+    if isinstance(content, str):
+        return [content]
     if not isinstance(content, list):
-        return content
-    texts = []
+        raise ValueError("must be a string or a list of parts")
+    pieces: list[Piece] = []
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if (key := _PART_KEYS.get(str(kind))) is None:
-            raise ValueError(f"this server reads text and JSON parts only, not {quote(kind)}")
+            raise ValueError(f"this server reads text, JSON and images, not {quote(kind)}")
         if key not in part:
             raise ValueError(f"a part of type {kind} needs {key}")
-        texts.append(as_text(part[key]))
-    return "\n".join(texts)
+        text = as_text(part[key])
+        pieces += ["\n", ImageUrl(text) if kind == "input_image" else text]
+    return pieces[1:]
+
+
+def _join_texts(pieces: list[Piece]) -> str:
+    if any(isinstance(piece, ImageUrl) for piece in pieces):
+        raise ValueError("instructions take no image; put it in a user's message")
+    return "".join(map(str, pieces))
 
 
 def _list_items(input_: object) -> object:
     return [{"role": "user", "content": input_}] if isinstance(input_, str) else input_
 
 
-_Text: TypeAlias = Annotated[str, BeforeValidator(_join_parts)]
+_Content: TypeAlias = Annotated[list[Piece], PlainValidator(_read_parts)]
+_Text: TypeAlias = Annotated[str, BeforeValidator(lambda given: _join_texts(_read_parts(given)))]
 
 
 class _Item(BaseModel):
@@ -61,15 +81,21 @@ class _Item(BaseModel):
         "custom_tool_call_output",
     ] = "message"
     role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: _Text = ""
+    content: _Content = []
     name: str = ""
     arguments: str = ""
     input: str = ""
-    output: _Text = ""
+    output: _Content = []
 
-    def write_turn(self) -> str:
+    @model_validator(mode="after")
+    def _check_instructions(self) -> Self:
+        if self.role in _INSTRUCTING_ROLES:
+            _join_texts(self.content)
+        return self
+
+    def write_turn(self) -> list[Piece]:
         speaker = f"{self.role or self.type} {self.name}".strip()
-        return f"{speaker}: {self.content}{self.arguments}{self.input}{self.output}"
+        return [f"{speaker}: ", *self.content, self.arguments, self.input, *self.output]
 
 
 class _Model(BaseModel):
@@ -157,15 +183,20 @@ async def answer_openai(data: object, decide: Decide) -> dict[str, Any]:
         request = OpenAIDecisionRequest.model_validate(data)
     except ValidationError as error:
         raise InvalidRequestError(explain(error, data=data)) from None
-    instructions = [item.content for item in request.input if item.role in _INSTRUCTING_ROLES]
+    instructions = [
+        _join_texts(item.content) for item in request.input if item.role in _INSTRUCTING_ROLES
+    ]
     turns = [item for item in request.input if item.role not in _INSTRUCTING_ROLES]
     is_plain = [turn.role for turn in turns] == ["user"]
-    context = turns[0].content if is_plain else "\n\n".join(turn.write_turn() for turn in turns)
+    transcript = [piece for turn in turns for piece in ("\n\n", *turn.write_turn())][1:]
+    pieces = turns[0].content if is_plain else transcript
     questions = {
         f"questions[{n}]": Question(question.instructions, question.list_options())
         for n, question in enumerate(request.questions)
     }
-    answers = await ask(decide, "input", context, questions, "\n\n".join(instructions))
+    answers = await ask(
+        decide, "input", pieces, questions, request.model, "\n\n".join(instructions)
+    )
     pairs = zip(request.questions, answers.probabilities, strict=True)
     cache = {"cached_tokens": answers.cached_tokens, "cache_write_tokens": 0}
     return {

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 from decision import DecisionRequest, DecisionResponse, InvalidRequestError
 from tokentree.tasks import map_concurrently
-from treewire.limits import MAX_FIELDS
+from treewire.contexts import Context, ImageUrl, Piece
+from treewire.limits import MAX_FIELDS, MAX_IMAGES
 from treewire.response import Result
 
 MAX_QUESTIONS = 400
@@ -35,13 +37,20 @@ class Answers:
 async def ask(
     decide: Decide,
     key: str,
-    context: str,
+    pieces: Sequence[Piece],
     questions: Mapping[str, Question],
+    model: str | None,
     instructions: str = "",
 ) -> Answers:
     """Errors call the context by `key`, and each question by its own."""
     specs = [(name, _write_spec(question)) for name, question in questions.items()]
-    body = {"contexts": [context], "instructions": instructions, "layout": "question"}
+    context = _write_context(key, pieces)
+    body = {
+        "contexts": [context],
+        "instructions": instructions,
+        "layout": "question",
+        "model": model,
+    }
     requests = [
         DecisionRequest.from_data(body | {"schema": dict(specs[first : first + MAX_FIELDS])})
         for first in range(0, len(specs), MAX_FIELDS)
@@ -80,6 +89,20 @@ def find_likeliest(probabilities: Sequence[float]) -> int:
 
 def expect_level(probabilities: Sequence[float]) -> float:
     return sum(level * probability for level, probability in enumerate(probabilities))
+
+
+def _write_context(key: str, pieces: Sequence[Piece]) -> Context:
+    if (count := sum(isinstance(piece, ImageUrl) for piece in pieces)) > MAX_IMAGES:
+        raise InvalidRequestError(f"{key} has {count:,} images; the limit is {MAX_IMAGES}")
+    if not count:
+        return "".join(map(str, pieces))
+    parts: list[dict[str, Any]] = []
+    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+        if not is_text:
+            parts += ({"type": "image_url", "image_url": url} for (url,) in run)
+        elif text := "".join(map(str, run)).strip():
+            parts.append({"type": "text", "text": text})
+    return parts
 
 
 def _write_spec(question: Question) -> dict[str, Any]:

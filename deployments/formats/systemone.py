@@ -1,8 +1,9 @@
 """TypeSafe's `POST /v1/systemone`."""
 
+import re
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from deployments.formats.questions import (
     MAX_OPTIONS,
@@ -16,10 +17,13 @@ from deployments.formats.questions import (
     find_likeliest,
     number_if_repeated,
 )
-from treewire.errors import DecisionError, InvalidRequestError, explain
+from treewire.contexts import ImageUrl, Piece
+from treewire.errors import DecisionError, InvalidRequestError, explain, quote
+from treewire.limits import MAX_IMAGES
 
 PATH = "/v1/systemone"
 _Content: TypeAlias = str | dict[str, Any] | list[Any]
+_Placeholder: TypeAlias = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class MalformedBodyError(InvalidRequestError):
@@ -79,6 +83,16 @@ class _Score(_Question):
         }
 
 
+class _Asset(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    type: Literal["image"] | None = None
+    data_base64: str
+
+    def as_image(self) -> ImageUrl:
+        return ImageUrl(f"data:;base64,{self.data_base64}")
+
+
 class SystemOneRequest(BaseModel):
     """Unknown keys are ignored, as the format asks."""
 
@@ -89,13 +103,23 @@ class SystemOneRequest(BaseModel):
         min_length=1, max_length=MAX_QUESTIONS
     )
     model: str | None = None
-    assets: None = None
+    assets: Annotated[dict[_Placeholder, _Asset], Field(max_length=MAX_IMAGES)] | None = None
 
-    @field_validator("assets", mode="before")
-    @classmethod
-    def _refuse_assets(cls, assets: object) -> None:
-        if assets:
-            raise ValueError("this server reads text only")
+    def list_pieces(self) -> list[Piece]:
+        """The state, with each asset in the places that name it."""
+        text = as_text(self.state)
+        if not self.assets:
+            return [text]
+        spell = str if isinstance(self.state, str) else _escape
+        images = {spell(name): asset.as_image() for name, asset in self.assets.items()}
+        pattern = "|".join(map(re.escape, sorted(images, key=len, reverse=True)))
+        pieces = re.split(f"({pattern})", text)
+        if unused := [name for name in self.assets if spell(name) not in pieces[1::2]]:
+            raise InvalidRequestError(
+                f"assets: the state does not hold {quote(unused[0])}. This server shows images"
+                " only there, and not in a question"
+            )
+        return [images[piece] if n % 2 else piece for n, piece in enumerate(pieces)]
 
 
 async def answer_system_one(data: object, decide: Decide) -> dict[str, Any]:
@@ -107,7 +131,7 @@ async def answer_system_one(data: object, decide: Decide) -> dict[str, Any]:
         f"questions.{id_}": Question(as_text(question.instructions), question.list_options())
         for id_, question in request.questions.items()
     }
-    answers = await ask(decide, "state", as_text(request.state), questions)
+    answers = await ask(decide, "state", request.list_pieces(), questions, request.model)
     pairs = zip(request.questions.items(), answers.probabilities, strict=True)
     return {
         "model": answers.model,
@@ -127,6 +151,11 @@ def describe_error(error: DecisionError) -> dict[str, Any]:
             {"loc": ["body", *p["loc"]], "msg": p["msg"], "type": p["type"]} for p in problems
         ]
     }
+
+
+def _escape(text: str) -> str:
+    """As it reads inside a JSON string."""
+    return as_text([text])[2:-2]
 
 
 def _gain(doubt: float, uniform_doubt: float) -> float:

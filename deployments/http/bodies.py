@@ -18,11 +18,15 @@ from treewire.limits import MAX_BODY_BYTES
 _MAX_SILENCE_S, _MAX_UPLOAD_S = 15, 600
 
 
-async def read_body(request: Request) -> bytes | bytearray:
+def is_form(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("multipart/")
+
+
+async def read_body(request: Request, takes_form: bool = False) -> bytes | bytearray:
     _check_size(int(request.headers.get("content-length", 0)))
     body = await _receive(request)
-    if request.headers.get("content-type", "").startswith("multipart/"):
-        raise InvalidRequestError("the body must be JSON: this server reads text only")
+    if is_form(request) and not takes_form:
+        raise InvalidRequestError("the body must be JSON, with any image as a data: URL")
     # TypeSafe's SDK compresses its requests wherever it finds the library.
     if request.headers.get("content-encoding") != "zstd":
         return body

@@ -38,4 +38,11 @@ class Ingress(Router):
         raise UnavailableError("no replica of the model is running")
 
     def list_models(self) -> list[ModelCard]:
-        return [ModelCard(id=self._config.target.served_name, created=_STARTED)]
+        target = self._config.target
+        return [
+            ModelCard(id=target.served_name, created=_STARTED),
+            *(
+                ModelCard(id=n, created=_STARTED, parent=target.served_name)
+                for n in target.adapters
+            ),
+        ]

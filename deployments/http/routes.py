@@ -14,7 +14,8 @@ from starlette.exceptions import HTTPException
 
 from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
 from deployments.formats import systemone
-from deployments.http.bodies import read_body, send, send_error
+from deployments.http.bodies import is_form, read_body, send, send_error
+from deployments.http.multipart import read_form
 from deployments.http.openapi import add_docs, describe_errors, describe_post
 from deployments.http.profiles import DecisionReader
 from deployments.page import add_page
@@ -31,6 +32,8 @@ class ModelCard(BaseModel):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "treeserve"
+    parent: str | None = Field(None, exclude_if=lambda value: value is None)
+    """Of a LoRA adapter."""
 
 
 class ModelList(BaseModel):
@@ -88,9 +91,9 @@ def build_api(service: Service) -> FastAPI:
     @api.post(**describe_post(systemone.PATH))
     async def system_one(request: Request) -> Response:
         """TypeSafe's questions."""
-        body = await read_body(request)
+        body = await read_body(request, takes_form=True)
         try:
-            data = parse_json(body)
+            data = await read_form(request.headers, body) if is_form(request) else parse_json(body)
         except InvalidRequestError as error:
             raise systemone.MalformedBodyError(error.message) from None
         return send(await service.system_one(data))

@@ -58,8 +58,11 @@ class ModelReplica:
         weights, tokenizer_spec = engine.weights, engine.tokenizer_spec
         settings = [engine_args.get(key) for key in (*_WINDOW_ARGS, *_SCORE_ARGS)]
         identity = [name, weights, replace(tokenizer_spec, max_tokens=0), settings, engine.dtype]
+        identity += sorted(engine.adapters.items())
         model_id = hashlib.sha256(repr(identity).encode()).hexdigest()
-        self._info = ModelInfo(model_id, name, weights, tokenizer_spec, self._budget.max_tokens)
+        self._info = ModelInfo(
+            model_id, name, weights, tokenizer_spec, self._budget.max_tokens, engine.adapters
+        )
 
     async def describe(self) -> ModelInfo:
         return self._info

@@ -16,7 +16,8 @@ from deployments.replicas.model import ModelReplica
 from speculative import SpeculationOptions
 from speculative.request import VerifyRequest, VerifyResponse
 from speculative.validation import DraftError, validate_draft
-from tokentree import Reasoning, Thought
+from tokentree import NO_ATTACHMENTS, Attachments, Reasoning, Thought
+from treepass.adapters import find_adapters
 
 
 class TargetReplica(ModelReplica):
@@ -37,7 +38,10 @@ class TargetReplica(ModelReplica):
         from treepass.frontend.engine import Engine
         from treepass.frontend.openai_api import Generator
 
-        features = EngineFeatures(speculation, drafter_args, config.shared_step_tokens)
+        adapters = find_adapters(config.adapters)
+        features = EngineFeatures(
+            speculation, drafter_args, config.shared_step_tokens, adapters=adapters
+        )
         with taking_turns(shares_card):
             engine = await Engine.start(config.model, engine_args, config.scorer, features)
         self._take_engine(engine, engine_args, config.served_name, config.budget_tokens)
@@ -73,14 +77,18 @@ class TargetReplica(ModelReplica):
                         return
 
     async def reason(
-        self, prompt: list[int], reasoning: Reasoning, cache_salt: str | None
+        self,
+        prompt: list[int],
+        reasoning: Reasoning,
+        cache_salt: str | None,
+        attachments: Attachments = NO_ATTACHMENTS,
     ) -> Thought:
         """Drafted as a generation is that does not set `speculation`."""
         drafters = None if self._is_draft_on_standby else self._drafters
         pool = drafters.NAME if drafters else None
         with self._generating(drafters):
             return await self._generator.reason(
-                prompt, reasoning, cache_salt, self._speculation, pool
+                prompt, reasoning, cache_salt, attachments, self._speculation, pool
             )
 
     @contextmanager

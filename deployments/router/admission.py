@@ -2,15 +2,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from treewire.contexts import Context, measure
 from treewire.errors import InvalidRequestError, OverloadedError, UnavailableError
 
 MAX_REQUESTS = 2048
 """However small they are. It is under Serve's own cap, past which requests queue unseen."""
 _CHARACTERS_PER_TOKEN = 4
+# Of a context that may hold an image, which has far fewer tokens than characters.
+_MAX_SIZE = 2**14
 
 
-def estimate_tokens(texts: Iterable[str]) -> int:
-    return sum(map(len, texts)) // _CHARACTERS_PER_TOKEN
+def estimate_tokens(contexts: Iterable[Context]) -> int:
+    sizes = (len(c) if isinstance(c, str) else min(measure(c), _MAX_SIZE) for c in contexts)
+    return sum(sizes) // _CHARACTERS_PER_TOKEN
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from pydantic import TypeAdapter, ValidationError
@@ -24,7 +25,7 @@ def check_nesting(data: object) -> None:
         raise InvalidRequestError(f"nested more than {_MAX_NESTING} levels deep")
 
 
-def read_generation(data: object, model: str, is_chat: bool, stream: bool) -> Generation:
+def read_generation(data: object, models: Sequence[str], is_chat: bool, stream: bool) -> Generation:
     if not isinstance(data, dict):
         raise InvalidRequestError("the request must be a JSON object")
     check_nesting(data)
@@ -33,8 +34,9 @@ def read_generation(data: object, model: str, is_chat: bool, stream: bool) -> Ge
         generation = Generation.from_data(data, is_chat)
     except ValidationError as error:
         raise InvalidRequestError(explain(error)) from None
-    if (wanted := data.get("model")) and wanted != model:
-        raise NotFoundError(f"the model {quote(wanted)} does not exist; this server has {model!r}")
+    if (wanted := data.get("model")) and wanted not in models:
+        served = ", ".join(map(repr, models))
+        raise NotFoundError(f"the model {quote(wanted)} does not exist; this server has {served}")
     generation.body["stream"] = stream
     return generation
 

@@ -141,6 +141,7 @@ class ModelPool:
             # A budget at work and one waiting, on each replica. The rest stay in the router, for
             # whichever replica is free first.
             max_shards_in_flight=2 * SHARDS_PER_BUDGET * self._max_replicas,
+            adapters=info.adapters,
         )
 
     def _begin(self, work: Work) -> _Attempt:

@@ -124,10 +124,14 @@ class Router:
     ) -> AsyncGenerator[str]:
         """The JSON text of each chunk, or of the whole response."""
         with self._observe("chat" if is_chat else "completion"):
-            generation = read_generation(request, self._config.target.served_name, is_chat, stream)
+            target = self._config.target
+            models = [target.served_name, *target.adapters]
+            generation = read_generation(request, models, is_chat, stream)
+            model = generation.body.get("model")
+            work = GenerationWork(generation, model if model in target.adapters else None)
             started = time.monotonic()
             with self._queue.enter(estimate_tokens([repr(generation)])):
-                async with aclosing(self._pool.generate(GenerationWork(generation))) as chunks:
+                async with aclosing(self._pool.generate(work)) as chunks:
                     while True:
                         # A timeout must not span a yield, where the task is the consumer's.
                         async with self._deadline(started):

@@ -36,6 +36,7 @@ from speculative.target.drafters import Drafters
 from speculative.target.sequence import DraftedSequence, Speculation
 from tests.support.hashes import HashScorer
 from tests.support.scripted import ScriptedModel, following, serving
+from tokentree import NO_ATTACHMENTS
 from tokentree.tree import count_shared
 from treewire.profile import Weights
 
@@ -67,7 +68,7 @@ class HashModel:
 class HashEngine(HashScorer):
     """Also its own scorer."""
 
-    step_tokens, step_s, dtype = 2048, None, "hash"
+    step_tokens, step_s, dtype, adapters = 2048, None, "hash", {}
 
     def __init__(self, model):
         super().__init__()
@@ -87,9 +88,11 @@ class HashEngine(HashScorer):
             raise RuntimeError(f"{CORE_FAILURE}. See root cause above.")
         return cls(model)
 
-    async def score(self, context, query, cache_salt=None, prefix_len=0):
+    async def score(
+        self, context, query, cache_salt=None, prefix_len=0, attachments=NO_ATTACHMENTS
+    ):
         await self.step(self._tokenizer.decode(context))
-        scores = await super().score(context, query)
+        scores = await super().score(context, query, attachments=attachments)
         self.calls.clear()
         self.num_scored += 1
         key = cache_salt, tuple(context[:32])

@@ -1,9 +1,10 @@
 import zlib
+from contextlib import nullcontext
 
 import numpy as np
 
 from decision.embedding import Embeddings
-from tokentree import Scores
+from tokentree import NO_ATTACHMENTS, Scores
 from treewire.profile import Weights
 
 
@@ -20,11 +21,18 @@ class HashScorer:
         logits = 2 * rng.standard_normal(self.vocab_size)
         return logits - np.logaddexp.reduce(logits)
 
-    async def score(self, context, query, cache_salt=None, prefix_len=0):
+    async def score(
+        self, context, query, cache_salt=None, prefix_len=0, attachments=NO_ATTACHMENTS
+    ):
         self.calls.append((context, query, cache_salt))
         assert len(context) + query.depth <= self.max_tokens
+        context = [*(attachments.adapter or "").encode(), *context]
         rows = [self.next_logprobs([*context, *f.path])[list(f.choices)] for f in query.forks]
         return Scores(np.concatenate(rows, dtype=np.float32), 0, len(query.tree))
+
+    def open_images(self, tokens, files, max_tokens, cache_salt):
+        """Each image adds one token, which is its hash."""
+        return nullcontext(([*tokens, *map(zlib.crc32, files)], files))
 
 
 class HashEmbedder:

@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 from decision import DecisionRequest
+from decision.images import ImageSpec
 from decision.pipeline import decide
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
@@ -8,10 +11,14 @@ from tests.support.hashes import HashScorer
 from tests.support.tokenizers import byte_level
 from treewire.profile import Weights
 
+IMAGES = ImageSpec(("<unk>",) * 8, num_tokens=100)
+
 
 def make_model(name="hash", **weights):
-    compiler = Compiler(TokenizerSpec.of(byte_level(), HashScorer.max_tokens))
-    return Model(name, Weights(**{"model": name, "revision": "1"} | weights), compiler)
+    """It takes images, and has the adapters `legal` and `medical`."""
+    spec = replace(TokenizerSpec.of(byte_level(), HashScorer.max_tokens), images=IMAGES)
+    weights = Weights(**{"model": name, "revision": "1"} | weights)
+    return Model(name, weights, Compiler(spec), adapters={"legal": "1", "medical": "2"})
 
 
 async def list_scored_tokens(tokenizer, request):

@@ -185,7 +185,7 @@ async def test_an_fp8_cache_gives_the_branch_scorers_results(tiny_model):
     async with running(model, **SMALL_STEPS, **precision, kv_cache_dtype="fp8") as engine:
         assert isinstance(engine.scorer, TreeScorer)
         tree = await engine.scorer.score(context, query)
-        branch = await BranchScorer(engine.llm).score(context, query)
+        branch = await BranchScorer(engine.inputs).score(context, query)
     np.testing.assert_allclose(tree.logprobs, branch.logprobs, rtol=0, atol=tolerance)
     assert 1e-3 < np.abs(tree.logprobs - model.score(context, query)).max() < 1
 

@@ -131,7 +131,7 @@ async def test_a_salt_hides_the_cache(engine):
 async def test_the_branch_scorer_is_exact_with_a_fork_wider_than_one_request(engine, model):
     context = random_tokens("branch", 50)
     query = TreeQuery([*random_query(12).forks, Fork((6, 7), tuple(range(300, 0, -1)))])
-    assert_exact(await BranchScorer(engine.llm).score(context, query), model, context, query)
+    assert_exact(await BranchScorer(engine.inputs).score(context, query), model, context, query)
 
 
 async def test_cancelled_requests_free_everything(engine, model):
@@ -238,7 +238,7 @@ async def test_a_thought_is_greedy_and_every_round_is_scored_after_it(engine, mo
 
 
 async def test_a_thought_ends_before_its_stop_and_stays_in_the_cache(engine):
-    reasoner, prompt = EngineReasoner(engine.llm), random_tokens("thought", 15)
+    reasoner, prompt = EngineReasoner(engine.inputs), random_tokens("thought", 15)
     whole = await reasoner.reason(prompt, Reasoning(40, (), ()), None)
     scores = await engine.scorer.score(prompt + whole.tokens, random_query(13))
     assert scores.num_cached_tokens >= (len(prompt + whole.tokens) - 1) // 16 * 16 > len(prompt)

@@ -38,6 +38,10 @@ class TorchCpuPlatform(CpuPlatform):
         return False
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "treepass.cpu.lora.GroupedLora"
+
+    @classmethod
     def get_attn_backend_cls(
         cls,
         selected_backend: "AttentionBackendEnum",

@@ -18,10 +18,12 @@ from decision.scoring.model import Model
 from speculative.protocol import DrafterAddress
 from tokentree import Fork, TreeQuery
 from treepass.config import EngineFeatures, build_config
+from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.load import EngineLoad
 from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
+from treepass.frontend.vision import find_image_spec
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.settings import STEP_TIME_KEY, get_settings
 from treepass.weights import identify_weights
@@ -37,6 +39,8 @@ class Engine:
     llm: AsyncLLM
     scorer: TreeScorer | BranchScorer
     tokenizer_spec: TokenizerSpec
+    adapters: Mapping[str, str]
+    """The digest of each LoRA adapter, by name."""
     load: EngineLoad
     draft_obstacles: list[str]
     """Empty if it can verify drafts as it generates."""
@@ -67,7 +71,7 @@ class Engine:
         )
         load.replace_prometheus(llm)
         try:
-            chosen = await _choose_scorer(llm, scorer)
+            chosen = await _choose_scorer(await EngineInputs.load(llm, features.adapters), scorer)
             has_trees = (
                 features.drafter_args and features.speculation and features.speculation.paths > 1
             )
@@ -75,19 +79,25 @@ class Engine:
                 raise ValueError("speculation.paths: trees need the tree pass; set paths to 1")
             # Compiles the kernels now, rather than under a user's deadline.
             await chosen.score([0], TreeQuery([Fork((0, 0), (0,)), Fork((0, 1), (0,))]))
+            images = await asyncio.to_thread(find_image_spec, llm)
             watchdog = await _make_watchdog(llm)
         except BaseException:
             llm.shutdown()
             raise
         watching = asyncio.create_task(watchdog.run())
         _report_window(tokenizer_spec.max_tokens, llm.model_config.max_model_len)
-        tokenizer_spec = replace(tokenizer_spec, max_tokens=chosen.max_tokens)
-        return cls(llm, chosen, tokenizer_spec, load, draft_obstacles, watchdog, watching)
+        tokenizer_spec = replace(tokenizer_spec, max_tokens=chosen.max_tokens, images=images)
+        adapters = {name: adapter.digest for name, adapter in features.adapters.items()}
+        return cls(llm, chosen, tokenizer_spec, adapters, load, draft_obstacles, watchdog, watching)
 
     async def add_drafter(self, pool: str, address: DrafterAddress) -> bool:
         """Gives whether it is connected. An address may be added again and again."""
         replies = await self.llm.collective_rpc("add_drafter", args=(pool, pickle.dumps(address)))
         return any(replies)
+
+    @property
+    def inputs(self) -> EngineInputs:
+        return self.scorer.inputs
 
     @property
     def weights(self) -> Weights:
@@ -97,8 +107,8 @@ class Engine:
 
     def as_executor(self, name: str) -> LocalExecutor:
         """For decisions in this process. `name` is what responses call the model."""
-        model = Model(name, self.weights, Compiler(self.tokenizer_spec))
-        return LocalExecutor(model, self.scorer, EngineReasoner(self.llm))
+        model = Model(name, self.weights, Compiler(self.tokenizer_spec), adapters=self.adapters)
+        return LocalExecutor(model, self.scorer, EngineReasoner(self.inputs))
 
     @property
     def step_tokens(self) -> int:
@@ -131,20 +141,20 @@ def has_gpu() -> bool:
     return not current_platform.is_cpu()
 
 
-async def _choose_scorer(llm: AsyncLLM, wanted: str) -> TreeScorer | BranchScorer:
+async def _choose_scorer(inputs: EngineInputs, wanted: str) -> TreeScorer | BranchScorer:
     if wanted == "branch":
         logger.info("Scoring with a request per branch, as configured.")
-        return BranchScorer(llm)
-    obstacles = ", ".join((await llm.collective_rpc("list_obstacles"))[0])
+        return BranchScorer(inputs)
+    obstacles = ", ".join((await inputs.llm.collective_rpc("list_obstacles"))[0])
     if not obstacles:
         logger.info("Scoring with the tree pass.")
-        return TreeScorer(llm)
+        return TreeScorer(inputs)
     if wanted == "tree":
         raise ValueError(f"scorer: the tree pass is not exact with {obstacles}; use auto or branch")
     logger.warning(
         "Scoring with a request per branch: the tree pass is not exact with %s.", obstacles
     )
-    return BranchScorer(llm)
+    return BranchScorer(inputs)
 
 
 def _report_window(wanted: int, fitted: int) -> None:

@@ -26,7 +26,7 @@ from decision.prompt.encoder import Encoder
 from speculative import SpeculationOptions
 from speculative.generation import Generation
 from speculative.target.sequence import Speculation
-from tokentree import Reasoning, Thought
+from tokentree import Attachments, Reasoning, Thought
 from tokentree.tree import Ints
 from treepass.frontend.chat_text import keep_chat_as_text
 from treepass.frontend.engine import Engine
@@ -61,6 +61,7 @@ class Generator:
         }
         renderer = OnlineRenderer(llm.model_config, llm.renderer, **chat)
         models = OpenAIServingModels(llm, [BaseModelPath(name=name, model_path=name)])
+        models.lora_requests.update(engine.inputs.adapters)
         shared: dict[str, Any] = {"online_renderer": renderer, "enable_prompt_tokens_details": True}
         self._chat = OpenAIServingChat(llm, models, "assistant", **shared, **chat)
         self._completion = OpenAIServingCompletion(llm, models, request_logger=None, **shared)
@@ -93,14 +94,15 @@ class Generator:
         prompt: list[int],
         reasoning: Reasoning,
         cache_salt: str | None,
+        attachments: Attachments,
         options: SpeculationOptions,
         pool: str | None,
     ) -> Thought:
         """A decision's thought, drafted and counted as a completion is."""
         speculation = await self._admit(Generation(is_chat=False, body={}), options, pool)
         with self._tracker.open() as counts:
-            reasoner = EngineReasoner(self._engine.llm, speculation, f"thought-{counts.id}")
-            return await reasoner.reason(prompt, reasoning, cache_salt)
+            reasoner = EngineReasoner(self._engine.inputs, speculation, f"thought-{counts.id}")
+            return await reasoner.reason(prompt, reasoning, cache_salt, attachments)
 
     async def _admit(
         self, generation: Generation, options: SpeculationOptions, pool: str | None

@@ -1,24 +1,27 @@
 from dataclasses import dataclass
 
 from vllm import SamplingParams
-from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
-from vllm.v1.engine.async_llm import AsyncLLM
 
 from speculative.target.sequence import Speculation
-from tokentree import Reasoning, Thought
+from tokentree import NO_ATTACHMENTS, Attachments, Reasoning, Thought
+from treepass.frontend.inputs import EngineInputs
 from treepass.payload import speculation_args
 
 
 @dataclass(frozen=True)
 class EngineReasoner:
-    llm: AsyncLLM
+    inputs: EngineInputs
     speculation: Speculation | None = None
     request_id: str | None = None
 
     async def reason(
-        self, prompt: list[int], reasoning: Reasoning, cache_salt: str | None
+        self,
+        prompt: list[int],
+        reasoning: Reasoning,
+        cache_salt: str | None,
+        attachments: Attachments = NO_ATTACHMENTS,
     ) -> Thought:
         params = SamplingParams(
             max_tokens=reasoning.max_tokens,
@@ -28,9 +31,8 @@ class EngineReasoner:
             output_kind=RequestOutputKind.FINAL_ONLY,
             extra_args=speculation_args(self.speculation) if self.speculation else None,
         )
-        inputs = tokens_input(prompt, cache_salt=cache_salt)
-        outputs = self.llm.generate(inputs, params, self.request_id or random_uuid())
-        [output] = [output async for output in outputs]
+        request_id = self.request_id or random_uuid()
+        output = await self.inputs.run(prompt, params, request_id, cache_salt, attachments)
         completion = output.outputs[0]
         tokens = list(completion.token_ids)
         if completion.finish_reason == "stop" and not isinstance(completion.stop_reason, str):
@@ -49,4 +51,4 @@ class EngineReasoner:
         return tokens
 
     def _decode(self, tokens: list[int]) -> str:
-        return self.llm.get_tokenizer().decode(tokens, skip_special_tokens=False)
+        return self.inputs.llm.get_tokenizer().decode(tokens, skip_special_tokens=False)

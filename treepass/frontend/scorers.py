@@ -1,16 +1,18 @@
 """The two ways to score a tree on vLLM."""
 
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
 import numpy as np
 from vllm import RequestOutput, SamplingParams
-from vllm.inputs import tokens_input
+from vllm.inputs import MultiModalInput
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from vllm.utils import random_uuid
-from vllm.v1.engine.async_llm import AsyncLLM
 
-from tokentree import Fork, Scores, TreeQuery
+from tokentree import NO_ATTACHMENTS, Attachments, Fork, Scores, TreeQuery
 from tokentree.tasks import map_concurrently
+from treepass.frontend.inputs import EngineInputs
 from treepass.payload import branch_args, tree_params
 
 _MAX_REQUESTS_PER_CONTEXT = 32
@@ -18,18 +20,26 @@ _MAX_REQUESTS_PER_CONTEXT = 32
 
 @dataclass(frozen=True)
 class _EngineScorer:
-    llm: AsyncLLM
+    inputs: EngineInputs
 
     @property
     def max_tokens(self) -> int:
         # vLLM wants room for the one token that it samples.
-        return self.llm.model_config.max_model_len - 1
+        return self.inputs.llm.model_config.max_model_len - 1
 
     async def prefill(
-        self, prompt: list[int], params: SamplingParams, cache_salt: str | None
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        cache_salt: str | None,
+        attachments: Attachments = NO_ATTACHMENTS,
     ) -> RequestOutput:
-        inputs = tokens_input(prompt, cache_salt=cache_salt)
-        return [output async for output in self.llm.generate(inputs, params, random_uuid())][-1]
+        return await self.inputs.run(prompt, params, random_uuid(), cache_salt, attachments)
+
+    def open_images(
+        self, tokens: list[int], files: Sequence[bytes], max_tokens: int, cache_salt: str | None
+    ) -> AbstractAsyncContextManager[tuple[list[int], MultiModalInput]]:
+        return self.inputs.images.open(tokens, files, max_tokens, cache_salt)
 
 
 @dataclass(frozen=True)
@@ -46,10 +56,13 @@ class TreeScorer(_EngineScorer):
         query: TreeQuery,
         cache_salt: str | None = None,
         prefix_len: int = 0,
+        attachments: Attachments = NO_ATTACHMENTS,
     ) -> Scores:
         async def score_part(part: TreeQuery) -> RequestOutput:
             prompt = context + part.tree.tokens.tolist()
-            return await self.prefill(prompt, tree_params(part, prefix_len), cache_salt)
+            return await self.prefill(
+                prompt, tree_params(part, prefix_len), cache_salt, attachments
+            )
 
         parts = query.split(min(query.depth + self.max_rows, self.max_tokens - len(context)))
         outputs = await map_concurrently(score_part, parts, _MAX_REQUESTS_PER_CONTEXT)
@@ -70,8 +83,9 @@ class BranchScorer(_EngineScorer):
         query: TreeQuery,
         cache_salt: str | None = None,
         prefix_len: int = 0,
+        attachments: Attachments = NO_ATTACHMENTS,
     ) -> Scores:
-        match_unit = self.llm.vllm_config.cache_config.prefix_match_unit
+        match_unit = self.inputs.llm.vllm_config.cache_config.prefix_match_unit
 
         async def ask(prompt: list[int], choices: tuple[int, ...]) -> RequestOutput:
             params = SamplingParams(
@@ -82,7 +96,7 @@ class BranchScorer(_EngineScorer):
                 logprob_token_ids=list(choices),
                 extra_args=branch_args(len(context)) if match_unit else None,
             )
-            return await self.prefill(prompt, params, cache_salt)
+            return await self.prefill(prompt, params, cache_salt, attachments)
 
         async def score_fork(fork: Fork) -> RequestOutput:
             return await ask([*context, *fork.path], fork.choices)
@@ -93,8 +107,9 @@ class BranchScorer(_EngineScorer):
             for first in range(0, len(fork.choices), MAX_LOGPROB_TOKEN_IDS)
         ]
         # One request goes alone, so that the others find the context in the prefix cache.
-        if match_unit and len(forks) > 1:
+        if match_unit and len(forks) > 1 and not attachments.images:
             # A recurrent state is kept only at the last match unit before a prompt's last token.
+            # That cut could fall inside an image.
             shared = context[: len(context) // match_unit * match_unit]
             first, outputs = await ask([*shared, 0], (0,)), []
         else:

@@ -28,9 +28,10 @@ def make_hasher(block_size: int, hash_function: Callable[[Any], bytes], lookahea
     def hash_new_blocks(request: Request) -> list[BlockHash]:
         prefix_len = find_prefix_len(request.sampling_params)
         num_blocks = min((prefix_len - lookahead) // block_size, _MAX_REMEMBERED_BLOCKS)
-        if num_blocks <= 0 or request.block_hashes or request.lora_request or request.mm_features:
+        if num_blocks <= 0 or request.block_hashes or request.mm_features:
             return stock(request)
-        key = request.cache_salt, np.asarray(request._all_token_ids)[:prefix_len].tobytes()
+        prefix = np.asarray(request._all_token_ids)[:prefix_len].tobytes()
+        key = request.cache_salt, request.lora_request, prefix
         if hashes := known.get(key):
             request.block_hashes += hashes  # vLLM's hasher goes on from the last
             return stock(request)

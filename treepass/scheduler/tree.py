@@ -25,6 +25,9 @@ class TreeScheduler(CachingScheduler):
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         config = self.scheduler_config
+        if config.disable_chunked_mm_input and any(r.mm_features for r in self.requests.values()):
+            # This model takes an image in one step, which a shortened one may never hold.
+            return super().schedule(throttle_prefills)
         usual = self.max_num_scheduled_tokens, config.long_prefill_token_threshold
         streams = [r for r in self.running if r.max_tokens > 1 and not r.is_prefill_chunk]
         if self._timer:

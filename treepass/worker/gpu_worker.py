@@ -35,6 +35,13 @@ class TreeWorker(Worker):
     def list_obstacles(self) -> list[str]:
         return cast(DraftRunner, self.model_runner).obstacles
 
+    def list_unused_weights(self, adapter_id: int) -> list[str]:
+        """The layers that a LoRA adapter has weights for, and that vLLM would silently skip."""
+        manager: Any = self.model_runner.lora_manager._adapter_manager
+        adapter = manager.get_adapter(adapter_id)
+        used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
+        return [name for name, weights in adapter.loras.items() if id(weights) not in used]
+
     def add_drafter(self, pool: str, pickled_address: bytes) -> bool:
         """Gives whether it is connected."""
         address: DrafterAddress = pickle.loads(pickled_address)

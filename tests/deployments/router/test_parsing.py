@@ -14,7 +14,7 @@ TEXT = {"type": "text", "text": "Hi"}
 
 def read_chat(content="Hi", **keys):
     body = {"messages": [{"role": "user", "content": content}]} | keys
-    return read_generation(body, "tiny", is_chat=True, stream=False)
+    return read_generation(body, ["tiny"], is_chat=True, stream=False)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,9 @@ class KernelAttention(TreeAttention):
 
     def __init__(self, runner: GPUModelRunner, layers: list[Attention]) -> None:
         super().__init__(runner, layers)
-        tilings = {layer.layer_name: _choose_tiling(layer) for layer in layers}
+        # An image may attend in both directions, by a mask that hidden keys would move.
+        is_causal = not runner.model_config.is_mm_prefix_lm
+        tilings = {layer.layer_name: _choose_tiling(layer, is_causal) for layer in layers}
         limits = runner.max_num_reqs, runner.max_num_tokens, runner.device
         self._all_tiles = {tiling: TreeTiles(tiling, *limits) for tiling in set(tilings.values())}
         self._tiles = {name: self._all_tiles[tiling] for name, tiling in tilings.items()}
@@ -127,10 +129,10 @@ def attend_older_keys(run_backend: Callable[[], object], num_hidden_keys: Tensor
     return found.contiguous()  # type: ignore[no-any-return]
 
 
-def _choose_tiling(layer: Attention) -> Tiling:
+def _choose_tiling(layer: Attention, is_causal: bool) -> Tiling:
     is_flash = type(layer.impl).__name__ == "FlashAttentionImpl"
     return Tiling(
         layer.num_heads // layer.num_kv_heads,
         choose_tile(max(layer.head_size, layer.head_size_v), layer.dtype).num_rows,
-        has_context_rows=is_flash and not AttentionSettings.of(layer).uses_distance,
+        has_context_rows=is_flash and is_causal and not AttentionSettings.of(layer).uses_distance,
     )

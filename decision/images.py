@@ -1,0 +1,70 @@
+"""Checks a context's images, by their headers alone. Only an engine decodes them."""
+
+import warnings
+from base64 import b64decode
+from collections.abc import Sequence
+from dataclasses import dataclass
+from io import BytesIO
+
+from PIL import Image, UnidentifiedImageError
+
+from treewire.contexts import ContextError, ImageUrl
+from treewire.errors import InvalidRequestError
+from treewire.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
+
+# Pillow knows dozens more, and runs Ghostscript for some.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+# Our own limit is lower, and gives an error.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+
+
+class ImageError(InvalidRequestError):
+    """From an engine, which does not know a context's name. Its message reads on from that."""
+
+
+@dataclass(frozen=True)
+class ImageSpec:
+    """How a vision model takes images."""
+
+    placeholders: tuple[str, ...]
+    """What stands in a prompt for the first image, for the second, and so on to the last."""
+    num_tokens: int
+    """An estimate for one image. Only the engine knows how many it becomes."""
+
+
+def read_images(urls: Sequence[ImageUrl], spec: ImageSpec | None) -> tuple[bytes, ...]:
+    """Each one's file. Raises `ContextError`."""
+    if urls and spec is None:
+        raise ContextError("has an image, but this model reads only text")
+    if spec and len(urls) > (limit := len(spec.placeholders)):
+        raise ContextError(f"has {len(urls):,} images; the limit is {limit}")
+    return tuple(_check_header(_read_data_url(url)) for (url,) in urls)
+
+
+def _read_data_url(url: str) -> bytes:
+    header, _, payload = url.partition(",")
+    if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
+        raise ContextError("has an image that is not a base64 data: URL; the server fetches none")
+    payload = "".join(payload.split())
+    if (size := len(payload.rstrip("=")) * 3 // 4) > MAX_IMAGE_BYTES:
+        raise ContextError(f"has an image of {size:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")
+    try:
+        return b64decode(payload, validate=True)
+    except ValueError:
+        raise ContextError("has an image whose base64 is not valid") from None
+
+
+def _check_header(file: bytes) -> bytes:
+    too_large = f"pixels; the limit is {MAX_IMAGE_PIXELS:,}"
+    try:
+        width, height = Image.open(BytesIO(file), formats=FORMATS).size
+    except UnidentifiedImageError:
+        raise ContextError("has an image that is not PNG, JPEG, WebP or GIF") from None
+    except Image.DecompressionBombError:
+        raise ContextError(f"has an image of too many {too_large}") from None
+    except (OSError, ValueError) as error:
+        raise ContextError(f"has an image that cannot be read: {error}") from None
+    if width * height > MAX_IMAGE_PIXELS:
+        raise ContextError(f"has an image of {width:,} by {height:,} {too_large}")
+    return file
