@@ -9,7 +9,7 @@ from decision.calibration.compatibility import check_setup
 from decision.calibration.correction import make_even_scores
 from decision.embedding import Embedder, Embeddings, NoEmbedderError, explain_need
 from decision.schema.field import Field
-from decision.schema.parse import parse_schema
+from decision.schema.parse import read_fields
 from decision.scoring.plan import count_returned_values
 from decision.scoring.scores import ContextScores
 from treewire.contexts import ContextError, HasImageError, write_text
@@ -40,7 +40,7 @@ class EmbedderJob:
     @classmethod
     def compile(cls, request: DecisionRequest, limits: Limits) -> Self:
         """Checks the request against its profile and the limits. Blocks, so use a thread."""
-        started, fields = time.perf_counter(), parse_schema(request.schema_)
+        started, fields = time.perf_counter(), read_fields(request)
         check_setup(request, fields)
         limits.check_returned_values(len(request.contexts) * count_returned_values(fields, request))
         job = cls(request.inherit_from_profile(), fields, started)

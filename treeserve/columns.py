@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from decision.schema.field import Field
-from decision.schema.parse import parse_schema
+from decision.schema.parse import read_fields
 from treeserve.cells import is_same_name
 from treeserve_client.batches import Outcome
 from treewire.contexts import write_value
@@ -76,7 +76,7 @@ class AnswerColumns:
 
 
 def _list_columns(request: Mapping[str, Any], probabilities: bool) -> Iterable[_Column]:
-    for field in parse_schema(request["schema"]):
+    for field in read_fields(request):
         wanted = {
             "value": True,
             "probability": True,

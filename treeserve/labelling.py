@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 from decision import DecisionError, DecisionRequest, DecisionResponse
-from decision.schema.parse import parse_schema
+from decision.schema.parse import read_fields
 from treeserve.backend import Backend
 from treeserve.calibration.drift import DriftMonitor
 from treeserve.files.output import Checkpoint, Output, open_output
@@ -106,7 +106,7 @@ def _digest(data: object) -> str:
 def _name_columns(taken: list[str], request: dict[str, Any]) -> dict[_Key, str]:
     """Of the added columns. The input's own keep their names."""
     wanted: dict[_Key, str] = {}
-    for field in parse_schema(request["schema"]):
+    for field in read_fields(request):
         wanted[field.name, "value"] = field.name
         wanted[field.name, "probability"] = f"{field.name}_probability"
         if "coverage" in request:

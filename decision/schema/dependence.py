@@ -6,8 +6,8 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
+from decision.schema.dialects import Spec
 from decision.schema.field import Condition, Field
-from decision.schema.refs import Spec
 from decision.schema.shapes import get_properties
 from decision.schema.values import check_count, check_distinct
 from treewire.errors import quote

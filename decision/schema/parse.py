@@ -9,13 +9,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, Val
 from pydantic.alias_generators import to_camel
 
 from decision.schema.dependence import find_tag, merge_cases, order_by_parent
+from decision.schema.dialects import Spec, unwrap
 from decision.schema.field import BOOLEAN_TEXTS, Condition, Field
-from decision.schema.refs import Resolver, Spec, is_null
+from decision.schema.refs import Resolver, is_null
 from decision.schema.shapes import get_properties, is_json_schema, is_object, spell_out
 from decision.schema.values import Choice, ValueSpec, check_count, check_distinct
 from treewire.errors import InvalidRequestError, explain, quote
 from treewire.json_input import as_integer
 from treewire.limits import MAX_BODY_BYTES, MAX_FIELDS, MAX_NESTING, MAX_VALUES
+from treewire.request import DecisionRequest
 
 _Count = Annotated[NonNegativeInt, BeforeValidator(as_integer)]
 
@@ -51,9 +53,21 @@ class _Place(NamedTuple):
         return Field(self.path, texts, self.about, **details)
 
 
-def parse_schema(schema: Mapping[str, Any]) -> tuple[Field, ...]:
-    reader, fields = _Reader(schema), []
+def read_fields(request: DecisionRequest | Mapping[str, Any]) -> tuple[Field, ...]:
+    """Of a valid request or its data, under its prompt version, or else its profile's."""
+    if isinstance(request, DecisionRequest):
+        return parse_schema(request.schema_, request.inherit_from_profile().prompt_version)
+    setup = (request.get("calibration") or {}).get("setup", {})
+    version = request.get("prompt_version") or setup.get("prompt_version")
+    return parse_schema(request["schema"], version)
+
+
+def parse_schema(schema: Mapping[str, Any], prompt_version: int | None = None) -> tuple[Field, ...]:
+    """By default, as the newest prompt version reads it. Version 1 offers no implied null."""
+    fields = []
     with _blaming(()):
+        schema, _ = unwrap(schema)
+        reader = _Reader(schema, implies_null=prompt_version != 1)
         reader.read_root(schema)
     for cases in reader.cases.values():
         with _blaming(cases[0].path):
@@ -63,8 +77,7 @@ def parse_schema(schema: Mapping[str, Any]) -> tuple[Field, ...]:
 
 def find_description(schema: Mapping[str, Any]) -> str:
     """Of the whole schema. Pydantic writes a model's docstring there."""
-    description = schema.get("description")
-    return description if isinstance(description, str) else ""
+    return unwrap(schema)[1]
 
 
 def field_error(name: str, problem: str) -> InvalidRequestError:
@@ -72,8 +85,8 @@ def field_error(name: str, problem: str) -> InvalidRequestError:
 
 
 class _Reader:
-    def __init__(self, schema: Mapping[str, Any]) -> None:
-        self.resolver = Resolver(schema)
+    def __init__(self, schema: Mapping[str, Any], implies_null: bool) -> None:
+        self.resolver, self._implies_null = Resolver(schema), implies_null
         self.cases: dict[str, list[Field]] = {}
         """By the name of their field."""
         self.sizes: dict[tuple[str, tuple[Condition, ...]], int] = {}
@@ -84,10 +97,14 @@ class _Reader:
     def read_root(self, schema: Mapping[str, Any]) -> None:
         if not is_json_schema(schema):
             self._read_members(_Place(), schema)
-        elif len(variants := list(self.resolver.alternatives(schema))) > 1:
+            return
+        # A decision is never null, though .NET's and Go's generators say that any object may be.
+        specs = self._spell_out(schema)
+        first, *others = variants = [spec for spec in specs if not is_null(spec)] or specs
+        if others:
             self._read_union(_Place(), variants)
         else:
-            self._read_members(_Place(), get_properties(variants[0]))
+            self._read_members(_Place(), get_properties(first))
 
     def _read_members(self, place: _Place, specs: Mapping[str, Any]) -> None:
         if not 1 <= len(specs) <= MAX_FIELDS:
@@ -104,7 +121,7 @@ class _Reader:
                     self._read(place.enter(name), spec)
 
     def _read(self, place: _Place, raw: object) -> None:
-        specs, description = self._list_alternatives(raw)
+        specs, description = self._list_alternatives(raw, self._implies_null)
         place = place._replace(about=f"{place.about} {description}".strip())
         first, *others = stated = [spec for spec in specs if not is_null(spec)] or specs
         if all(map(is_object, stated)):
@@ -160,15 +177,20 @@ class _Reader:
             return []
         return list(self._read_values(_Place(), spell_out(spec)).texts)
 
-    def _list_alternatives(self, raw: object) -> tuple[list[Spec], str]:
+    def _list_alternatives(self, raw: object, implies_null: bool = False) -> tuple[list[Spec], str]:
         """Also gives their description. Where there are several, each one's own is its note."""
         whole = self.resolver.resolve(raw)
-        specs = [spec for each in self.resolver.alternatives(whole) for spec in spell_out(each)]
+        specs = self._spell_out(whole, implies_null)
         described = [spec for spec in specs if not is_null(spec)]
         own = described[0].pop("description", None) if len(described) == 1 else None
         if not isinstance(description := whole.get("description") or own or "", str):
             raise ValueError("description: must be a string")
         return specs, description
+
+    def _spell_out(self, raw: object, implies_null: bool = False) -> list[Spec]:
+        if not (options := list(self.resolver.alternatives(raw))):
+            raise ValueError('allows no value, as {"not": {}} forbids all')
+        return [spec for each in options for spec in spell_out(each, implies_null=implies_null)]
 
     def _read_labels(self, place: _Place, spec: _ListSpec) -> Field:
         specs, description = self._list_alternatives(spec.items)
@@ -196,7 +218,7 @@ class _Reader:
             known = {choice.text for choice in choices}
             choices += [choice for choice in own if choice.text not in known]
             check_count(len(choices))
-            steps += [] if spec.type == "null" else [step]
+            steps += [] if is_null(raw) else [step]
         field = _make_field(
             place,
             choices,

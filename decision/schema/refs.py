@@ -1,24 +1,35 @@
 """JSON Schema's ways of composing: references, `allOf` and unions. Failures are `ValueError`."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
-from urllib.parse import unquote
+from functools import cached_property, reduce
+from typing import Any
 
+from referencing import Anchor, Registry, Specification
+from referencing.exceptions import Unresolvable
+
+from decision.schema.dialects import Spec, allows_nothing, list_types, translate
 from treewire.errors import quote
 from treewire.limits import MAX_NESTING
 
-Spec: TypeAlias = dict[str, Any]
-
-# These constrain nothing. Any other keyword that is not understood is refused, never ignored.
-_ANNOTATIONS = {"title", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
-_ANNOTATIONS |= {"$schema", "$id", "$defs", "definitions"}
 # References multiply a small body's work. A step is one schema, or as much other work.
 _MAX_STEPS = 2**16
+# Every member is answered, and no other, so two of these cannot conflict.
+_OVERRIDDEN = {"description", "additionalProperties", "unevaluatedProperties", "x-nullable"}
 
 
 class Resolver:
     def __init__(self, root: Mapping[str, Any]) -> None:
-        self._root = root
+        # The library's own dialects expect a valid schema of one draft, and count no steps.
+        dialect = Specification[Any](
+            name="any draft",
+            id_of=_find_id,
+            subresources_of=self._list_subschemas,
+            anchors_in=_list_anchors,
+            maybe_in_subresource=lambda segments, resolver, subresource: resolver,
+        )
+        self._root = dialect.create_resource(root)
+        # It is given no way to retrieve, so nothing is ever fetched.
+        self._registry = Registry[Any]().with_resource("", self._root)
         self._num_steps = 0
 
     def alternatives(self, raw: object, depth: int = 0) -> Iterator[Spec]:
@@ -26,7 +37,8 @@ class Resolver:
         spec = self.resolve(raw, depth)
         keyword = next((key for key in ("anyOf", "oneOf") if key in spec), None)
         if keyword is None:
-            yield spec
+            if not allows_nothing(spec):
+                yield spec
             return
         options = spec.pop(keyword)
         if not isinstance(options, list) or not options:
@@ -36,24 +48,26 @@ class Resolver:
             for alternative in self.alternatives(option, depth + 1):
                 if "discriminator" in spec:  # that of a union within this one comes second
                     alternative.pop("discriminator", None)
-                yield alternative if is_null(alternative) else _merge(alternative, spec)
+                yield alternative if is_null(alternative) else self._merge(alternative, spec)
 
     def resolve(self, raw: object, depth: int = 0) -> Spec:
         """`raw` without annotations, and with what it refers to merged in."""
+        raw = {"not": {}} if raw is False else raw
         if not isinstance(raw, Mapping):
             raise ValueError('must be an object, such as {"type": "boolean"}')
         self.spend(1 + len(raw) // 16)
         if depth > MAX_NESTING:
             raise ValueError("refers to itself, or is nested too deeply, so it is not finite")
-        spec = {key: value for key, value in raw.items() if not _is_annotation(key)}
+        spec = translate(raw)
         parts = spec.pop("allOf", [])
         if not isinstance(parts, list):
             raise ValueError("allOf must be a list of schemas")
         if "$ref" in spec:
             parts = [*parts, self._follow(spec.pop("$ref"))]
-        for part in parts:
-            spec = _merge(self.resolve(part, depth + 1), spec)
-        return spec
+        parts = [self.resolve(part, depth + 1) for part in parts]
+        descriptions = [own["description"] for own in (spec, *parts) if "description" in own]
+        merged = reduce(self._merge, [*parts, spec])
+        return merged | {"description": descriptions[0]} if descriptions else merged
 
     def spend(self, num_steps: int) -> None:
         self._num_steps += num_steps
@@ -61,28 +75,73 @@ class Resolver:
             raise ValueError(f"the schema's references expand to over {_MAX_STEPS:,} parts")
 
     def _follow(self, reference: object) -> object:
-        if not isinstance(reference, str) or reference.split("/", 1)[0] != "#":
+        """A pointer counts from the root, even inside a part that has an id."""
+        if not isinstance(reference, str) or reference.count("/") > MAX_NESTING:
             raise ValueError(f"$ref {quote(reference)} must point into this schema, from #")
         self.spend(len(reference) // 256)
-        node: Any = self._root
-        for part in reference.split("/")[1:]:
-            key = unquote(part).replace("~1", "/").replace("~0", "~")
-            if not isinstance(node, Mapping) or key not in node:
-                raise ValueError(f"$ref {quote(reference)} points to nothing")
-            node = node[key]
-        return node
+        is_pointer = reference.split("/", 1)[0] == "#"
+        registry, base = (self._registry, "") if is_pointer else (self._named, self._root.id())
+        try:
+            # The library would unquote a slash in a name before it splits the pointer.
+            return registry.resolver(base or "").lookup(reference.replace("%2F", "~1")).contents
+        except (Unresolvable, LookupError, TypeError, ValueError):
+            problem = "points to nothing" if is_pointer else "must point into this schema"
+            raise ValueError(f"$ref {quote(reference)} {problem}") from None
+
+    @cached_property
+    def _named(self) -> Registry[Any]:
+        """With every part that has an id or an anchor."""
+        return self._registry.crawl()
+
+    def _list_subschemas(self, schema: Mapping[str, Any]) -> Iterator[Spec]:
+        children = [schema.get("items")]
+        for key in ("properties", "$defs", "definitions", "allOf", "anyOf", "oneOf"):
+            if isinstance(group := schema.get(key), dict | list):
+                children += group.values() if isinstance(group, dict) else group
+        self.spend(len(children) + len(_find_id(schema) or "") // 16)
+        # With `$schema`, the library would change to that draft's dialect.
+        return ({k: c[k] for k in c if k != "$schema"} for c in children if isinstance(c, dict))
+
+    def _merge(self, inner: Spec, outer: Spec) -> Spec:
+        merged = inner | outer
+        for key in inner.keys() & outer.keys() - _OVERRIDDEN:
+            first, second = inner[key], outer[key]
+            spellings = repr(first), repr(second)  # unlike the values, these tell 1 from true
+            self.spend(sum(map(len, spellings)) // 256)
+            if spellings[0] == spellings[1]:
+                continue
+            if key == "type" and (kinds := _intersect_types(inner, outer)):
+                merged[key] = kinds
+            elif key == "properties" and type(first) is type(second) is dict:
+                both = {n: {"allOf": [first[n], second[n]]} for n in first if n in second}
+                merged[key] = first | second | both
+            elif key in ("required", "propertyOrdering") and type(first) is type(second) is list:
+                merged[key] = first + second
+            else:
+                raise ValueError(f"{quote(key)} is given twice; give it once")
+        return merged
 
 
 def is_null(spec: Spec) -> bool:
-    return spec.get("type") == "null"
+    return list_types(spec) == ["null"]
 
 
-def _is_annotation(key: str) -> bool:
-    return key in _ANNOTATIONS or (str(key).startswith("x-") and key != "x-aggregate")
+def _intersect_types(inner: Spec, outer: Spec) -> list[str]:
+    """Null stays if either has it, as writers add it beside a reference to allow it."""
+    first, second = list_types(inner), list_types(outer)
+    shared = [kind for kind in first if kind in second and kind != "null"]
+    return [*shared, "null"] if shared and "null" in first + second else shared
 
 
-def _merge(inner: Spec, outer: Spec) -> Spec:
-    for key in inner.keys() & outer.keys() - {"description"}:
-        if key != "type" or inner[key] != outer[key]:
-            raise ValueError(f"{quote(key)} is given twice; give it once")
-    return inner | outer
+def _list_names(schema: Mapping[str, Any]) -> list[str]:
+    return [name for key in ("$id", "id") if isinstance(name := schema.get(key), str)]
+
+
+def _find_id(schema: Mapping[str, Any]) -> str | None:
+    return next((name for name in _list_names(schema) if not name.startswith("#")), None)
+
+
+def _list_anchors(dialect: Specification[Any], schema: Mapping[str, Any]) -> list[Anchor[Any]]:
+    """Before draft 2019, an anchor was an id that began with #."""
+    names = [schema.get("$anchor"), *(n[1:] for n in _list_names(schema) if n.startswith("#"))]
+    return [Anchor(n, dialect.create_resource(schema)) for n in names if isinstance(n, str)]

@@ -9,7 +9,7 @@ from decision.prompt.layout import PromptBuilder
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.prompt.wordings import WORDINGS
 from decision.schema.order import Order
-from decision.schema.parse import parse_schema
+from decision.schema.parse import read_fields
 from decision.scoring.plan import Plan
 from treewire.errors import InvalidRequestError, quote
 from treewire.request import DecisionRequest
@@ -34,7 +34,7 @@ class Compiler:
     def _compile(self, request: DecisionRequest, order_number: int) -> Plan:
         assert request.prompt_version
         kind = WORDINGS[request.prompt_version][request.layout]
-        wording = kind(parse_schema(request.schema_), Order(order_number, request.permutations))
+        wording = kind(read_fields(request), Order(order_number, request.permutations))
         return Plan(request, PromptBuilder(self._encoder, self._spec, wording, request))
 
 

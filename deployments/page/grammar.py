@@ -4,12 +4,12 @@ from typing import Any
 
 from decision import DecisionRequest
 from decision.schema.field import Field
-from decision.schema.parse import parse_schema
+from decision.schema.parse import read_fields
 
 
 def write_grammar(request: DecisionRequest) -> dict[str, Any]:
     """Nested fields are flat, as in a result's `fields`."""
-    properties = {field.name: _describe(field) for field in parse_schema(request.schema_)}
+    properties = {field.name: _describe(field) for field in read_fields(request)}
     return {
         "type": "object",
         "properties": properties,

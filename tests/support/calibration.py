@@ -8,7 +8,7 @@ from scipy.special import softmax
 from decision import DecisionRequest
 from decision.answers.fields import VariableScores
 from decision.calibration.compatibility import describe_setup
-from decision.schema.parse import parse_schema
+from decision.schema.parse import parse_schema, read_fields
 from decision.scoring.compiler import settle
 from tests.support.scorer import make_model
 from treeserve.calibration.calibrator import Calibrator
@@ -78,7 +78,7 @@ def make_records(labels, suggested=()):
 
 def make_setup(schema=SCHEMA, **keys):
     request = DecisionRequest(contexts=[""], schema=schema, **{"prompt_version": 1} | keys)
-    return describe_setup(settle(request), parse_schema(schema))
+    return describe_setup(settle(request), read_fields(request))
 
 
 def make_profile(target, cascade=None, schema=SCHEMA, **keys):

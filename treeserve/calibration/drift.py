@@ -10,7 +10,7 @@ import numpy as np
 from decision import DecisionRequest
 from decision.answers.fields import weigh_decision
 from decision.schema.field import Field
-from decision.schema.parse import parse_schema
+from decision.schema.parse import read_fields
 from treeserve.calibration.marks import as_label
 from treewire.profile import Reference
 from treewire.response import FieldAnswer, Result
@@ -46,7 +46,7 @@ class DriftMonitor:
     """Keeps only counts, so a file may have any length."""
 
     def __init__(self, request: DecisionRequest) -> None:
-        fit, self._fields = request.fit, parse_schema(request.schema_)
+        fit, self._fields = request.fit, read_fields(request)
         stage = fit and (fit.cascade if request.cascade is True else fit.target)
         # Another threshold than the profile's changes the answers by itself.
         self._reference = stage.reference if stage and isinstance(request.cascade, bool) else None

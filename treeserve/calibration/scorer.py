@@ -9,7 +9,7 @@ from typing import Any, Self, get_type_hints
 import msgspec
 
 from decision import DecisionError, DecisionResponse
-from decision.schema.parse import parse_schema
+from decision.schema.parse import read_fields
 from treeserve.backend import Backend
 from treeserve.calibration.cache import ScoreCache, make_key
 from treeserve.calibration.scores import RawAnswer, Scored
@@ -51,7 +51,7 @@ class RowScorer:
     ) -> None:
         self._prompt = {key: request[key] for key in _PROMPT_KEYS if key in request}
         self._role, self._backend, self._cache = role, backend, cache
-        self._fields = parse_schema(request["schema"])
+        self._fields = read_fields(request)
         self.failures: dict[int, DecisionError] = {}
 
     @property

@@ -14,7 +14,7 @@ import typer
 
 from decision import DecisionRequest
 from decision.calibration.compatibility import check_setup
-from decision.schema.parse import parse_schema
+from decision.schema.parse import read_fields
 from treeserve.backend import DEFAULT_EMBEDDER, DEFAULT_MODEL, Backend
 from treeserve.calibration.dataset import Dataset
 from treeserve.environment import Device
@@ -67,7 +67,8 @@ def read_request(
     """All but its contexts, checked as far as it can be without a model. Defaults are left out."""
     with blaming(schema_path):
         body = {"contexts": [""], "schema": parse_json(schema_path.read_bytes(), "the schema")}
-        fields = parse_schema(DecisionRequest.from_data(body).schema_)
+        read_fields(DecisionRequest.from_data(body))
+    fields = read_fields(body | write_options({**keys, "examples": []}))
     path = keys["examples"]
     examples = load_examples(Source.open(path, column, encoding), fields) if path else []
     request = DecisionRequest.from_data(body | write_options({**keys, "examples": examples}))
@@ -81,7 +82,7 @@ def open_dataset(
 ) -> Dataset:
     examples = [example["context"] for example in request.get("examples", [])]
     sources = [Source.open(path, column, encoding) for path in paths]
-    return Dataset(sources, parse_schema(request["schema"]), examples)
+    return Dataset(sources, read_fields(request), examples)
 
 
 def check_output(path: Path | None, *inputs: Any) -> None:

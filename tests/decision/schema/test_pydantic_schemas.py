@@ -81,7 +81,6 @@ def test_allowed_values(annotation, expected):
     [
         ({"type": "boolean", "nullable": True}, {"type": ["boolean", "null"]}),
         ({"choices": ["a"], "nullable": True}, {"type": ["string", "null"], "enum": ["a", None]}),
-        ({"choices": ["a"]}, {"type": ["string", "null"], "enum": ["a"]}),
         (
             {"choices": ["a", "b"], "multi": True, "maxItems": 1, "description": "D"},
             {"type": "array", "items": {"enum": ["a", "b"]}, "maxItems": 1, "description": "D"},
