@@ -117,7 +117,10 @@ def test_a_bad_field_is_named_with_its_cause(spec, message):
         ({}, "has 0 fields"),
         ({f"f{n}": {"type": "boolean"} for n in range(257)}, "has 257 fields"),
         ({"type": "boolean"}, "a JSON Schema object with properties"),
-        ({"type": "object", "properties": {}, "not": {"required": ["a"]}}, "'not' is not supported"),
+        (
+            {"type": "object", "properties": {}, "not": {"required": ["a"]}},
+            "'not' is not supported",
+        ),
         ({"type": "object", "properties": {}, "required": ["a"]}, "'a' is required but not in"),
     ],
 )
