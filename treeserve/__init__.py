@@ -7,6 +7,7 @@ check_not_shadowed("decision", "speculative", "tokentree")
 from speculative.request import VerifyRequest, VerifyResponse
 from treeserve_client.answer import Answer
 from treeserve_client.client import AsyncClient, Client
+from treeserve_client.images import image
 from treewire.errors import (
     DeadlineError,
     DecisionError,
@@ -39,4 +40,5 @@ __all__ = [
     "UnavailableError",
     "VerifyRequest",
     "VerifyResponse",
+    "image",
 ]

@@ -2,6 +2,7 @@
 
 from treeserve_client.answer import Answer
 from treeserve_client.client import AsyncClient, Client
+from treeserve_client.images import image
 from treewire.errors import (
     DeadlineError,
     DecisionError,
@@ -32,4 +33,5 @@ __all__ = [
     "Result",
     "UnauthorizedError",
     "UnavailableError",
+    "image",
 ]

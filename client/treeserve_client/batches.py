@@ -22,7 +22,7 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 from anyio.from_thread import BlockingPortal
 
 from treeserve_client.cutting import Cutter
-from treeserve_client.repeats import ItemReply, Repeats, Slot
+from treeserve_client.repeats import ItemReply, Repeats, ReplySlot
 from treewire import DecisionError, DecisionResponse, InvalidRequestError
 from treewire.contexts import Context
 from treewire.errors import BodyTooLargeError, DeadlineError
@@ -46,7 +46,7 @@ _WANTED_SECONDS = 4
 
 class _Entry(NamedTuple, Generic[Item]):
     item: Item
-    source: Slot | DecisionError
+    source: ReplySlot | DecisionError
     context: Context | None = None
     """Only the first of identical contexts is sent."""
 

@@ -3,9 +3,8 @@
 import json
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
-from contextlib import ExitStack, aclosing
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
+from contextlib import ExitStack, aclosing, closing
 from functools import partial
 from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
@@ -14,14 +13,20 @@ from pydantic import BaseModel, ValidationError
 
 from treeserve_client.answer import Answer
 from treeserve_client.batches import Batcher, ContextOrError, Outcome
+from treeserve_client.collection import ArrowTable, iter_items
 from treeserve_client.connection import DEFAULT_URL, Connection
+from treeserve_client.contexts import to_context
 from treeserve_client.options import Options, write_options
+from treeserve_client.progress import Progress, report_progress
 from treewire import DecisionError, InvalidRequestError
+from treewire.contexts import ContextError
 from treewire.errors import explain
 
 Instance = TypeVar("Instance", bound=BaseModel)
 Schema: TypeAlias = type[BaseModel] | Mapping[str, Any]
 _Plain: TypeAlias = Answer[dict[str, Any]]
+_Texts: TypeAlias = Iterable[object] | ArrowTable
+_AsyncTexts: TypeAlias = _Texts | AsyncIterable[object]
 
 
 class AsyncClient:
@@ -34,25 +39,79 @@ class AsyncClient:
 
     @overload
     async def decide(
-        self, schema: type[Instance], texts: Iterable[str], **options: Unpack[Options]
+        self,
+        schema: type[Instance],
+        texts: _AsyncTexts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
     ) -> list[Answer[Instance]]: ...
     @overload
     async def decide(
-        self, schema: Mapping[str, Any], texts: Iterable[str], **options: Unpack[Options]
+        self,
+        schema: Mapping[str, Any],
+        texts: _AsyncTexts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
     ) -> list[_Plain]: ...
     async def decide(
-        self, schema: Schema, texts: Iterable[str], **options: Unpack[Options]
+        self,
+        schema: Schema,
+        texts: _AsyncTexts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
     ) -> list[Answer[Any]]:
-        """An answer for each text, in order. Raises a `DecisionError` that is no text's fault."""
-        if isinstance(texts, str):
-            raise TypeError("texts must be several strings; put a single one in a list")
-        wire_schema = dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema()
-        request = write_options(options) | {"schema": wire_schema}
-        batcher = Batcher(
-            lambda batch: self._connection.decide(request | {"contexts": batch}), warnings.warn
+        """An answer for each context, in order. Raises an error that is no context's fault."""
+        async with aclosing(
+            self.iter_answers(schema, texts, progress=progress, **options)
+        ) as answers:
+            return [answer async for answer in answers]
+
+    @overload
+    def iter_answers(
+        self,
+        schema: type[Instance],
+        texts: _AsyncTexts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[Answer[Instance]]: ...
+    @overload
+    def iter_answers(
+        self,
+        schema: Mapping[str, Any],
+        texts: _AsyncTexts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[_Plain]: ...
+    def iter_answers(
+        self,
+        schema: Schema,
+        texts: _AsyncTexts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[Answer[Any]]:
+        """As `decide`, but reads only a few batches ahead. Closing it stops its requests."""
+        batcher = _make_batcher(self._connection, schema, options)
+        items = (
+            (_read(item) async for item in texts)
+            if isinstance(texts, AsyncIterable)
+            else map(_read, iter_items(texts))
         )
-        async with aclosing(batcher.run((None, _check(text)) for text in texts)) as batches:
-            return [_build_answer(schema, o) async for batch in batches for _, o in batch]
+
+        async def generate() -> AsyncGenerator[Answer[Any]]:
+            with report_progress(progress, texts) as advance:
+                async with aclosing(batcher.run(items)) as batches:
+                    async for batch in batches:
+                        advance(len(batch))
+                        for _, outcome in batch:
+                            yield _build_answer(schema, outcome)
+
+        return generate()
 
     async def close(self) -> None:
         await self._connection.close()
@@ -65,37 +124,89 @@ class AsyncClient:
 
 
 class Client:
-    """`AsyncClient` on a thread of its own, so it also works under a running event loop."""
+    """Sends from a thread of its own, so it also works under a running event loop."""
 
     def __init__(
         self, url: str = DEFAULT_URL, *, api_key: str | None = None, max_retries: int = 10
     ) -> None:
-        self._client = AsyncClient(url, api_key=api_key, max_retries=max_retries)
+        self._connection = Connection(url, api_key, max_retries)
         resources = ExitStack()
         self._portal = resources.enter_context(start_blocking_portal())
-        resources.callback(self._portal.call, self._client.close)
+        # An iterator that was left open may still have requests in flight.
+        resources.callback(self._portal.call, partial(self._portal.stop, cancel_remaining=True))
+        resources.callback(self._portal.call, self._connection.close)
         self._release = weakref.finalize(self, resources.close)
 
     @overload
     def decide(
-        self, schema: type[Instance], texts: Iterable[str], **options: Unpack[Options]
+        self,
+        schema: type[Instance],
+        texts: _Texts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
     ) -> list[Answer[Instance]]: ...
     @overload
     def decide(
-        self, schema: Mapping[str, Any], texts: Iterable[str], **options: Unpack[Options]
+        self,
+        schema: Mapping[str, Any],
+        texts: _Texts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
     ) -> list[_Plain]: ...
     def decide(
-        self, schema: Schema, texts: Iterable[str], **options: Unpack[Options]
+        self,
+        schema: Schema,
+        texts: _Texts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
     ) -> list[Answer[Any]]:
-        """An answer for each text, in order. Raises a `DecisionError` that is no text's fault."""
-        # Read here, as a database cursor belongs to its thread.
-        listed = texts if isinstance(texts, str) else list(texts)
-        call = partial(self._client.decide, schema, listed, **options)
-        future: Future[list[Answer[Any]]] = self._portal.start_task_soon(call)
-        try:
-            return future.result()
-        finally:
-            future.cancel()
+        """An answer for each context, in order. Raises an error that is no context's fault."""
+        with closing(self.iter_answers(schema, texts, progress=progress, **options)) as answers:
+            return list(answers)
+
+    @overload
+    def iter_answers(
+        self,
+        schema: type[Instance],
+        texts: _Texts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
+    ) -> Generator[Answer[Instance]]: ...
+    @overload
+    def iter_answers(
+        self,
+        schema: Mapping[str, Any],
+        texts: _Texts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
+    ) -> Generator[_Plain]: ...
+    def iter_answers(
+        self,
+        schema: Schema,
+        texts: _Texts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
+    ) -> Generator[Answer[Any]]:
+        """As `decide`, but reads only a few batches ahead. Closing it stops its requests."""
+        batcher = _make_batcher(self._connection, schema, options)
+        items = map(_read, iter_items(texts))
+
+        def generate() -> Generator[Answer[Any]]:
+            with (
+                report_progress(progress, texts) as advance,
+                closing(batcher.run_blocking(items, self._portal)) as batches,
+            ):
+                for batch in batches:
+                    advance(len(batch))
+                    yield from (_build_answer(schema, outcome) for _, outcome in batch)
+
+        return generate()
 
     def close(self) -> None:
         self._release()
@@ -107,10 +218,17 @@ class Client:
         self.close()
 
 
-def _check(text: object) -> ContextOrError:
-    if isinstance(text, str):
-        return text
-    return InvalidRequestError(f"the text is of type {type(text).__name__}, not a string")
+def _make_batcher(connection: Connection, schema: Schema, options: Options) -> Batcher:
+    wire_schema = dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema()
+    request = write_options(options) | {"schema": wire_schema}
+    return Batcher(lambda batch: connection.decide(request | {"contexts": batch}), warnings.warn)
+
+
+def _read(item: object) -> tuple[None, ContextOrError]:
+    try:
+        return None, to_context(item)
+    except ContextError as error:
+        return None, InvalidRequestError(f"the text {error}")
 
 
 def _build_answer(schema: Schema, outcome: Outcome) -> Answer[Any]:

@@ -9,6 +9,9 @@ from typing import Any, TypedDict
 
 from pydantic_core import to_jsonable_python
 
+from treeserve_client.contexts import to_context
+from treewire.contexts import ContextError
+from treewire.errors import InvalidRequestError
 from treewire.profile import Profile
 from treewire.request import ErrorScope, Example, Layout, Mode, Scoring, Truncation
 
@@ -41,6 +44,7 @@ class ProfileOptions(PromptOptions, total=False):
 class Options(ProfileOptions, total=False):
     """Keyword arguments of the client."""
 
+    model: str
     mode: Mode
     tree_max: int
     cache_prompt: bool
@@ -52,8 +56,21 @@ def write_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """As keys of a request's JSON, with a profile's file read."""
     if isinstance(profile := options.get("calibration"), str | PathLike):
         profile = Profile.load(profile)
-    loaded = {"calibration": profile.model_dump()} if isinstance(profile, Profile) else {}
+    loaded: dict[str, Any] = (
+        {"calibration": profile.model_dump()} if isinstance(profile, Profile) else {}
+    )
     if examples := options.get("examples"):
-        # A decision may be an instance of the schema's model.
-        loaded["examples"] = to_jsonable_python(examples, by_alias=True)
+        loaded["examples"] = [_write_example(*pair) for pair in enumerate(examples)]
     return {**options, **loaded, "on_error": "item"}
+
+
+def _write_example(number: int, example: object) -> Any:
+    """The server names any other mistake."""
+    keys = dict(example) if isinstance(example, Example) else example
+    if isinstance(keys, Mapping) and "context" in keys:
+        try:
+            keys = {**keys, "context": to_context(keys["context"])}
+        except ContextError as error:
+            raise InvalidRequestError(f"examples[{number}].context {error}") from None
+    # A decision may be an instance of the schema's model.
+    return to_jsonable_python(keys, by_alias=True)

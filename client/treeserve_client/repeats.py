@@ -17,7 +17,7 @@ _REPLY = TypeAdapter[ItemReply](ItemReply)
 
 
 @dataclass(slots=True)
-class Slot:
+class ReplySlot:
     """Holds the reply for all copies of one context. As JSON, so that each reads its own."""
 
     digest: bytes
@@ -29,24 +29,24 @@ class Slot:
 
 class Repeats:
     def __init__(self) -> None:
-        self._awaited: dict[bytes, Slot] = {}
-        self._answered = LRUCache[bytes, Slot](MAX_BYTES, _weigh)
+        self._awaited: dict[bytes, ReplySlot] = {}
+        self._answered = LRUCache[bytes, ReplySlot](MAX_BYTES, _weigh)
 
-    def find(self, digest: bytes) -> Slot | None:
+    def find(self, digest: bytes) -> ReplySlot | None:
         return self._awaited.get(digest) or self._answered.get(digest)
 
-    def expect(self, digest: bytes) -> Slot:
-        slot = self._awaited[digest] = Slot(digest)
+    def expect(self, digest: bytes) -> ReplySlot:
+        slot = self._awaited[digest] = ReplySlot(digest)
         return slot
 
-    def fill(self, slot: Slot, reply: ItemReply) -> None:
+    def fill(self, slot: ReplySlot, reply: ItemReply) -> None:
         slot.data = reply.model_dump_json().encode()
         del self._awaited[slot.digest]
         if _is_lasting(reply) and _weigh(slot) <= MAX_BYTES:
             self._answered[slot.digest] = slot
 
 
-def _weigh(slot: Slot) -> int:
+def _weigh(slot: ReplySlot) -> int:
     return len(slot.data) + _ENTRY_BYTES
 
 

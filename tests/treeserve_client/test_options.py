@@ -4,7 +4,7 @@ from decision import DecisionRequest
 from treeserve_client.options import Options
 
 # The client sets the first three itself, and its answers have no place for a trace.
-NOT_CHOSEN = {"contexts", "schema_", "on_error", "trace", "model"}
+NOT_CHOSEN = {"contexts", "schema_", "on_error", "trace"}
 
 
 def test_callers_can_choose_every_key_of_a_request():

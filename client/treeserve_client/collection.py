@@ -1,0 +1,74 @@
+"""The items of a caller's collection, which may be a table."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from treeserve_client.images import ImageSource
+from treeserve_client.values import unwrap
+from treewire.errors import quote
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_SLICE_ROWS = 256
+
+
+class ArrowTable(Protocol):
+    """Unlike a DataFrame, it is no `Iterable`."""
+
+    def to_pylist(self) -> list[Any]: ...
+
+
+def iter_items(texts: Any) -> Iterator[object]:
+    """Raises `TypeError` at once for one context that would be misread as several."""
+    # By the class, as a DataFrame's columns pass for its attributes.
+    kind = type(texts)
+    if hasattr(kind, "itertuples"):  # pandas
+        _check_columns(names := [*map(str, texts.columns)])
+        return (dict(zip(names, row, strict=True)) for row in texts.itertuples(False, None))
+    if hasattr(kind, "iter_rows") and hasattr(kind, "height"):  # polars
+        return iter(texts.iter_rows(named=True))
+    if hasattr(kind, "to_pylist") and hasattr(kind, "num_rows"):  # pyarrow
+        _check_columns(texts.column_names)
+        starts = range(0, texts.num_rows, _SLICE_ROWS)
+        return (row for start in starts for row in texts.slice(start, _SLICE_ROWS).to_pylist())
+    if lone := _name_lone_context(texts):
+        raise TypeError(
+            f"texts must be several contexts, but is {lone}; put a single one in a list"
+        )
+    return iter(texts)
+
+
+def _check_columns(names: Sequence[str]) -> None:
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"the table has several columns named {quote(repeated[0])}")
+
+
+def _name_lone_context(texts: Any) -> str | None:
+    if isinstance(texts, str):
+        return "a string"
+    if isinstance(texts, bytes | bytearray | memoryview):
+        return "bytes"
+    if isinstance(texts, ImageSource):
+        return "an image"
+    is_array = hasattr(type(texts), "dtype")  # a Series has keys, but stands for its values
+    if not is_array and isinstance(unwrap(texts), Mapping):
+        return "a record"
+    if isinstance(texts, Sequence) and texts:
+        if all(_is_message(unwrap(item)) for item in texts):
+            return "a chat"
+        if all(_is_part(item) for item in texts):
+            return "a list of content parts"
+    return None
+
+
+def _is_message(item: object) -> bool:
+    """A record may well have a role, but hardly one of these together with content."""
+    if not (isinstance(item, Mapping) and item.keys() & {"content", "tool_calls"}):
+        return False
+    return isinstance(role := item.get("role"), str) and role in _ROLES
+
+
+def _is_part(item: object) -> bool:
+    return isinstance(item, Mapping) and any(
+        item.keys() == {"type", kind} and str(item["type"]) == kind
+        for kind in ("text", "image_url")
+    )

@@ -1,0 +1,44 @@
+"""Images in a context."""
+
+from os import PathLike
+from pathlib import Path
+
+from treewire.contexts import ContextError
+from treewire.errors import quote
+from treewire.limits import MAX_IMAGE_BYTES
+
+
+class ImageSource:
+    """What `image` gives."""
+
+    def __init__(self, source: Path | bytes) -> None:
+        self._source = source
+
+    def read(self) -> bytes:
+        """Raises `ContextError`."""
+        if isinstance(self._source, bytes):
+            _check_size(len(self._source), "an image")
+            return self._source
+        name = f"the image {quote(str(self._source), 200)}"
+        try:
+            # Reading a pipe or a device might never end.
+            if not self._source.is_file():
+                raise ContextError(f"has {name}, but there is no such regular file")
+            _check_size(self._source.stat().st_size, name)
+            return self._source.read_bytes()
+        except OSError as error:
+            raise ContextError(f"has {name}, which cannot be read: {error.strerror}") from None
+
+    def __repr__(self) -> str:
+        source = self._source
+        return f"image({quote(source[:20] if isinstance(source, bytes) else str(source))})"
+
+
+def image(source: str | PathLike[str] | bytes) -> ImageSource:
+    """An image, by its file's path or bytes. A file is read only when its context is sent."""
+    return ImageSource(source if isinstance(source, bytes) else Path(source))
+
+
+def _check_size(num_bytes: int, name: str) -> None:
+    if num_bytes > MAX_IMAGE_BYTES:
+        raise ContextError(f"has {name} of {num_bytes:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")
