@@ -53,6 +53,8 @@ def unwrap(schema: Mapping[str, Any], *, is_held: bool = False) -> tuple[Mapping
 def translate(raw: Mapping[str, Any]) -> Spec:
     """One spec, but not those inside it, without annotations."""
     spec = {key: value for key, value in raw.items() if not _says_nothing(key, value)}
+    if "enum" in raw and isinstance(spec.get("type"), list):
+        spec["enum"] = raw["enum"]  # in prompt version 1, even an unset one keeps null out
     for key, standard in _RENAMED.items():
         if key in spec and standard not in spec:
             spec[standard] = spec.pop(key)

@@ -58,7 +58,7 @@ class Resolver:
         self.spend(1 + len(raw) // 16)
         if depth > MAX_NESTING:
             raise ValueError("refers to itself, or is nested too deeply, so it is not finite")
-        spec = translate(raw)
+        self._spend_on(spec := translate(raw))
         parts = spec.pop("allOf", [])
         if not isinstance(parts, list):
             raise ValueError("allOf must be a list of schemas")
@@ -73,6 +73,11 @@ class Resolver:
         self._num_steps += num_steps
         if self._num_steps > _MAX_STEPS:
             raise ValueError(f"the schema's references expand to over {_MAX_STEPS:,} parts")
+
+    def _spend_on(self, spec: Spec) -> None:
+        """Its members and values are read once for each reference to it."""
+        sizes = (len(value) for value in spec.values() if isinstance(value, dict | list))
+        self.spend((len(spec) + sum(sizes)) // 256)
 
     def _follow(self, reference: object) -> object:
         """A pointer counts from the root, even inside a part that has an id."""
@@ -103,7 +108,7 @@ class Resolver:
         return ({k: c[k] for k in c if k != "$schema"} for c in children if isinstance(c, dict))
 
     def _merge(self, inner: Spec, outer: Spec) -> Spec:
-        merged = inner | outer
+        self._spend_on(merged := inner | outer)
         for key in inner.keys() & outer.keys() - _OVERRIDDEN:
             first, second = inner[key], outer[key]
             spellings = repr(first), repr(second)  # unlike the values, these tell 1 from true

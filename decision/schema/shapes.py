@@ -28,6 +28,8 @@ def spell_out(spec: Spec, *, implies_null: bool = False) -> list[Spec]:
             spec["enum"], is_nullable = [value for value in listed if value is not None], True
         elif spec.keys().isdisjoint({"enum", "const"}):
             is_nullable = True
+    if spec.get("enum") is None:
+        spec.pop("enum", None)
     is_nullable |= implies_null and is_meant and _has_room_for_null(spec)
     if is_multi:
         outer = {k: spec.pop(k) for k in ("description", "minItems", "maxItems") if k in spec}

@@ -22,6 +22,7 @@ NULLABLE = PLAIN | {"type": ["string", "null"]}
         ({"type": ["null", "integer"], "const": 1}, [1]),
         ({"type": ["string", "number", "null"], "enum": ["a", 1]}, ["a", 1]),
         ({"type": ["string", "null"], "allOf": [PLAIN]}, ["a", "b"]),
+        ({"type": ["boolean", "null"], "enum": None}, [True, False]),
         (PLAIN | {"x-nullable": True}, ["a", "b"]),
         ({"type": "boolean", "x-nullable": True}, [True, False]),
     ],

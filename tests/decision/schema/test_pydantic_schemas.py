@@ -193,6 +193,11 @@ def doubling(make, leaf):
         ),
         (doubling(lambda ref: {"anyOf": [ref] * 4}, {"const": 1}), "references expand to over"),
         (
+            doubling(lambda ref: {"anyOf": [ref] * 4}, {"required": ["a"] * 10**5}),
+            "references expand to over",
+        ),
+        ({"properties": {"f": {"$ref": "F"}}, "$defs": [{}] * 10**5}, "references expand to over"),
+        (
             doubling(lambda r: {"properties": dict.fromkeys("ab", r)}, {"const": "x" * 2**20}),
             "expands to over 16,777,216 characters",
         ),
