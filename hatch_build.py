@@ -52,7 +52,9 @@ def _locate_client(root: Path) -> str | None:
     has_secret = parts.password or (parts.username and parts.scheme != "ssh")
     if has_secret or not parts.scheme:
         return None
-    return f"git+{origin.replace(' ', '%20')}@{commit}#subdirectory=client"
+    # An older pip refuses a requirement's URL that has no host.
+    url = parts._replace(netloc=parts.netloc or "localhost").geturl().replace(" ", "%20")
+    return f"git+{url}@{commit}#subdirectory=client"
 
 
 def _git(root: Path, *arguments: str) -> str:
