@@ -16,7 +16,7 @@ from treeserve.calibration.labels import Labels
 from treeserve.calibration.split import DEFAULT_HELD_OUT
 from treeserve.calibration.study import Study
 from treeserve.calibration.suggestions import suggest_rows
-from treeserve.files.source import Source
+from treeserve.files.source import Sources
 from treeserve.learning.names import list_name_texts
 from treewire.profile import Profile
 
@@ -88,7 +88,7 @@ class Profiler:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "rows.jsonl")
             path.write_text("".join(json.dumps({"text": r.text} | r.truth) + "\n" for r in rows))
-            dataset = Dataset([Source.open(path, None, "utf-8")], self._task.fields)
+            dataset = Dataset(Sources([path]), self._task.fields)
         request = {"schema": self._task.schema} | keys
         return Study(request, dataset, self._backend, self._cache), dataset.rows
 

@@ -10,7 +10,7 @@ from benchmarks.banking77 import intent_schema, load_messages
 from decision.schema.field import Field
 from decision.schema.parse import parse_schema
 from treeserve.calibration.labels import as_value, read_labels
-from treeserve.files.source import Source
+from treeserve.files.source import Sources
 
 
 class Row(NamedTuple):
@@ -75,10 +75,11 @@ def load_tasks(folder: Path) -> list[Task]:
 
 
 def _read_rows(path: Path, schema: dict[str, Any]) -> list[Row]:
-    source, fields = Source.open(path, None, "utf-8"), parse_schema(schema)
+    [source], fields = Sources([path]).each, parse_schema(schema)
     return [
-        Row(str(text), {f.name: as_value(f, labels.by_field[f.name]) for f in fields})
-        for (_, text), labels in zip(
-            source.read_texts(), read_labels(source.table, fields), strict=True
+        Row(
+            str(source.read_context(row)),
+            {f.name: as_value(f, labels.by_field[f.name]) for f in fields},
         )
+        for row, labels in zip(source.read_rows(), read_labels(source, fields), strict=True)
     ]

@@ -1,14 +1,12 @@
 """Finding a row's cells by name, and reading them alike whatever library or format gave them."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import date, datetime, time
-from decimal import Decimal
 from typing import Any, NamedTuple, Self
 
+from treeserve_client.values import to_plain, unwrap
+from treewire.contexts import ContextError
 from treewire.errors import InvalidRequestError, quote
-from treewire.limits import MAX_DIGITS
 
 ABSENT: Any = object()
 """What a path gives in a row that lacks it."""
@@ -54,51 +52,18 @@ class CellPath(NamedTuple):
     def read(self, cells: Mapping[str, Any]) -> Any:
         value, keys = cells.get(self.column, ABSENT), self.keys
         while keys:
-            value, keys = _step_into(_from_numpy(value), keys)
+            value, keys = _step_into(unwrap(value), keys)
         return value
 
 
-def to_plain(cell: Any) -> Any:
-    """As JSON, without what only tells of the format: a whole number's `.0`, or NaN for null."""
-    if isinstance(cell, str):
-        return cell
-    cell = _from_numpy(cell)
-    if isinstance(cell, Mapping):
-        return {str(key): to_plain(value) for key, value in cell.items()}
-    if isinstance(cell, list | tuple):
-        return [to_plain(item) for item in cell]
-    if isinstance(cell, Decimal) and len(cell.as_tuple().digits) <= MAX_DIGITS:
-        cell = float(cell)
-    if _is_null(cell):
-        return None
-    if isinstance(cell, float):
-        return int(cell) if cell.is_integer() and abs(cell) < 10**MAX_DIGITS else cell
-    if isinstance(cell, date | time):
-        return write_time(cell)
-    if isinstance(cell, bytes):
-        return cell.decode()
-    return cell if isinstance(cell, int) else str(cell)
-
-
-def write_time(moment: date | time) -> str:
-    """ISO 8601. Excel and pandas keep a date as its midnight."""
-    if isinstance(moment, datetime) and moment.timetz() == time():
-        return moment.date().isoformat()
-    return moment.isoformat().replace("+00:00", "Z")
-
-
-def _is_null(cell: Any) -> bool:
-    # By name, so as not to import pandas.
-    if cell is None or cell is ABSENT or type(cell).__name__ in ("NAType", "NaTType"):
-        return True
-    return isinstance(cell, float) and math.isnan(cell)
-
-
-def _from_numpy(cell: Any) -> Any:
-    if not hasattr(cell, "dtype"):
-        return cell
-    # In nanoseconds, a time would become an integer.
-    return (cell.astype("datetime64[us]") if cell.dtype.kind == "M" else cell).tolist()
+def read_cell(cell: Any) -> Any:
+    """As JSON, in the way that the client sends a value. Raises `ContextError`."""
+    if not isinstance(cell, bytes):
+        return None if cell is ABSENT else to_plain(cell)
+    try:
+        return cell.decode()  # some writers of Parquet do not mark a text as one
+    except UnicodeDecodeError:
+        raise ContextError("holds bytes that are not UTF-8") from None
 
 
 def _step_into(value: Any, keys: tuple[str, ...]) -> tuple[Any, tuple[str, ...]]:

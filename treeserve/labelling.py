@@ -3,35 +3,49 @@
 import hashlib
 import json
 from contextlib import AbstractContextManager, aclosing, nullcontext
+from dataclasses import astuple
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO
 
 from decision import DecisionError, DecisionRequest, DecisionResponse
-from decision.schema.parse import read_fields
 from treeserve.backend import Backend
 from treeserve.calibration.drift import DriftMonitor
+from treeserve.columns import AnswerColumns
+from treeserve.files.formats import FileFormat
 from treeserve.files.output import Checkpoint, Output, open_output
-from treeserve.files.source import Source
-from treeserve.files.table import FileError, Row, is_same_name
+from treeserve.files.source import Source, Sources
+from treeserve.files.table import Cells, FileError, Row
 from treeserve.files.writing import RowFormat
 from treeserve.terminal import show_progress, warn
 from treeserve_client.batches import Batcher, Outcome
-
-_ERROR = "error"
-_Key: TypeAlias = tuple[str | None, str]
-"""A field, or none for the whole row, and which part of its answer."""
+from treewire.contexts import Context
 
 
 class Labelling:
-    def __init__(self, request: dict[str, Any], source: Source, output_path: Path | None) -> None:
-        if output_path and output_path.exists() and output_path.samefile(source.path):
-            raise FileError(f"{output_path}: is the input; choose another name for the output")
-        self._request, self._source, self._output_path = request, source, output_path
-        self._names = _name_columns(source.table.columns, request)
-        self._format = RowFormat.like(
-            source, [*source.table.columns, *self._names.values()], output_path
-        )
+    def __init__(
+        self,
+        request: dict[str, Any],
+        sources: Sources,
+        output_path: Path | None,
+        *,
+        probabilities: bool = False,
+        escapes_formulas: bool = True,
+    ) -> None:
+        self._request, self._sources, self._path = request, sources, output_path
+        self._has_probabilities, self._escapes_formulas = probabilities, escapes_formulas
+        self._answers = AnswerColumns(request, sources.columns, probabilities=probabilities)
+        self._parquet = None
+        if output_path:
+            _check_apart(output_path, sources)
+        if output_path and FileFormat.of(output_path.name) == FileFormat("parquet"):
+            from treeserve.files.parquet_output import ParquetOutput  # pyarrow is slow to import
+
+            self._parquet = ParquetOutput(output_path, sources, self._answers)
+            self._format = RowFormat(self._answers.names)
+        else:
+            columns = [*sources.columns, *self._answers.names]
+            self._format = RowFormat.like(sources, columns, output_path, escapes_formulas)
         parsed = DecisionRequest.from_data(request | {"contexts": [""]})
         self._may_spare_target = parsed.first_role == "embedder"
         self._drift = DriftMonitor(parsed)
@@ -43,83 +57,80 @@ class Labelling:
                 await backend.start()
             if not done.num_bytes:
                 output.append(self._format.write_header())
-            request = self._request | {"top_probabilities": 0}
-
-            async def send(texts: list[str]) -> DecisionResponse:
-                keys = {"contexts": texts, "prompt_version": done.prompt_version}
-                response = await backend.decide(request | keys)
-                done.prompt_version = response.prompt_version
-                return response
-
-            remaining = islice(self._source.read_texts(), done.num_rows, None)
-            with show_progress(is_wanted=not (output.file is stdout and stdout.isatty())) as bar:
-                task = bar.add_task(
-                    "Labelling", total=self._source.num_rows, completed=done.num_rows
-                )
-                async with aclosing(Batcher(send, warn).run(remaining)) as batches:
-                    async for batch in batches:
-                        data = self._format.write_rows(self._label(*pair) for pair in batch)
-                        num_failed = sum(isinstance(o, DecisionError) for _, o in batch)
-                        output.append(data, len(batch), num_failed)
-                        bar.advance(task, len(batch))
-                        self._drift.add(o for _, o in batch if not isinstance(o, DecisionError))
+            await self._label_rest(backend, output, not (output.file is stdout and stdout.isatty()))
+            output.end(self._format.write_footer())
         if warning := self._drift.write_warning():
-            warn(f"{self._source.path}: {warning}")
+            warn(f"{self._sources.name}: {warning}")
         return done
+
+    async def _label_rest(self, backend: Backend, output: Output, shows_progress: bool) -> None:
+        request, done = self._request | self._answers.request_keys, output.checkpoint
+
+        async def send(contexts: list[Context]) -> DecisionResponse:
+            keys = {"contexts": contexts, "prompt_version": done.prompt_version}
+            response = await backend.decide(request | keys)
+            done.prompt_version = response.prompt_version
+            return response
+
+        rows = islice(self._sources.read_rows(), done.num_rows, None)
+        items = (((source, row), source.read_context(row)) for source, row in rows)
+        with show_progress(shows_progress) as bar:
+            task = bar.add_task("Labelling", total=self._sources.num_rows, completed=done.num_rows)
+            async with aclosing(Batcher(send, warn).run(items)) as batches:
+                async for batch in batches:
+                    labelled = (self._label(*item, outcome) for item, outcome in batch)
+                    data = self._format.write_rows(labelled, are_first=not done.num_rows)
+                    results = [own for _, own in batch if not isinstance(own, DecisionError)]
+                    output.append(data, len(batch), len(batch) - len(results))
+                    bar.advance(task, len(batch))
+                    self._drift.add(results)
+
+    def _label(self, source: Source, row: Row, outcome: Outcome) -> Cells:
+        added = self._answers.fill(outcome, self._sources.locate(source, row))
+        return added if self._parquet else self._sources.align(source, row.cells) | added
 
     def _open_output(
         self, model: str, stdout: BinaryIO, overwrite: bool
     ) -> AbstractContextManager[Output]:
-        options = dict(self._request)
-        version, examples = options.pop("prompt_version", None), options.pop("examples", None)
-        if self._output_path is None:
+        version = self._request.get("prompt_version")
+        if self._path is None:
             return nullcontext(Output(stdout, Checkpoint(job={}, prompt_version=version)))
-        job = {
-            "input": f"{self._source.digest()} {self._source.encoding}",
-            "column": self._source.table.text_column,
-            "schema": _digest(options.pop("schema")),
-            "profile": _digest(options.pop("calibration", None)),
+        checkpoint = Checkpoint(job=self._describe_job(model), prompt_version=version)
+        if self._parquet:
+            return self._parquet.open(checkpoint, overwrite)
+        return open_output(self._path, checkpoint, overwrite)
+
+    def _describe_job(self, model: str) -> dict[str, str]:
+        """What an older checkpoint does not name is empty wherever it is as it was then."""
+        keys, reading = dict(self._request), self._sources.options
+        keys.pop("prompt_version", None)
+        examples, spec = keys.pop("examples", None), reading.context
+        first, *others = self._sources.each[0].reader.paths.values()
+        is_plain = not (others or first.keys or spec.template or spec.image_columns)
+        return {
+            "input": f"{self._sources.digest()} {reading.encoding}",
+            "column": first.column if is_plain else json.dumps(astuple(spec)),
+            "--format": reading.format or "",
+            "--sheet": reading.sheet or "",
+            "--limit": str(reading.limit or ""),
+            "--quotes": "no" if reading.quotes is False else "",
+            "--probabilities": "yes" if self._has_probabilities else "",
+            "--escape-formulas": "" if self._escapes_formulas else "no",
+            "schema": _digest(keys.pop("schema")),
+            "profile": _digest(keys.pop("calibration", None)),
             "set of examples": _digest(examples) if examples else "",
-            "set of options": json.dumps(options, sort_keys=True),
+            "adapter": keys.pop("model", ""),
+            "set of options": json.dumps(keys, sort_keys=True),
             "model": model,
         }
-        return open_output(
-            self._output_path, Checkpoint(job=job, prompt_version=version), overwrite
-        )
 
-    def _label(self, row: Row, outcome: Outcome) -> dict[str, Any]:
-        if isinstance(outcome, DecisionError):
-            return row.cells | {self._names[None, _ERROR]: f"line {row.line}: {outcome.message}"}
-        added: dict[_Key, object] = {(None, "model"): outcome.model}
-        added[None, "reasoning"] = outcome.reasoning or ""
-        for name, field in outcome.fields.items():
-            added[name, "value"] = field.value
-            added[name, "probability"] = round(field.probability, 4)
-            added[name, "set"], added[name, "abstain"] = field.prediction_set, field.abstain
-        return row.cells | {name: added[key] for key, name in self._names.items() if key in added}
+
+def _check_apart(output: Path, sources: Sources) -> None:
+    if output.exists() and any(map(output.samefile, sources.paths)):
+        raise FileError(f"{output}: is the input; choose another name for the output")
+    if output.parent.exists() and any(map(output.parent.samefile, sources.folders)):
+        raise FileError(f"{output}: is in the input's folder, so it would become an input")
 
 
 def _digest(data: object) -> str:
     return hashlib.sha256(json.dumps(data).encode()).hexdigest()
-
-
-def _name_columns(taken: list[str], request: dict[str, Any]) -> dict[_Key, str]:
-    """Of the added columns. The input's own keep their names."""
-    wanted: dict[_Key, str] = {}
-    for field in read_fields(request):
-        wanted[field.name, "value"] = field.name
-        wanted[field.name, "probability"] = f"{field.name}_probability"
-        if "coverage" in request:
-            wanted[field.name, "set"] = f"{field.name}_set"
-        if "max_error" in request:
-            wanted[field.name, "abstain"] = f"{field.name}_abstain"
-    if "reasoning_tokens" in request:
-        wanted[None, "reasoning"] = "reasoning"
-    if "cascade" in request:
-        wanted[None, "model"] = "model"
-    names: dict[_Key, str] = {}
-    for key, name in (wanted | {(None, _ERROR): _ERROR}).items():
-        while any(is_same_name(name, other) for other in [*taken, *names.values()]):
-            name = f"predicted_{name}"
-        names[key] = name
-    return names

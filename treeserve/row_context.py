@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from treeserve.cells import CellPath, is_same_name, to_plain, write_time
+from treeserve.cells import CellPath, is_same_name, read_cell
 from treeserve.row_images import list_images, load_image
 from treeserve_client.batches import ContextOrError
 from treewire.contexts import (
@@ -18,9 +18,8 @@ from treewire.contexts import (
     write_record,
     write_value,
 )
-from treewire.errors import InvalidRequestError, quote
-from treewire.json_input import is_deeper
-from treewire.limits import MAX_IMAGES, MAX_NESTING
+from treewire.errors import InvalidRequestError
+from treewire.limits import MAX_IMAGES
 
 DEFAULT_COLUMN = "text"
 
@@ -86,7 +85,9 @@ class ContextReader:
             return InvalidRequestError(f"the text {error}")
 
     def _read(self, cells: Mapping[str, Any]) -> Context:
-        text = self._write({name: self._read_value(name, cells) for name in self._text_names})
+        text = self._write(
+            {name: read_cell(self.paths[name].read(cells)) for name in self._text_names}
+        )
         images = [
             image
             for name in self._spec.image_columns
@@ -107,14 +108,6 @@ class ContextReader:
             raise ContextError("has images of its own, so it takes no image column")
         parts = [load_image(image, self._folder) for image in images]
         return [*parts, {"type": "text", "text": text}] if text else parts
-
-    def _read_value(self, name: str, cells: Mapping[str, Any]) -> Any:
-        if is_deeper(cell := self.paths[name].read(cells), MAX_NESTING - 2):
-            raise ContextError(f"is nested more than {MAX_NESTING} levels deep")
-        try:
-            return to_plain(cell)
-        except UnicodeDecodeError:
-            raise InvalidRequestError(f"{quote(name)} holds bytes that are not UTF-8") from None
 
     def _write(self, values: dict[str, Any]) -> Context:
         """Empty if every cell is."""
@@ -152,7 +145,7 @@ def _respell(value: Any) -> Any:
     """CSV and JSON have no type for a time, and each writer spells one in its own way."""
     if isinstance(value, str) and _TIMESTAMP.fullmatch(value):
         with suppress(ValueError):
-            return write_time(datetime.fromisoformat(value))
+            return read_cell(datetime.fromisoformat(value))
     return value
 
 

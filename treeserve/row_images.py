@@ -11,12 +11,13 @@ from typing import Any
 
 from PIL import Image
 
-from treeserve.cells import to_plain
+from decision.images import FORMATS
+from treeserve.cells import ABSENT
+from treeserve_client.values import to_plain
 from treewire.contexts import make_image_part
 from treewire.errors import InvalidRequestError, quote
 from treewire.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
@@ -29,6 +30,8 @@ def list_images(cell: Any) -> list[str | bytes]:
         return list_images(cell.get("bytes") or cell.get("path"))
     if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1:
         return [image for item in cell for image in list_images(item)]
+    if cell is ABSENT:
+        return []
     if getattr(cell, "ndim", 0) or not isinstance(path := to_plain(cell), str | None):
         raise InvalidRequestError("the image is neither a path nor a file's bytes")
     return [path.strip()] if path and path.strip() else []
@@ -69,10 +72,10 @@ def _check(data: bytes) -> None:
     too_large = ValueError(f"it has over {MAX_IMAGE_PIXELS:,} pixels")
     try:
         with warnings.catch_warnings(action="ignore"):
-            width, height = Image.open(io.BytesIO(data), formats=_FORMATS).size
+            width, height = Image.open(io.BytesIO(data), formats=FORMATS).size
     except Image.DecompressionBombError:
         raise too_large from None
     except OSError:
-        raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
+        raise ValueError(f"it is none of {', '.join(FORMATS)}") from None
     if width * height > MAX_IMAGE_PIXELS:
         raise too_large

@@ -12,20 +12,22 @@ from treewire.limits import MAX_BODY_BYTES
 
 
 def answer_lines(
-    runner: asyncio.Runner, backend: Backend, stdin: BinaryIO, stdout: BinaryIO
+    runner: asyncio.Runner, backend: Backend, adapter: str | None, stdin: BinaryIO, stdout: BinaryIO
 ) -> None:
+    """`adapter` answers the lines that name no `model`."""
     runner.run(backend.start())
     for line in _read_lines(stdin):
-        stdout.write(runner.run(_answer(backend, line)).encode() + b"\n")
+        stdout.write(runner.run(_answer(backend, adapter, line)).encode() + b"\n")
         stdout.flush()
 
 
-async def _answer(backend: Backend, line: bytes) -> str:
+async def _answer(backend: Backend, adapter: str | None, line: bytes) -> str:
     try:
         if len(line) > MAX_BODY_BYTES:
             raise BodyTooLargeError(f"the line is over the limit of {MAX_BODY_BYTES:,} bytes")
         request = DecisionRequest.from_data(parse_json(line, "the line"))
-        return (await backend.decide(request.model_dump(exclude_unset=True))).model_dump_json()
+        keys = request.model_dump(exclude_unset=True) | {"model": request.model or adapter}
+        return (await backend.decide(keys)).model_dump_json()
     except DecisionError as error:
         return error.to_response().model_dump_json()
 

@@ -73,7 +73,7 @@ def embed(labels, seed, skill=2.5):
 
 
 def make_records(labels, suggested=()):
-    return {n: Record(Path(), n, str(n), own, n in suggested) for n, own in enumerate(labels)}
+    return {n: Record(f"line {n}", n, str(n), own, n in suggested) for n, own in enumerate(labels)}
 
 
 def make_setup(schema=SCHEMA, **keys):

@@ -81,7 +81,7 @@ def test_a_value_reads_alike_in_every_type(text, cells):
 def test_a_row_without_words_fails():
     cells = {"a": " ", "b": None, "c": b"\xff"}
     assert str(read(cells, "a", "b")) == str(read(cells, template="A: {a}")) == "the text is empty"
-    assert str(read(cells, "c")) == "'c' holds bytes that are not UTF-8"
+    assert str(read(cells, "c")) == "the text holds bytes that are not UTF-8"
 
 
 def test_an_image_is_a_path_or_its_bytes(tmp_path):

@@ -1,26 +1,47 @@
 """The rows of one or more files, with whatever labels they have."""
 
+import hashlib
+import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from decision.schema.field import Field, list_variables
 from treeserve.calibration.labels import Labels, read_labels
-from treeserve.files.source import Source, blaming
-from treeserve.files.table import FileError, Row, is_same_name
+from treeserve.cells import is_same_name
+from treeserve.files.source import Source, Sources, blaming
+from treeserve.files.table import FileError, Row
+from treeserve.files.writing import FORMULA_START
 from treeserve_client.batches import ContextOrError
+from treewire.contexts import list_pieces
+from treewire.errors import DecisionError, InvalidRequestError
 
 SUGGESTED_COLUMN = "treeserve_suggested"
 """Marks the rows that `treeserve suggest` chose, which are no random sample."""
 # Every probability is held in memory.
 MAX_PROBABILITIES = 10_000_000
-_UNMARKED = ("", "false", "no", "0", "none")
+_UNMARKED = ("", "false", "no", "0", "0.0", "none", "nan")
+_ESCAPE = re.compile(f"^'|'(?={FORMULA_START})")
+
+
+class ImageDigest(NamedTuple):
+    """Stands for a context with images, as all of those would not fit in memory."""
+
+    digest: str
+    caption: str
+
+    def __str__(self) -> str:
+        return self.caption
+
+
+RowText: TypeAlias = str | ImageDigest | DecisionError
 
 
 class Record(NamedTuple):
-    path: Path
+    place: str
+    """The line or row in words, with its file if there are several."""
     line: int
-    text: ContextOrError
+    text: RowText
     labels: Labels
     is_suggested: bool = False
 
@@ -29,16 +50,17 @@ class Dataset:
     """Making one checks the labels, and needs no model. Raises `FileError`."""
 
     def __init__(
-        self, sources: Sequence[Source], fields: Sequence[Field], examples: Iterable[str] = ()
+        self, sources: Sources, fields: Sequence[Field], examples: Iterable[str] = ()
     ) -> None:
         self.sources, self.fields = sources, fields
-        self.name = " and ".join(str(source.path) for source in sources)
-        self.num_rows = num_rows = sum(source.num_rows for source in sources)
+        self.name, self.num_rows = sources.name, sources.num_rows
         num_values = sum(len(variable.texts) for variable in list_variables(fields))
-        with blaming(self.name):
-            if num_rows > (limit := MAX_PROBABILITIES // max(num_values, 100)):
-                raise FileError(f"has {num_rows:,} rows; this schema's limit is {limit:,}")
-        records = _drop_repeats([list(_read_records(source, fields)) for source in sources])
+        if self.num_rows > (limit := MAX_PROBABILITIES // max(num_values, 100)):
+            raise FileError(
+                f"{self.name}: has {self.num_rows:,} rows; this schema's limit is {limit:,}."
+                " Read fewer with --limit."
+            )
+        records = _drop_repeats([list(self._read_records(source)) for source in sources.each])
         shown = set(map(identify, examples))
         self.rows = dict(enumerate(r for r in records if identify(r.text) not in shown))
         """By a number of their own. Examples are left out, as the model can read their answers."""
@@ -47,30 +69,51 @@ class Dataset:
             raise FileError(
                 f"{self.name}: has only rows that are examples, so it would measure nothing"
             )
+        self.has_images = any(isinstance(record.text, ImageDigest) for record in records)
 
-    def locate(self, number: int) -> str:
-        record = self.rows[number]
-        return f"line {record.line}" + (f" of {record.path}" if len(self.sources) > 1 else "")
+    def find_rows(self, numbers: Iterable[int]) -> Iterator[tuple[int, Source, Row]]:
+        """Reads them again, in the files' order."""
+        wanted = {self.rows[number].place: number for number in numbers}
+        for source, row in self.sources.read_rows():
+            if (number := wanted.pop(self.sources.locate(source, row), None)) is not None:
+                yield number, source, row
 
-    def digest(self) -> str:
-        return " ".join(source.digest() for source in self.sources)
+    def read_contexts(self, numbers: Iterable[int]) -> Iterator[tuple[int, ContextOrError]]:
+        """Those with images come last, each read when it is asked for."""
+        with_images = []
+        for number in numbers:
+            if isinstance(text := self.rows[number].text, ImageDigest):
+                with_images.append(number)
+            else:
+                yield number, text
+        for number, source, row in self.find_rows(with_images) if with_images else ():
+            is_same = _shrink(context := source.read_context(row)) == self.rows[number].text
+            yield number, context if is_same else InvalidRequestError("its image has changed")
+
+    def _read_records(self, source: Source) -> Iterator[Record]:
+        marks = [name for name in source.table.columns if is_same_name(name, SUGGESTED_COLUMN)]
+
+        def is_suggested(row: Row) -> bool:
+            cells = (str(row.cells.get(name)) for name in marks)
+            return any(cell.strip().lower() not in _UNMARKED for cell in cells)
+
+        with blaming(source.file.name):
+            labels = read_labels(source, self.fields)
+        for row, own in zip(source.read_rows(), labels, strict=True):
+            place, text = self.sources.locate(source, row), _shrink(source.read_context(row))
+            yield Record(place, row.number, text, own, is_suggested(row))
 
 
-def identify(text: ContextOrError) -> object:
+def identify(text: RowText) -> object:
     """Equal for two copies of a text, even if one was written out for a spreadsheet."""
-    return text.strip().removeprefix("'") if isinstance(text, str) else text
+    return _ESCAPE.sub("", text.strip()).strip() if isinstance(text, str) else text
 
 
-def _read_records(source: Source, fields: Sequence[Field]) -> Iterator[Record]:
-    marks = [name for name in source.table.columns if is_same_name(name, SUGGESTED_COLUMN)]
-
-    def is_suggested(row: Row) -> bool:
-        return any(str(row.cells.get(name)).strip().lower() not in _UNMARKED for name in marks)
-
-    with blaming(source.path):
-        labels = read_labels(source.table, fields)
-    for (row, text), own in zip(source.read_texts(), labels, strict=True):
-        yield Record(source.path, row.line, text, own, is_suggested(row))
+def _shrink(context: ContextOrError) -> RowText:
+    if isinstance(context, str | DecisionError):
+        return context
+    caption = "".join(own if isinstance(own, str) else "[image]" for own in list_pieces(context))
+    return ImageDigest(hashlib.sha256(json.dumps(context).encode()).hexdigest(), caption)
 
 
 def _drop_repeats(files: list[list[Record]]) -> list[Record]:

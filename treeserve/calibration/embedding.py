@@ -6,10 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from treeserve.backend import Backend
+from treeserve.calibration.dataset import RowText
 from treeserve.calibration.scores import Embedded
 from treeserve.terminal import show_progress
-from treeserve_client.batches import Item, ContextOrError, cut_batches
+from treeserve_client.batches import Item, cut_batches
 from treewire.errors import UnavailableError
+
+NO_IMAGES = "the embedder cannot read images"
 
 _BATCH_SIZE = 512
 # More than any embedder reads, and little enough for a request's body.
@@ -17,12 +20,12 @@ _MAX_CHARACTERS = 2**19
 
 
 async def embed_rows(
-    backend: Backend, rows: Mapping[int, ContextOrError], names: Sequence[str] = ()
+    backend: Backend, rows: Mapping[int, RowText], names: Sequence[str] = ()
 ) -> Embedded:
     """Leaves out the rows that have no text."""
     probe = await backend.embed(["-"])  # so that its start is not timed
 
-    async def embed(texts: Mapping[Item, ContextOrError]) -> tuple[dict[Item, np.ndarray], int]:
+    async def embed(texts: Mapping[Item, RowText]) -> tuple[dict[Item, np.ndarray], int]:
         heads = ((key, t[:_MAX_CHARACTERS]) for key, t in texts.items() if isinstance(t, str))
         vectors, num_truncated = dict[Item, np.ndarray](), 0
         with show_progress(is_wanted=len(texts) > _BATCH_SIZE) as bar:

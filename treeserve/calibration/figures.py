@@ -34,6 +34,8 @@ class Confusion(BaseModel):
 
 class WrongAnswer(BaseModel):
     line: int
+    place: str
+    """The line or row in words, with its file if there are several."""
     field: str
     label: Value | list[Value]
     answer: Value | list[Value]
@@ -107,6 +109,7 @@ def list_wrong_answers(marks: Marks, records: Mapping[int, Record]) -> list[Wron
     wrong = [
         WrongAnswer(
             line=records[mark.row].line,
+            place=records[mark.row].place,
             field=field.name,
             label=as_value(field, mark.label),
             answer=as_value(field, mark.reported),

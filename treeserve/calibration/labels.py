@@ -1,15 +1,17 @@
 """Reads each field's labels from the column of its name, as people write them."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from decision.schema.examples import find_contradiction
 from decision.schema.field import Field, list_cases
-from treeserve.files.table import FileError, Row, Table, find_column, is_same_name
+from treeserve.calibration.label_lists import as_text, propose_splits
+from treeserve.cells import find_column, is_same_name, read_cell
+from treeserve.files.source import Source
+from treeserve.files.table import FileError, Row
+from treewire.contexts import ContextError
 from treewire.errors import quote, quote_first
 from treewire.response import Value
 
@@ -26,15 +28,16 @@ class Labels(NamedTuple):
     """It has every field that is part of the decision."""
 
 
-def read_labels(table: Table, fields: Sequence[Field]) -> list[Labels]:
+def read_labels(source: Source, fields: Sequence[Field]) -> list[Labels]:
     """For each row. Raises `FileError`."""
-    others = [name for name in table.columns if name != table.text_column]
+    others = [name for name in source.table.columns if name not in source.reader.columns]
+    null = "" if source.file.format.kind == "xlsx" else None
     readers = {
-        field.name: _Column(field, find_column(others, field.name))
+        field.name: _Column(field, find_column(others, field.name), null)
         for field in fields
         if any(is_same_name(name, field.name) for name in others)
     }
-    labels = [_read_row(row, fields, readers) for row in table.read_rows()]
+    labels = [_read_row(row, fields, readers) for row in source.read_rows()]
     for reader in readers.values():
         reader.check_blanks()
     return labels
@@ -61,13 +64,14 @@ def _read_row(row: Row, fields: Sequence[Field], readers: dict[str, "_Column"]) 
         if field.is_presence and field.find(False) in label:
             absent.append(field.path)
     if problem := find_contradiction(fields, values):
-        raise FileError(f"line {row.line}: {problem}")
+        raise FileError(f"{row.place}: {problem}")
     return Labels(by_field, is_complete)
 
 
 class _Column:
-    def __init__(self, field: Field, name: str) -> None:
-        self._field, self._name = field, name
+    def __init__(self, field: Field, name: str, null: str | None) -> None:
+        """`null` is what a null cell stands for. In a sheet, it is only an empty one."""
+        self._field, self._name, self._null = field, name, null
         self._exact = {key: index for index, key in enumerate(field.keys)}
         self._loose: dict[Hashable, set[int]] = defaultdict(set)
         for index, (key, value) in enumerate(zip(field.keys, field.values, strict=True)):
@@ -76,56 +80,58 @@ class _Column:
                 *(_BOOLEAN_SPELLINGS[value] if isinstance(value, bool) else ()),
             ):
                 self._loose[spelling].add(index)
-        self._first_blank_line, self._has_labels = 0, False
+        self._first_blank, self._has_labels = "", False
 
     def read(self, row: Row, exists: bool) -> Label | None:
         """`exists` is false if the row's other labels leave a dependent field no choices."""
-        if not (exists or _as_text(row.cells.get(self._name, "")).strip()):
+        cell = self._read_cell(row, UNKNOWN if exists else "")
+        text = as_text(cell)
+        if not (exists or text.strip()):
             return frozenset([] if self._field.label_counts else [self._field.find(None)])
-        cell = row.cells.get(self._name, UNKNOWN)
-        text = _as_text(cell)
         if text not in self._exact:
             if not text.strip():
-                self._first_blank_line = self._first_blank_line or row.line
+                self._first_blank = self._first_blank or row.place
             if text.strip() in ("", UNKNOWN) or (cell is None and "null" not in self._exact):
                 return None
         self._has_labels = True
         parts = self._split(text) if self._field.label_counts else [text]
-        return frozenset(self._find(part, row.line) for part in parts)
+        return frozenset(self._find(part, row.place) for part in parts)
 
     def check_blanks(self) -> None:
         nothing = "[]" if self._field.label_counts else "null" if None in self._field.values else ""
-        if nothing and self._first_blank_line and self._has_labels:
+        if nothing and self._first_blank and self._has_labels:
             raise FileError(
-                f"line {self._first_blank_line}: {quote(self._name)} is empty, which could mean"
+                f"{self._first_blank}: {quote(self._name)} is empty, which could mean"
                 f" {nothing} or no label. Write {nothing}, or {UNKNOWN} for no label."
             )
 
+    def _read_cell(self, row: Row, default: str) -> object:
+        try:
+            cell = read_cell(row.cells.get(self._name, default))
+        except ContextError as error:
+            raise FileError(f"{row.place}: {quote(self._name)} {error}") from None
+        return self._null if cell is None else cell
+
     def _split(self, text: str) -> list[str]:
+        """In the first way that gives only known labels, or else in the likeliest way."""
         if text in self._exact:
             return [text]
-        with suppress(ValueError, RecursionError):
-            if isinstance(items := json.loads(text), list):
-                return list(map(_as_text, items))
-        return [part for part in re.split(r"[,;|\n]", text) if part.strip()]
+        splits = list(propose_splits(text))
+        return next((parts for parts in splits if all(map(self._match, parts))), splits[0])
 
-    def _find(self, text: str, line: int) -> int:
+    def _match(self, text: str) -> set[int] | None:
         if text in self._exact:
-            return self._exact[text]
+            return {self._exact[text]}
         # `treeserve decide` puts the apostrophe before what looks like a formula.
-        matches = self._loose.get(_loosen(text)) or self._loose.get(_loosen(text.removeprefix("'")))
-        if matches and len(matches) == 1:
+        return self._loose.get(_loosen(text)) or self._loose.get(_loosen(text.removeprefix("'")))
+
+    def _find(self, text: str, place: str) -> int:
+        if (matches := self._match(text)) and len(matches) == 1:
             return min(matches)
         keys = [self._field.keys[n] for n in sorted(matches)] if matches else self._field.keys
         listed = quote_first(keys)
         problem = "could be any of" if matches else "is none of"
-        raise FileError(
-            f"line {line}: {quote(self._name)} has {quote(text)}, which {problem} {listed}"
-        )
-
-
-def _as_text(cell: object) -> str:
-    return cell if isinstance(cell, str) else json.dumps(cell)
+        raise FileError(f"{place}: {quote(self._name)} has {quote(text)}, which {problem} {listed}")
 
 
 def _loosen(text: str) -> Hashable:

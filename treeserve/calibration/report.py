@@ -37,7 +37,7 @@ def print_evaluation(evaluation: Evaluation) -> None:
         console.print(f"\nWrong answers, surest first ({len(wrong)} of {len(evaluation.wrong):,}):")
     for own in wrong:
         how = f"{_show(own.label)} answered as {_show(own.answer)} ({own.probability:.2f})"
-        line = f"  line {own.line}, {_printable(own.field)}: {how}: {quote(own.text, 80)}"
+        line = f"  {_printable(own.place)}, {_printable(own.field)}: {how}: {quote(own.text, 80)}"
         console.print(line, soft_wrap=True)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import aclosing
 from typing import Any, Self, get_type_hints
 
@@ -12,15 +12,17 @@ from decision import DecisionError, DecisionResponse
 from decision.schema.parse import read_fields
 from treeserve.backend import Backend
 from treeserve.calibration.cache import ScoreCache, make_key
+from treeserve.calibration.dataset import Dataset
 from treeserve.calibration.scores import RawAnswer, Scored
 from treeserve.terminal import show_progress, warn
 from treeserve_client.batches import Batcher, ContextOrError
 from treeserve_client.options import PromptOptions
+from treewire.contexts import Context
 from treewire.errors import UnavailableError
 from treewire.profile import Weights
 from treewire.response import Role
 
-_PROMPT_KEYS = sorted(["schema", *get_type_hints(PromptOptions)])
+_PROMPT_KEYS = sorted({"schema", "model", *get_type_hints(PromptOptions)})
 _WAKING_S = 600
 
 
@@ -69,14 +71,16 @@ class RowScorer:
         for key in (asked, self._make_key()):
             self._cache.set(key, self.provenance)
 
-    async def score(self, texts: Mapping[int, ContextOrError]) -> Scored:
+    async def score(self, dataset: Dataset, rows: Iterable[int]) -> Scored:
         """A row that fails is left out, and noted in `failures`."""
-        self.failures |= {n: text for n, text in texts.items() if not isinstance(text, str)}
+        texts = {n: dataset.rows[n].text for n in rows}
+        self.failures |= {n: text for n, text in texts.items() if isinstance(text, DecisionError)}
         setup = self._make_key()
-        keys = {n: make_key(setup, text) for n, text in texts.items() if isinstance(text, str)}
+        keys = {n: make_key(setup, text) for n, text in texts.items() if n not in self.failures}
         found = {key: self._cache.get(key, RawAnswer) for key in keys.values()}
-        if missing := {key: texts[n] for n, key in keys.items() if not found[key]}:
-            outcomes = await self._run(missing)
+        if missing := {key: n for n, key in keys.items() if not found[key]}:
+            contexts = dataset.read_contexts(missing.values())
+            outcomes = await self._run(((keys[n], own) for n, own in contexts), len(missing))
             found |= {key: own for key, own in outcomes.items() if isinstance(own, RawAnswer)}
             for n, key in keys.items():
                 if isinstance(outcome := outcomes.get(key), DecisionError):
@@ -93,15 +97,15 @@ class RowScorer:
         return make_key(self._fingerprint, self._role, sorted(self._prompt.items()))
 
     async def _run(
-        self, texts: Mapping[str, ContextOrError]
+        self, contexts: Iterable[tuple[str, ContextOrError]], num_contexts: int
     ) -> dict[str, RawAnswer | DecisionError]:
         """By key. Each batch is kept as it comes, so an interrupt loses little."""
         outcomes: dict[str, RawAnswer | DecisionError] = {}
         await self._probe()  # so that neither a start nor the prefix is timed
         with show_progress() as bar:
-            task = bar.add_task(f"Scoring with the {self._role}", total=len(texts))
+            task = bar.add_task(f"Scoring with the {self._role}", total=num_contexts)
             last = time.perf_counter()
-            async with aclosing(Batcher(self._send, warn).run(texts.items())) as batches:
+            async with aclosing(Batcher(self._send, warn).run(contexts)) as batches:
                 async for batch in batches:
                     bar.advance(task, len(batch))
                     seconds, last = (time.perf_counter() - last) / len(batch), time.perf_counter()
@@ -113,8 +117,8 @@ class RowScorer:
                             self._cache.set(key, answer)
         return outcomes
 
-    async def _send(self, texts: list[str]) -> DecisionResponse:
-        response = await self._backend.decide(self._request | {"contexts": texts})
+    async def _send(self, contexts: list[Context]) -> DecisionResponse:
+        response = await self._backend.decide(self._request | {"contexts": contexts})
         if Provenance.of(response, self._role).weights != self.provenance.weights:
             raise UnavailableError(f"the {self._role} was replaced while it scored; run this again")
         return response

@@ -6,6 +6,7 @@ from typing import Self
 
 from treeserve.calibration.dataset import Record
 from treeserve.files.table import FileError
+from treewire.errors import DecisionError
 from treewire.profile import MAX_HELD_OUT_ROWS
 
 DEFAULT_HELD_OUT = 0.4
@@ -70,7 +71,8 @@ class Split:
 
 
 def _is_drawn(record: Record) -> bool:
-    return bool(record.labels.by_field) and not record.is_suggested and isinstance(record.text, str)
+    is_readable = not isinstance(record.text, DecisionError)
+    return bool(record.labels.by_field) and not record.is_suggested and is_readable
 
 
 def _shuffle(rows: list[int]) -> list[int]:

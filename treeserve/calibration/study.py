@@ -13,11 +13,11 @@ from decision.scoring.scores import ContextScores
 from treeserve.backend import Backend
 from treeserve.calibration.cache import ScoreCache
 from treeserve.calibration.dataset import Dataset
-from treeserve.calibration.embedding import embed_rows
+from treeserve.calibration.embedding import NO_IMAGES, embed_rows
 from treeserve.calibration.scorer import RowScorer
 from treeserve.calibration.scores import Answers, Embedded, Scored
 from treeserve.terminal import warn
-from treewire.errors import DecisionError
+from treewire.errors import DecisionError, InvalidRequestError
 from treewire.profile import Setup
 from treewire.response import ResultUsage, Role
 
@@ -53,7 +53,7 @@ class Study:
 
     async def score(self, role: Role, rows: Iterable[int]) -> Scored:
         scorer = await self.prepare(role)
-        scored = await scorer.score({n: self._dataset.rows[n].text for n in rows})
+        scored = await scorer.score(self._dataset, rows)
         if role == "target":
             for n in sorted(scorer.failures.keys() - self.failed):
                 self._leave_out(n, scorer.failures[n].message)
@@ -67,6 +67,8 @@ class Study:
         return self._scorers[role]
 
     async def embed(self, rows: Iterable[int], names: Sequence[str] = ()) -> Embedded:
+        if self._dataset.has_images:
+            raise InvalidRequestError(NO_IMAGES)
         return await embed_rows(self._backend, {n: self._dataset.rows[n].text for n in rows}, names)
 
     async def answer(self, rows: set[int]) -> dict[int, Answers]:
@@ -76,7 +78,7 @@ class Study:
             scored = await self.score("target", sorted(rows))
             return {n: answer.to_answers(fields) for n, answer in scored.raw.items()}
         for n in sorted(rows):
-            if not isinstance(text := self._dataset.rows[n].text, str):
+            if isinstance(text := self._dataset.rows[n].text, DecisionError):
                 self._leave_out(n, text.message)
         embedded = None
         try:
@@ -122,4 +124,4 @@ class Study:
 
     def _leave_out(self, row: int, cause: str) -> None:
         self.failed.add(row)
-        warn(f"{self._dataset.locate(row)} is left out: {cause}")
+        warn(f"{self._dataset.rows[row].place} is left out: {cause}")

@@ -10,10 +10,14 @@ from treeserve.calibration.dataset import SUGGESTED_COLUMN, Dataset, Record, ide
 from treeserve.calibration.labels import UNKNOWN
 from treeserve.calibration.scores import Embedded
 from treeserve.calibration.split import Split
-from treeserve.files.table import is_same_name
+from treeserve.cells import find_column, is_same_name
+from treeserve.files.formats import FileFormat
+from treeserve.files.source import Source
+from treeserve.files.table import FileError, Row
 from treeserve.files.writing import RowFormat
 from treeserve.learning.corrections import Evidence
 from treeserve.learning.selection import select_rows
+from treewire.json_input import is_deeper
 
 
 def list_usable_rows(
@@ -37,36 +41,32 @@ def suggest_rows(
 class SuggestionFile:
     """The input's columns, one for each field's label, and the mark."""
 
-    def __init__(self, dataset: Dataset, path: Path) -> None:
-        self._dataset, self._path = dataset, path
-        first = dataset.sources[0].table
-        self._columns = [*first.columns]
-        others = [name for source in dataset.sources for name in source.table.columns]
-        names = [field.name for field in dataset.fields]
-        for name in [*others, *names, SUGGESTED_COLUMN]:
-            if not any(is_same_name(name, column) for column in self._columns):
-                self._columns.append(name)
-        self._added = {self._spell(name): UNKNOWN for name in names}
-        self._added.pop(first.text_column, None)
-        self._added[self._spell(SUGGESTED_COLUMN)] = "true"
-        self._format = RowFormat.like(dataset.sources[0], self._columns, path)
+    def __init__(self, dataset: Dataset, path: Path, escapes_formulas: bool) -> None:
+        self._dataset, self._path, sources = dataset, path, dataset.sources
+        if FileFormat.of(path.name).kind == "parquet":
+            raise FileError(f"{path}: is for writing labels in, so it must be a text format")
+        columns, self._added = [*sources.columns], {}
+        added = {field.name: UNKNOWN for field in dataset.fields} | {SUGGESTED_COLUMN: "true"}
+        read = [name for source in sources.each for name in source.reader.columns]
+        for name, cell in added.items():
+            if not any(is_same_name(name, column) for column in columns):
+                columns.append(name)
+            if not any(is_same_name(name, column) for column in read):
+                self._added[find_column(columns, name)] = cell
+        self._format = RowFormat.like(sources, columns, path, escapes_formulas)
+        if self._format.separator and any(_is_nested(*pair) for pair in sources.read_rows()):
+            raise FileError(f"{path}: would flatten the nested cells of the contexts; write .jsonl")
 
     def write(self, rows: Sequence[int]) -> None:
-        places = [
-            (record.path, record.line) for record in map(self._dataset.rows.__getitem__, rows)
-        ]
-        wanted = set(places)
-        cells = {
-            (source.path, row.line): {self._spell(name): own for name, own in row.cells.items()}
-            for source in self._dataset.sources
-            for row in source.table.read_rows()
-            if (source.path, row.line) in wanted
-        }
-        body = self._format.write_rows(cells[place] | self._added for place in places)
-        self._path.write_bytes(self._format.write_header() + body)
+        found, align = self._dataset.find_rows(rows), self._dataset.sources.align
+        cells = {n: align(source, row.cells) | self._added for n, source, row in found}
+        body = self._format.write_rows((cells[n] for n in rows), are_first=True)
+        self._path.write_bytes(self._format.write_header() + body + self._format.write_footer())
 
-    def _spell(self, name: str) -> str:
-        """As the output does."""
-        if name in self._columns:
-            return name
-        return next(column for column in self._columns if is_same_name(name, column))
+
+def _is_nested(source: Source, row: Row) -> bool:
+    """Whether its context would differ if its cells were text. A plain list's would not."""
+    return any(
+        path.keys or isinstance(cell := path.read(row.cells), dict) or is_deeper(cell, 1)
+        for path in source.reader.paths.values()
+    )

@@ -9,8 +9,11 @@ from treeserve.calibration.dataset import Dataset
 from treeserve.calibration.split import DEFAULT_HELD_OUT, Split
 from treeserve.commands import options
 from treeserve.commands.evaluate import DEFAULT_MAX_ERROR
-from treeserve.commands.flags import with_request_flags
-from treeserve.files.source import blaming
+from treeserve.commands.flags import with_flags
+from treeserve.commands.models import NO_EMBEDDER, ModelFlags
+from treeserve.commands.rows import RowFlags
+from treeserve.commands.schemas import locate_schema
+from treeserve.files.source import Sources, blaming
 from treeserve.terminal import fail, warn
 from treeserve_client.options import PromptOptions
 from treewire.errors import UnavailableError
@@ -20,17 +23,14 @@ if TYPE_CHECKING:
     from treeserve.calibration.study import Study
 
 
-@with_request_flags
+@with_flags
 def calibrate(
-    schema: options.SchemaFile,
+    schema: options.Schema,
     data: options.DataFiles,
     output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="The profile.")],
-    column: options.Column = None,
-    url: options.Url = None,
-    model: options.ModelName = None,
-    engine_args: options.EngineArgs = None,
-    device: options.DeviceName = None,
-    embedder: options.EmbedderName = None,
+    *,
+    rows: RowFlags,
+    models: ModelFlags,
     held_out: options.HeldOut = DEFAULT_HELD_OUT,
     agreement: Annotated[
         float | None,
@@ -40,7 +40,6 @@ def calibrate(
     ] = None,
     confidence: Annotated[float, typer.Option(help="That the agreement is kept.")] = 0.95,
     cache: options.UsesCache = True,
-    encoding: options.Encoding = "utf-8",
     **keys: Unpack[PromptOptions],
 ) -> None:
     """Make a profile that corrects the probabilities and, from labels, backs guarantees."""
@@ -49,25 +48,26 @@ def calibrate(
     from treeserve.calibration.study import Study
     from treeserve.calibration.summary import print_summary
 
-    wants_embedder = embedder != options.NO_EMBEDDER
-    if agreement and not (url or wants_embedder):
+    wants_embedder = models.embedder != NO_EMBEDDER
+    if agreement and not (models.url or wants_embedder):
         raise typer.BadParameter(
             "--agreement needs an embedder, or the --url of a drafter's server"
         )
-    options.check_output(output, schema, *data, keys["examples"])
-    request = options.read_request(schema, {**keys, "confidence": confidence}, column, encoding)
-    dataset = options.open_dataset(data, request, column, encoding)
-    backend = options.choose_backend(url, model, engine_args, device, embedder)
+    reading, wanted = rows.to_options(), {**keys, "confidence": confidence}
+    request = options.read_request(schema, wanted, reading, models.adapter)
+    sources = Sources(data, reading)
+    options.check_output(output, locate_schema(schema), *sources.paths, keys["examples"])
+    dataset, backend = options.open_dataset(sources, request), models.choose_backend()
     with blaming(dataset.name):
         Split.for_profile(dataset.rows, len(dataset.fields), held_out, agreement, confidence)
 
     study = Study(request, dataset, backend, ScoreCache.open_default(cache))
     with options.running(backend) as (runner, _):
-        if url:
+        if models.url:
             runner.run(backend.start())
         embedded = draft = None
         if wants_embedder:
-            is_needed = bool(embedder or (agreement and not url))
+            is_needed = bool(models.embedder or (agreement and not models.url))
             embedded = runner.run(_embed(study, dataset, is_needed))
         if agreement and not embedded:
             draft = runner.run(study.score("draft", dataset.rows))
@@ -79,7 +79,7 @@ def calibrate(
     calibrator = Calibrator(dataset.fields, study.setup, dataset.rows, target, embedded, goal)
     with blaming(dataset.name):
         split = calibrator.split(held_out)
-        profile, trials = calibrator.calibrate(split, dataset.digest())
+        profile, trials = calibrator.calibrate(split, sources.digest())
     output.write_text(profile.model_dump_json(), "utf-8")
 
     if dataset.num_examples:

@@ -1,63 +1,74 @@
 import sys
-from functools import partial
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Unpack
 
 import typer
 
 from treeserve.commands import options
-from treeserve.commands.flags import with_request_flags
-from treeserve.files.source import Source
+from treeserve.commands.flags import with_flags
+from treeserve.commands.models import ModelFlags
+from treeserve.commands.rows import RowFlags
+from treeserve.commands.schemas import locate_schema
+from treeserve.files.source import Sources
 from treeserve.labelling import Labelling
 from treeserve.terminal import fail
 from treeserve.worker import answer_lines
 from treeserve_client.options import ProfileOptions
 
-_WORKER_OPTIONS = {"worker", "url", "model", "engine_args", "device", "embedder"}
+_WORKER_OPTIONS = {"worker", *(field.name for field in fields(ModelFlags))}
 
 
-@with_request_flags
+@with_flags
 def decide(
     context: typer.Context,
-    schema: Annotated[Path | None, options.file_argument("SCHEMA", "A JSON file.")] = None,
-    input_: Annotated[Path | None, options.file_argument("INPUT", ".csv, .jsonl or .txt")] = None,
+    schema: Annotated[str | None, options.schema_argument()] = None,
+    input_: Annotated[
+        list[Path] | None,
+        options.rows_argument("INPUT", "Files, folders, or - for standard input."),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", dir_okay=False, help="Resumed if it is unfinished."),
     ] = None,
-    column: options.Column = None,
-    url: options.Url = None,
-    model: options.ModelName = None,
-    engine_args: options.EngineArgs = None,
-    device: options.DeviceName = None,
-    embedder: options.EmbedderName = None,
-    encoding: options.Encoding = "utf-8",
+    *,
+    rows: RowFlags,
+    models: ModelFlags,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Also write distributions and expected values.")
+    ] = False,
+    escape_formulas: options.EscapesFormulas = True,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Begin the output anew.")] = False,
     worker: Annotated[
         bool, typer.Option("--worker", help="Answer a JSON request a line on standard input.")
     ] = False,
     **keys: Unpack[ProfileOptions],
 ) -> None:
-    """Label each row of a file. Exits with 1 if any row failed."""
-    choose_backend = partial(options.choose_backend, url, model, engine_args, device, embedder)
+    """Label each row of a table. Exits with 1 if any row failed."""
     if worker:
         given = {
             p.name
             for p in context.command.params
-            if context.params.get(str(p.name)) not in (None, p.default)
+            if context.params.get(str(p.name)) not in (None, (), [], p.default)
         }
         if given - _WORKER_OPTIONS:
             raise typer.BadParameter("--worker takes the schema and its options from each line")
-        with options.running(backend := choose_backend()) as (runner, stdout):
-            answer_lines(runner, backend, sys.stdin.buffer, stdout)
+        with options.running(backend := models.choose_backend()) as (runner, stdout):
+            answer_lines(runner, backend, models.adapter, sys.stdin.buffer, stdout)
         return
     if not (schema and input_):
         raise typer.BadParameter("give SCHEMA and INPUT, or --worker")
-    request = options.read_request(schema, keys, column, encoding)
-    backend = choose_backend(options.find_profile(request))
-    if keys["examples"]:
-        options.check_output(output, keys["examples"])
-    labelling = Labelling(request, Source.open(input_, column, encoding), output)
+    reading = rows.to_options()
+    request = options.read_request(schema, keys, reading, models.adapter)
+    backend = models.choose_backend(options.find_profile(request))
+    options.check_output(output, locate_schema(schema), keys["examples"], keys["calibration"])
+    labelling = Labelling(
+        request,
+        Sources(input_, reading),
+        output,
+        probabilities=probabilities,
+        escapes_formulas=escape_formulas,
+    )
     try:
         with options.running(backend) as (runner, stdout):
             done = runner.run(labelling.run(backend, stdout, overwrite))

@@ -1,9 +1,11 @@
-"""Turns a command's `**keys: Unpack[...]` into a flag for each of those request options."""
+"""Gives a command a flag for each field of its dataclasses, and of its `**keys: Unpack[...]`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import fields, is_dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints
 
 import typer
 
@@ -29,13 +31,29 @@ _NARROWER = {
 }
 
 
-def with_request_flags(command: Command) -> Command:
+def with_flags(command: Command) -> Command:
     signature = inspect.signature(command)
-    *own, keys = signature.parameters.values()
-    [options] = get_args(keys.annotation)
-    flags = [_make_flag(name, kind) for name, kind in get_type_hints(options).items()]
-    command.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
-    return command
+    own = signature.parameters.values()
+    groups = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    flags = [flag.replace(kind=flag.KEYWORD_ONLY) for p in own for flag in _expand(p)]
+    run.__signature__ = signature.replace(parameters=flags)  # type: ignore[attr-defined]
+    return cast(Command, run)
+
+
+def _expand(parameter: inspect.Parameter) -> Iterable[inspect.Parameter]:
+    if parameter.kind == parameter.VAR_KEYWORD:
+        [options] = get_args(parameter.annotation)
+        return [_make_flag(name, kind) for name, kind in get_type_hints(options).items()]
+    if isinstance(group := parameter.annotation, type) and is_dataclass(group):
+        return inspect.signature(group).parameters.values()
+    return [parameter]
 
 
 def _make_flag(name: str, kind: Any) -> inspect.Parameter:

@@ -6,13 +6,20 @@ import typer
 from treeserve.calibration.dataset import SUGGESTED_COLUMN
 from treeserve.calibration.split import DEFAULT_HELD_OUT
 from treeserve.commands import options
+from treeserve.commands.flags import with_flags
+from treeserve.commands.models import ModelFlags
+from treeserve.commands.rows import RowFlags
+from treeserve.commands.schemas import locate_schema
+from treeserve.files.output import already_exists
+from treeserve.files.source import Sources
 from treeserve.files.table import FileError
 
 MAX_ROWS = 2000
 
 
+@with_flags
 def suggest(
-    schema: options.SchemaFile,
+    schema: options.Schema,
     data: options.DataFiles,
     output: Annotated[
         Path, typer.Option("--output", "-o", dir_okay=False, help="The rows to label.")
@@ -20,30 +27,34 @@ def suggest(
     num_rows: Annotated[
         int, typer.Option("--rows", "-n", min=1, max=MAX_ROWS, help="How many to choose.")
     ] = 100,
-    column: options.Column = None,
+    *,
+    rows: RowFlags,
     url: options.Url = None,
     embedder: options.EmbedderName = None,
     held_out: options.HeldOut = DEFAULT_HELD_OUT,
-    encoding: options.Encoding = "utf-8",
+    escape_formulas: options.EscapesFormulas = True,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output.")] = False,
 ) -> None:
     """Choose the rows that are most worth labelling next. It runs only the embedder."""
-    from treeserve.calibration.embedding import embed_rows
+    from treeserve.calibration.embedding import NO_IMAGES, embed_rows
     from treeserve.calibration.suggestions import SuggestionFile, list_usable_rows, suggest_rows
     from treeserve.learning.names import list_name_texts
 
-    options.check_output(output, schema, *data)
+    reading = rows.to_options()
+    request = options.read_request(schema, {"examples": None}, reading)
+    sources = Sources(data, reading)
+    options.check_output(output, locate_schema(schema), *sources.paths)
     if output.exists() and not overwrite:
-        raise FileError(f"{output}: already exists. Choose another name, or give --overwrite.")
-    request = options.read_request(schema, {"examples": None}, column, encoding)
-    dataset = options.open_dataset(data, request, column, encoding)
-    file, records = SuggestionFile(dataset, output), dataset.rows
-    rows = list_usable_rows(dataset.fields, records, held_out)
-    if all(records[n].labels.by_field for n in rows):
+        raise already_exists(output)
+    if rows.image_column or (dataset := options.open_dataset(sources, request)).has_images:
+        raise FileError(f"{sources.name}: suggest runs only the embedder, and {NO_IMAGES}")
+    file, records = SuggestionFile(dataset, output, escape_formulas), dataset.rows
+    usable = list_usable_rows(dataset.fields, records, held_out)
+    if all(records[n].labels.by_field for n in usable):
         raise FileError(f"{dataset.name}: has no text without a label")
 
-    backend = options.choose_backend(url, None, None, None, embedder)
-    texts, names = {n: records[n].text for n in rows}, list_name_texts(dataset.fields)
+    backend = ModelFlags(url=url, embedder=embedder).choose_backend()
+    texts, names = {n: records[n].text for n in usable}, list_name_texts(dataset.fields)
     with options.running(backend) as (runner, _):
         embedded = runner.run(embed_rows(backend, texts, names))
     file.write(chosen := suggest_rows(dataset.fields, records, embedded, num_rows))

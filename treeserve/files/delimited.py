@@ -1,112 +1,167 @@
 """CSV. The separator and the header are those by which the wanted column is found."""
 
 import csv
+import re
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from itertools import islice
+from typing import TypeAlias
 
-from treeserve.files.table import FileError, Row, Table, find_column, is_same_name, missing_column
-from treewire.errors import quote
+from treeserve.cells import MissingColumnError
+from treeserve.files import header as headers
+from treeserve.files.header import TextRow
+from treeserve.files.inputs import InputFile
+from treeserve.files.table import Cells, FileError, ReadOptions, Row, Table
 from treewire.limits import MAX_BODY_BYTES
 
-ReadLines: TypeAlias = Callable[[], Iterator[str]]
+_ReadLines: TypeAlias = Callable[[], Iterator[str]]
 
 _SEPARATORS = ",;\t|"
 # A file of one column has no separator, and then spreadsheets leave either kind unquoted.
 _NO_SEPARATOR = "\x1f"
-_MAX_HEAD_ROWS, _MAX_HEAD_LINES = 20, 200
+_MAX_HEAD_LINES, _NUM_TYPING_ROWS = 200, 1000
+# As pandas and Excel write a column of booleans, and pandas one of numbers that has a gap.
+_BOOLEAN = re.compile("True|False|TRUE|FALSE")
+_FLOAT = re.compile(r"-?(0|[1-9]\d{0,14})\.(0|\d*[1-9])")
 
 
-class _Record(NamedTuple):
-    cells: list[str]
-    line: int
-    last_line: int
-    separator: str
-
-    @property
-    def num_filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
+class _QuoteError(FileError):
+    pass
 
 
-def open_delimited(read_lines: ReadLines, column: str) -> Table:
+def open_delimited(file: InputFile, options: ReadOptions) -> Table:
     csv.field_size_limit(MAX_BODY_BYTES)
-    header = _find_header(read_lines, column)
-    columns = _make_distinct(header.cells)
-    text_column = find_column(header.cells, column)
-    if header.cells.count(text_column) > 1:
-        raise FileError(f"has several columns named {quote(text_column)}")
+    read_lines = partial(file.read_lines, options.encoding)
+    header = _find_header(read_lines, options.key_column, quotes=options.quotes is not False)
+    columns = headers.name_columns([c.lstrip(" ") for c in header.cells], options.context.names)
     separator = header.separator if len(columns) > 1 else _NO_SEPARATOR
+    num_skipped = header.number + len(header.lines) - 1
+
+    def split(*, quotes: bool) -> Iterator[TextRow]:
+        lines = islice(read_lines(), num_skipped, None)
+        return _split(lines, separator, num_skipped, quotes=quotes, strict=True)
+
+    if (quotes := options.quotes) is None:
+        is_tsv = separator == "\t" or (separator == _NO_SEPARATOR and file.format.kind == "tsv")
+        quotes = not is_tsv or _is_quoted(split(quotes=True), split(quotes=False), len(columns))
 
     def read_rows() -> Iterator[Row]:
-        lines = islice(read_lines(), header.last_line, None)
-        for cells, line, *_ in _read_records(lines, separator, header.last_line, strict=True):
+        for cells, number, *_ in split(quotes=quotes):
             problem = None
             if "".join(cells[len(columns) :]).strip():
                 problem = f"has {len(cells)} cells and the header {len(columns)}; quote its text"
                 cells[len(columns) - 1 :] = [separator.join(cells[len(columns) - 1 :])]
-            yield Row(dict(zip(columns, cells + [""] * len(columns), strict=False)), line, problem)
+            cells += [""] * len(columns)
+            yield Row(dict(zip(columns, cells, strict=False)), number, problem)
 
-    return Table(read_rows, columns, text_column, header.separator)
+    is_padded = "".join(header.lines).count(f"{separator} ") >= max(1, len(columns) - 1)
+    first_rows = [row.cells for row in islice(read_rows(), _NUM_TYPING_ROWS) if not row.problem]
+    interpret = _make_interpreter(columns, first_rows, is_padded)
+    return Table(read_rows, columns, header.separator, interpret)
 
 
-def _find_header(read_lines: ReadLines, column: str) -> _Record:
-    heads = [_read_head(read_lines, separator) for separator in _SEPARATORS]
-    headers = [header for head in heads if (header := _choose_header(head, column))]
-    if not headers:
-        widest = max(chain(*(head[:3] for head in heads)), key=lambda r: r.num_filled, default=None)
-        raise missing_column(column, widest.cells if widest else [])
-    best, *others = sorted(headers, key=lambda header: (-len(header.cells), header.line))
+def _is_quoted(quoted: Iterator[TextRow], unquoted: Iterator[TextRow], width: int) -> bool:
+    """Spreadsheets quote a TSV's cells as in CSV. Databases and scripts write them as they are."""
+    doubtful = None
+    try:
+        for row in quoted:
+            ends = row.lines[0], row.lines[-1]
+            if len(row.lines) > 1 and all(line.count("\t") == width - 1 for line in ends):
+                doubtful = doubtful or row
+    except _QuoteError:
+        # A piece of a row with one quote is the end of a cell of several lines.
+        if any(len(row.cells) < width and row.lines[0].count('"') % 2 for row in unquoted):
+            raise
+        return False
+    if doubtful:
+        first, count = doubtful.number, len(doubtful.lines)
+        raise FileError(
+            f"lines {first} to {first + count - 1} could be one row with a quoted cell, or {count}"
+            " rows. Give --quotes for the one, or --no-quotes for the other."
+        )
+    return True
+
+
+def _make_interpreter(
+    columns: list[str], first_rows: list[Cells], is_padded: bool
+) -> Callable[[Cells], Cells]:
+    """So that a context is what a format with types gives. A column of text is left alone."""
+
+    def find_columns(pattern: re.Pattern[str]) -> list[str]:
+        texts = ((name, {row[name].strip() for row in first_rows} - {""}) for name in columns)
+        return [name for name, own in texts if own and all(map(pattern.fullmatch, own))]
+
+    booleans, floats = find_columns(_BOOLEAN), find_columns(_FLOAT)
+
+    def interpret(cells: Cells) -> Cells:
+        if is_padded:
+            cells = {name: cell.lstrip(" ") for name, cell in cells.items()}
+        return (
+            cells
+            | {n: cells[n].lower() for n in booleans if _BOOLEAN.fullmatch(cells[n])}
+            | {n: cells[n].removesuffix(".0") for n in floats if _FLOAT.fullmatch(cells[n])}
+        )
+
+    return interpret
+
+
+def _find_header(read_lines: _ReadLines, column: str, *, quotes: bool) -> TextRow:
+    def read_head(separator: str) -> list[TextRow]:
+        rows = _split(islice(read_lines(), _MAX_HEAD_LINES), separator, 0, quotes=quotes)
+        return list(islice(rows, headers.MAX_HEAD_ROWS))
+
+    heads = list(map(read_head, _SEPARATORS))
+    found = [header for head in heads if (header := headers.choose_header(head, column))]
+    if not found:
+        names = headers.guess_names([row for head in heads for row in head[:3]])
+        raise MissingColumnError.among(names, column)
+    best, *others = sorted(found, key=lambda header: (-len(header.cells), header.number))
     # Below the header, a text can hold anything.
     for other in others:
-        if len(other.cells) > 1 and other.line < best.line:
-            raise _two_headers(other, best)
+        if len(other.cells) > 1 and other.number < best.number:
+            raise headers.two_headers(other, best)
     return best
 
 
-def _choose_header(head: list[_Record], column: str) -> _Record | None:
-    matches = [record for record in head if any(is_same_name(c, column) for c in record.cells)]
-    if not matches:
-        return None
-    first, fullest = matches[0], max(matches, key=lambda record: record.num_filled)
-    # A title may be the column's name. Then it stands alone, above rows of one width.
-    widths = {len(record.cells) for record in head if record.line > first.line}
-    if fullest is not first and (first.num_filled > 1 or len(widths) > 1 or fullest is head[-1]):
-        raise _two_headers(first, fullest)
-    return fullest
+def _split(
+    lines: Iterator[str], separator: str, num_skipped: int, *, quotes: bool, strict: bool = False
+) -> Iterator[TextRow]:
+    taken: list[str] = []
 
+    def take() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
 
-def _two_headers(first: _Record, second: _Record) -> FileError:
-    return FileError(
-        f"line {first.line} split at {first.separator!r} and line {second.line} split at"
-        f" {second.separator!r} could each be the header. Give the column another name."
+    # Skipping spaces lets a quoted cell follow one.
+    reader = csv.reader(
+        take(),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        skipinitialspace=quotes,
+        strict=strict,
     )
-
-
-def _read_head(read_lines: ReadLines, separator: str) -> list[_Record]:
-    lines = islice(read_lines(), _MAX_HEAD_LINES)
-    return list(islice(_read_records(lines, separator, 0, strict=False), _MAX_HEAD_ROWS))
-
-
-def _read_records(
-    lines: Iterator[str], separator: str, num_skipped: int, *, strict: bool
-) -> Iterator[_Record]:
-    reader = csv.reader(lines, delimiter=separator, strict=strict, skipinitialspace=True)
-    line = num_skipped + 1
+    number = num_skipped + 1
     try:
         for cells in reader:
-            last_line = num_skipped + reader.line_num
             if "".join(cells).strip():
-                yield _Record(cells, line, last_line, separator)
-            line = last_line + 1
+                whole = _restore_spaces(cells, taken, separator) if quotes else cells
+                yield TextRow(whole, number, separator, tuple(taken))
+            number += len(taken)
+            taken.clear()
     except csv.Error as error:
-        raise FileError(f"line {line}: a quote is misplaced or never closed ({error})") from None
+        raise _QuoteError(
+            f"line {number}: a quote is misplaced or never closed ({error}). If the file does not"
+            " quote its cells, give --no-quotes."
+        ) from None
 
 
-def _make_distinct(names: list[str]) -> list[str]:
-    distinct: dict[str, None] = {}
-    for name in names:
-        own = name
-        while own in distinct or (own != name and own in names):
-            own = f"{own}_{len(distinct) + 1}"
-        distinct[own] = None
-    return list(distinct)
+def _restore_spaces(cells: list[str], lines: list[str], separator: str) -> list[str]:
+    if not any(line.startswith(" ") or f"{separator} " in line for line in lines):
+        return cells
+    spaced = next(csv.reader(lines, delimiter=separator))
+    if len(spaced) != len(cells):
+        return cells
+    return [
+        own if own.lstrip(" ") == cell else cell for own, cell in zip(spaced, cells, strict=True)
+    ]

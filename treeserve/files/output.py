@@ -12,6 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from treeserve.files.table import FileError
 
+_HINT = "Choose another name, or give --overwrite."
+
 
 class Checkpoint(BaseModel):
     """Kept beside an unfinished output. What the output holds past `num_bytes` is written again."""
@@ -47,11 +49,16 @@ class Output:
                 os.fsync(file.fileno())
             draft.replace(self.checkpoint_path)
 
+    def end(self, footer: bytes) -> None:
+        """The checkpoint leaves it out, so that a run which is killed here writes it just once."""
+        self.file.write(footer)
+        self.file.flush()
+
 
 @contextmanager
 def open_output(path: Path, checkpoint: Checkpoint, overwrite: bool) -> Iterator[Output]:
     """`checkpoint` is that of a fresh start. Its file goes once the block ends without an error."""
-    checkpoint_path = path.with_name(f"{path.name}.resume")
+    checkpoint_path = locate_checkpoint(path)
     with path.open("ab") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -72,20 +79,27 @@ def open_output(path: Path, checkpoint: Checkpoint, overwrite: bool) -> Iterator
         checkpoint_path.unlink()
 
 
+def locate_checkpoint(path: Path) -> Path:
+    return path.with_name(f"{path.name}.resume")
+
+
+def already_exists(path: Path) -> FileError:
+    return FileError(f"{path}: already exists. {_HINT}")
+
+
 def _resume(path: Path, checkpoint_path: Path, fresh: Checkpoint) -> Checkpoint:
-    hint = "Choose another name, or give --overwrite."
     try:
         checkpoint = Checkpoint.model_validate_json(checkpoint_path.read_bytes())
     except FileNotFoundError:
-        raise FileError(f"{path}: already exists. {hint}") from None
+        raise already_exists(path) from None
     except ValidationError:
-        raise FileError(f"{path}: has a checkpoint that cannot be read. {hint}") from None
+        raise FileError(f"{path}: has a checkpoint that cannot be read. {_HINT}") from None
     changed = [name for name, value in fresh.job.items() if checkpoint.job.get(name, "") != value]
     checkpoint.prompt_version = checkpoint.prompt_version or fresh.prompt_version
     if fresh.prompt_version not in (None, checkpoint.prompt_version):
         changed.append("prompt version")
     if changed:
-        raise FileError(f"{path}: was begun with a different {' and '.join(changed)}. {hint}")
+        raise FileError(f"{path}: was begun with a different {' and '.join(changed)}. {_HINT}")
     if path.stat().st_size < checkpoint.num_bytes:
-        raise FileError(f"{path}: has been shortened since it was begun. {hint}")
+        raise FileError(f"{path}: has been shortened since it was begun. {_HINT}")
     return checkpoint

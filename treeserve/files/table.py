@@ -1,52 +1,63 @@
 """What every input format is read into."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-from treewire.errors import quote
+from treeserve.row_context import ContextSpec
 
-DEFAULT_COLUMN = "text"
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Cells: TypeAlias = dict[str, Any]
 
 
 class FileError(Exception):
     """Its message is one line, for the user."""
 
 
+@dataclass(frozen=True)
+class ReadOptions:
+    context: ContextSpec = field(default_factory=ContextSpec)
+    encoding: str = "utf-8"
+    format: str | None = None
+    """In place of a file's suffix."""
+    sheet: str | None = None
+    quotes: bool | None = None
+    """Whether quotes enclose cells. None leaves it to the file."""
+    limit: int | None = None
+
+    @property
+    def key_column(self) -> str:
+        """A header is known by having this name."""
+        return self.context.names[0]
+
+
 class Row(NamedTuple):
-    cells: dict[str, Any]
-    line: int
+    cells: Cells
+    number: int
     problem: str | None = None
     """Why its cells cannot be trusted."""
+    unit: Literal["line", "row"] = "line"
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.number}"
+
+
+class ArrowData(NamedTuple):
+    schema: "pa.Schema"
+    read_batches: Callable[[], Iterator["pa.RecordBatch"]]
 
 
 @dataclass(frozen=True)
 class Table:
     read_rows: Callable[[], Iterator[Row]]
-    """From the start, each time. Empty rows are left out."""
+    """From the start, each time. Empty rows of text files and sheets are left out."""
     columns: list[str]
-    text_column: str
     separator: str | None
-    """None for JSON Lines."""
-
-
-def is_same_name(first: str, second: str) -> bool:
-    return first.strip().casefold() == second.strip().casefold()
-
-
-def find_column(columns: Sequence[str], name: str) -> str:
-    """Letter case matters only where it tells two columns apart."""
-    matches = [name] if name in columns else [c for c in columns if is_same_name(c, name)]
-    if not matches:
-        raise missing_column(name, columns)
-    if len(matches) > 1:
-        raise FileError(f"has several columns named {quote(name)}: {_list(matches)}")
-    return matches[0]
-
-
-def missing_column(name: str, seen: Iterable[str]) -> FileError:
-    return FileError(f"has no column named {quote(name)}, but {_list(seen)}. Choose with --column.")
-
-
-def _list(names: Iterable[str]) -> str:
-    return ", ".join([quote(name, 40) for name in names][:12]) or "is empty"
+    """To write it with. None if its cells may be nested, and so need JSON."""
+    interpret: Callable[[Cells], Cells] = lambda cells: cells
+    """From the cells as they were written, to the cells that a context is made of."""
+    arrow: ArrowData | None = None
+    """The same rows, if the file declares their types."""

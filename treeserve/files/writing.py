@@ -1,69 +1,118 @@
-"""Rows as the bytes of CSV or JSON Lines."""
+"""Rows as the bytes of CSV, JSON Lines or a JSON array. A file can be continued after any batch."""
 
-import codecs
 import csv
+import gzip
 import io
 import json
+import math
 import re
-from collections.abc import Iterable, Mapping
+from base64 import b64encode
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from datetime import date, time
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from treeserve.files.reading import JSON_SUFFIXES
-from treeserve.files.source import Source
-from treeserve.files.table import FileError, Table
+from treeserve.files.formats import FileFormat
+from treeserve.files.source import Sources
+from treeserve.files.table import Cells, FileError
 
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+FORMULA_START = r"\s*[=+\-@]|[\t\r]"
+_FORMULA = re.compile(FORMULA_START)
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 
 @dataclass(frozen=True)
 class RowFormat:
     columns: list[str]
-    separator: str | None
-    """None for JSON Lines."""
+    separator: str | None = None
+    """None for JSON."""
+    is_array: bool = False
+    is_gzip: bool = False
     has_byte_order_mark: bool = False
     """Without one, Excel takes UTF-8 for the system's own encoding."""
+    escapes_formulas: bool = True
+    blank_if_null: Collection[str] = ()
+    """The columns in which a null is an empty cell, and no value."""
 
     @classmethod
-    def like(cls, source: Source, columns: list[str], output_path: Path | None) -> Self:
-        """As the input was saved, unless the output's suffix says otherwise."""
-        with source.path.open("rb") as file:
-            is_plain = file.read(3) != codecs.BOM_UTF8 and source.encoding == "utf-8"
-        return cls(columns, _choose_separator(source.table, output_path), not is_plain)
+    def like(
+        cls, sources: Sources, columns: list[str], path: Path | None, escapes_formulas: bool = True
+    ) -> Self:
+        """As the first input was saved, unless the output's suffix says otherwise."""
+        first, (kind, is_gzip) = sources.each[0], FileFormat.of(path.name if path else "")
+        own = first.table.separator
+        separators = {"csv": own if own in (",", ";") else ",", "tsv": "\t", "txt": own, "": own}
+        if kind not in (*separators, "jsonl", "json"):
+            raise FileError(f"{path}: the output must be .csv, .tsv, .jsonl, .json or .parquet")
+        is_plain = sources.options.encoding == "utf-8" and first.file.format.kind != "xlsx"
+        is_typed = first.file.format.kind in ("xlsx", "parquet")
+        return cls(
+            columns,
+            separators.get(kind),
+            is_array=kind == "json",
+            is_gzip=is_gzip,
+            has_byte_order_mark=not is_plain or first.file.has_byte_order_mark(),
+            escapes_formulas=escapes_formulas,
+            blank_if_null=set(sources.columns) if is_typed else (),
+        )
 
     def write_header(self) -> bytes:
         if self.separator is None:
-            return b""
-        mark = "\ufeff".encode() if self.has_byte_order_mark else b""
-        return mark + self.write_rows([{column: column for column in self.columns}])
+            return self._encode("[" if self.is_array else "")
+        header = self._write_delimited([{column: column for column in self.columns}])
+        return self._encode("\ufeff" * self.has_byte_order_mark + header)
 
-    def write_rows(self, rows: Iterable[Mapping[str, Any]]) -> bytes:
+    def write_rows(self, rows: Iterable[Cells], *, are_first: bool = False) -> bytes:
+        if self.separator is not None:
+            return self._encode(self._write_delimited(rows))
+        if not self.is_array:
+            return self._encode("".join(f"{write_json(row)}\n" for row in rows))
+        text = "".join(f",\n{write_json(row)}" for row in rows)
+        return self._encode(text[1:] if are_first else text)
+
+    def write_footer(self) -> bytes:
+        return self._encode("\n]\n" if self.is_array else "")
+
+    def _write_delimited(self, rows: Iterable[Cells]) -> str:
+        assert self.separator
         text = io.StringIO()
-        if self.separator is None:
-            text.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        else:
-            csv.writer(text, delimiter=self.separator).writerows(
-                [_write_cell(row.get(column, "")) for column in self.columns] for row in rows
-            )
+        csv.writer(text, delimiter=self.separator).writerows(
+            [self._write_cell(column, row.get(column, "")) for column in self.columns]
+            for row in rows
+        )
+        return text.getvalue()
+
+    def _write_cell(self, column: str, cell: object) -> str:
+        is_null = cell is None or (isinstance(cell, float) and math.isnan(cell))
+        text = "" if is_null and column in self.blank_if_null else write_cell(cell)
+        is_formula = _FORMULA.match(text) and not _NUMBER.fullmatch(text)
+        return f"'{text}" if is_formula and self.escapes_formulas else text
+
+    def _encode(self, text: str) -> bytes:
         # Half an emoji goes out as the JSON escape that it came in as.
-        return text.getvalue().encode(errors="backslashreplace")
+        data = text.encode(errors="backslashreplace")
+        # Gzip files may be joined end to end.
+        return gzip.compress(data, 6, mtime=0) if self.is_gzip and data else data
 
 
-def _choose_separator(table: Table, output_path: Path | None) -> str | None:
-    suffix = output_path.suffix.lower() if output_path else ""
-    if suffix in JSON_SUFFIXES:
-        return None
-    if suffix == ".csv":
-        return table.separator if table.separator in (",", ";") else ","
-    if suffix == ".tsv":
-        return "\t"
-    if suffix in ("", ".txt"):
-        return table.separator
-    raise FileError(f"{output_path}: the output must be .csv, .tsv or .jsonl")
+def write_cell(cell: object) -> str:
+    if cell is None or isinstance(cell, int | float | list | dict):
+        return write_json(cell)
+    return b64encode(cell).decode() if isinstance(cell, bytes) else str(cell)
 
 
-def _write_cell(value: object) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+def write_json(value: object) -> str:
+    try:
+        return _STRICT.encode(value)
+    except ValueError:
+        # JSON has neither NaN nor infinity.
+        loose = json.dumps(value, default=_write_other)
+        return _STRICT.encode(json.loads(loose, parse_constant=lambda _: None))
+
+
+def _write_other(cell: object) -> str:
+    return cell.isoformat() if isinstance(cell, date | time) else write_cell(cell)
+
+
+_STRICT = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_write_other)

@@ -1,9 +1,11 @@
+import json
+
 import pytest
 
 from decision.schema.parse import parse_schema
 from tests.support.schemas import DEPENDENT
 from treeserve.calibration.labels import read_labels
-from treeserve.files.source import Source
+from treeserve.files.source import Sources
 from treeserve.files.table import FileError
 
 SCHEMA = {
@@ -22,7 +24,7 @@ def read(tmp_path):
     def read(content, suffix="csv", schema=SCHEMA):
         (path := tmp_path / f"in.{suffix}").write_bytes(content.encode())
         fields = {field.name: field for field in parse_schema(schema)}
-        rows = read_labels(Source.open(path, None, "utf-8").table, [*fields.values()])
+        rows = read_labels(Sources([path]).each[0], [*fields.values()])
         return [
             {n: [fields[n].values[i] for i in sorted(label)] for n, label in row.by_field.items()}
             | {"is_complete": row.is_complete}
@@ -92,3 +94,32 @@ def test_a_child_is_null_where_its_parent_leaves_it_no_choices(read):
 def test_a_combination_that_the_schema_forbids_names_its_line(read):
     with pytest.raises(FileError, match="line 2: 'topic' cannot be 'crash' where 'category' is"):
         read("text,category,topic\na,billing,crash\n", schema=DEPENDENT)
+
+
+@pytest.mark.parametrize(
+    ("cell", "labels"),
+    [
+        *[
+            (cell, ["a", "b"])
+            for cell in ["a#b", "a/b", "A + B", "a b", "['a', 'b']", "['a' 'b']", "('a', 'b')"]
+        ],
+        *[(cell, ["a", "b"]) for cell in ["{a,b}", "[a, b]", '"a", "b"', 'c("a", "b")']],
+        ("[np.str_('a'), np.str_('b')]", ["a", "b"]),
+        ("array(['a', 'b'], dtype=object)", ["a", "b"]),
+        ("('a',)", ["a"]),
+        ("set()", []),
+        ("c#, a", ["a", "C#"]),
+        ("c#", ["C#"]),
+        ("it's, really|b", ["b", "it's, really"]),
+        (str(["it's, really", "C#"]), ["C#", "it's, really"]),
+    ],
+)
+def test_a_list_is_read_however_it_was_written(read, cell, labels):
+    schema = {"tags": {"multi": True, "choices": ["a", "b", "ab", "C#", "it's, really"]}}
+    [row] = read(json.dumps({"text": "x", "tags": cell}), "jsonl", schema)
+    assert row["tags"] == labels
+
+
+def test_a_wrong_label_in_a_list_is_named(read):
+    with pytest.raises(FileError, match="has 'cart', which is none of"):
+        read("text\ttags\na\t['app', 'cart']", "tsv")

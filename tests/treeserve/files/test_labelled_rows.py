@@ -1,0 +1,73 @@
+"""`evaluate`, `calibrate`, `suggest` and `--examples` read rows as `decide` does."""
+
+import io
+import json
+import sys
+
+import pandas as pd
+
+from tests.support.topics import draw_rows
+
+TEAMS = {"billing": "billing", "technical": "technical", "shipping": None}
+FRAME = pd.DataFrame(
+    {"subject": "-urgent", "body": text, "team": TEAMS[team], "stars": [1, 2, None][n % 3]}
+    for n, (text, team) in enumerate(draw_rows(40))
+)
+RECORD = "--column subject --column body"
+
+
+def test_every_format_gives_the_same_figures_from_the_same_cache(run, service, folder):
+    FRAME.to_csv("in.csv"), FRAME.to_parquet("in.parquet"), FRAME.to_excel("in.xlsx")
+    FRAME[:9].to_json("a.json"), FRAME[9:].to_csv("b.csv.gz")
+    figures = []
+    for names in ["in.csv", "in.parquet", "in.xlsx", "a.json b.csv.gz"]:
+        printed = run(f"evaluate schema.json {names} {RECORD} --json out.json").out
+        assert bool(service.contexts) == (names == "in.csv")
+        figures.append(json.loads((folder / "out.json").read_text())["fields"])
+    assert figures == figures[:1] * 4
+    assert " of b.csv.gz, " in printed
+
+
+def test_examples_are_records_too_and_have_no_limit(run, service):
+    FRAME.dropna()[:3].to_parquet("shown.parquet"), FRAME.to_csv("in.csv")
+    run(f"decide schema.json in.csv {RECORD} --examples shown.parquet --limit 1")
+    [request] = service.requests
+    expected = [f"subject: -urgent\nbody: {body}" for body in FRAME.dropna().body[:3]]
+    assert [example.context for example in request.examples] == expected
+
+
+def test_a_suggested_record_is_known_again_though_it_was_escaped(run, folder):
+    FRAME[["subject", "body"]][:6].to_parquet("pool.parquet")
+    run(f"suggest schema.json pool.parquet {RECORD} -n 3 -o first.csv")
+    first = folder / "first.csv"
+    first.write_text(first.read_text().replace("?,?", "billing,1"))
+    assert "'-urgent" in first.read_text()
+    run(f"suggest schema.json pool.parquet first.csv {RECORD} -o rest.json")
+    bodies = [*pd.read_csv(first).body, *pd.read_json("rest.json").body]
+    assert sorted(bodies) == sorted(FRAME.body[:6])
+
+
+def test_suggest_writes_only_what_calibrate_can_read_back(run, folder):
+    (folder / "in.json").write_text('[{"text": {"subject": "a"}}]')
+    assert "write .jsonl" in run("suggest schema.json in.json -o out.csv", status=2).err
+    assert "a text format" in run("suggest schema.json in.json -o out.parquet", status=2).err
+
+
+def test_an_adapter_has_its_own_scores_and_must_exist(run, service):
+    FRAME.to_csv("in.csv")
+    for flags, is_scored in [("", True), ("--adapter legal", True), ("--adapter legal", False)]:
+        run(f"evaluate schema.json in.csv {RECORD} {flags}")
+        assert bool(service.contexts) == is_scored
+    run(f"decide schema.json in.csv {RECORD} --adapter legal")
+    assert {request.model for request in service.requests} == {"legal"}
+    for command in ["decide", "evaluate", "calibrate -o out.json"]:
+        said = run(f"{command} schema.json in.csv {RECORD} --adapter legl", status=2).err
+        assert "no adapter is named 'legl'" in said
+
+
+def test_a_workers_adapter_answers_the_lines_that_name_none(run, service, monkeypatch):
+    request = {"schema": {"urgent": {"type": "boolean"}}, "contexts": ["a"]}
+    lines = "\n".join(map(json.dumps, [request, request | {"model": "medical"}]))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
+    run("decide --worker --adapter legal")
+    assert [request.model for request in service.requests] == ["legal", "medical"]

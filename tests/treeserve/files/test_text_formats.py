@@ -1,0 +1,180 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from treeserve.files.source import Sources
+from treeserve.files.table import FileError, ReadOptions
+from treeserve.files.writing import RowFormat
+from treeserve.row_context import ContextSpec
+
+TEXTS = ["Hi, there; you", 'Say "é"\nagain', "text"]
+CLEAN = 'id,text\n1,"Hi, there; you"\n2,"Say ""é""\nagain"\n3,text\n'
+GERMAN = 'id;Text \r\n1;"Hi, there; you"\r\n2;"Say ""é""\r\nagain"\r\n3;text\r\n'
+
+
+def read_contexts(path, options):
+    rows = Sources([path], options).read_rows()
+    return [str(source.read_context(row)) for source, row in rows]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="in.csv", columns=(), encoding="utf-8", **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
+        return read_contexts(path, ReadOptions(ContextSpec(columns), encoding, **options))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + GERMAN,
+        "sep=;\r\n" + GERMAN,
+        "Tickets, March;\r\n;\r\n" + GERMAN + ";\r\n\r\n",
+        "Text\n\n" + CLEAN,
+        '"Export" of May, by us, for you\n' + CLEAN,
+        '"Two\nlines",\n' + CLEAN,
+        CLEAN.replace("\n3", "\n\n,\n3"),
+        CLEAN.replace("id,", "id, ").replace("1,", "1, "),
+        'TEXT\tid\nHi, there; you\t1\n"Say ""é""\nagain"\t2\ntext\n',
+        'text\nHi, there; you\n"Say ""é""\nagain"\ntext\n',
+        'id,text\r1,"Hi, there; you"\r2,"Say ""é""\nagain"\r3,text',
+    ],
+)
+def test_files_as_people_save_them_read_as_a_clean_one(read, content):
+    assert read(content) == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_another_encoding_is_named_and_then_read(read, encoding):
+    with pytest.raises(FileError, match=r"in\.csv: is not utf-8 text.*--encoding"):
+        read(GERMAN.encode(encoding))
+    assert read(GERMAN, encoding=encoding) == TEXTS
+
+
+def test_json_lines_and_plain_text(read):
+    lines = '\ufeff{"Body": "a\\r\\nb"}\r\n\r\n{"Body": 1}\n[\n{"id": 2}\n'
+    problems = ["the row is not a JSON object", "the text is empty"]
+    assert read(lines, "in.JSONL", ["body"]) == ["a\nb", "1", *problems]
+    assert read('\ufeffa, "b"\r\n\r\nc', "in.txt") == ['a, "b"', "c"]
+
+
+def test_a_row_with_too_many_cells_fails_alone(read):
+    texts = read("id,text\n1,Hi, there\n2,fine,,\n")
+    assert texts == ["the row has 3 cells and the header 2; quote its text", "fine"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("in.csv", "Title\nid;body\n1;a\n", "no column named 'text', but 'id', 'body'"),
+        ("in.csv", "", "is empty"),
+        ("in.csv", "text,text\na,b\n", "several columns"),
+        ("in.csv", "Text,TEXT\na,b\n", "several columns"),
+        ("in.csv", 'id,text\n1,a\n2,"open\n3,b\n', "line 3: a quote is misplaced or never closed"),
+        ("in.csv", "text\nfine\ncall,text,mail\n", "could each be the header"),
+        ("in.csv", "Column:,text\nid,text,date\n1,a,b\n", "could each be the header"),
+        ("in.csv", "id,text\n1,a;text;b\n", "could each be the header"),
+        ("in.txt", "id\ttext\n1\ta\n", "as a table does"),
+        ("in.jsonl", '[\n"a"\n]\n', "no line that is a JSON object"),
+        ("in.json", '[{"text": "a"},', "is not valid JSON"),
+        ("in.json", '[[1, "a"]]', "no names for its columns"),
+        ("in.json", '{"body": "a"}', "no column named 'text', but 'body'"),
+        ("in.json", '{"text": "March", "rows": [{"text": "a"}]}', "could be one row"),
+        ("in.csv.gz", "text\na", "is not a whole gzip file"),
+        ("in.csv.gz", gzip.compress(b"text\na", mtime=0)[:-6], "is not a whole gzip file"),
+        ("in.xlsx", "PK", "cannot be read as a workbook"),
+        ("in.parquet", "PAR1", "cannot be read as Parquet"),
+        ("in.pdf", "", "its format must be csv, tsv"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_is_named(read, name, content, cause):
+    with pytest.raises(FileError, match=cause):
+        read(content, name)
+
+
+@given(st.lists(st.text('ab ,;\t|"\né', min_size=1).filter(str.strip), max_size=5), st.data())
+def test_whatever_a_csv_writer_wrote_reads_back(tmp_path_factory, texts, data):
+    path = tmp_path_factory.mktemp("csv") / "in.csv"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, delimiter=data.draw(st.sampled_from(",;\t|")))
+        writer.writerows([("id", "text"), *enumerate(texts)])
+    assert read_contexts(path, ReadOptions(quotes=True)) == texts
+
+
+def test_no_cell_becomes_a_formula():
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1", "\r1"]
+    form = RowFormat(["=h"], ",")
+    data = form.write_header() + form.write_rows({"=h": v} for v in [*formulas, -1.5, "-7", "a=b"])
+    cells = [cell for [cell] in csv.reader(io.StringIO(data.decode(), newline=""))]
+    assert cells == ["'=h", *(f"'{formula}" for formula in formulas), "-1.5", "-7", "a=b"]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Next day" delivery', "fine"],
+        ['"Never again', "Wrong bill"],
+        ['It is 24" wide', 'Say "hi"', '""' + " and more"],
+        ['"Never again', "Wrong bill", '"Next day" delivery', 'It is only 24"'],
+    ],
+)
+def test_a_tsv_that_does_not_quote_is_read_as_written(read, texts):
+    last = "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
+    first = "".join(f"{text}\t{n}\n" for n, text in enumerate(texts))
+    assert read(f"id\ttext\n{last}", "in.tsv") == read(f"text\tid\n{first}", "in.csv") == texts
+    assert read("\n".join(["text", *texts]), "in.tsv") == texts
+
+
+def test_quotes_that_could_swallow_rows_are_never_guessed(read):
+    content = 'id\ttext\n1\t"Never again\n2\tWrong bill\n3\tIt is only 24"\n'
+    with pytest.raises(FileError, match=r"lines 2 to 4 could be one row .* or 3 rows.*--no-quotes"):
+        read(content, "in.tsv")
+    assert read(content, quotes=False) == ['"Never again', "Wrong bill", 'It is only 24"']
+    assert read(content, quotes=True) == ["Never again\n2\tWrong bill\n3\tIt is only 24"]
+
+
+def test_a_broken_quote_beside_a_cell_of_several_lines_is_named(read):
+    with pytest.raises(FileError, match=r"line 4: a quote is misplaced.*--no-quotes"):
+        read('id\ttext\n1\t"two\nlines"\n2\t"cut off', "in.tsv")
+
+
+def test_spaces_are_kept_unless_they_come_before_a_quote(read):
+    assert read('id,text\n1,  a \n2, "b, c"\n 3,"  d"\n') == ["  a ", "b, c", "  d"]
+
+
+def test_only_a_whole_column_of_booleans_or_floats_is_respelt(read):
+    content = "a,b,c,d\nTrue,3.0,TRUE,3.0\nFALSE,2.5,story,3.10\n"
+    assert read(content, columns="abcd")[0] == "a: true\nb: 3\nc: TRUE\nd: 3.0"
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        ["a", "b"],
+        {"count": 2, "texts": ["a", "b"]},
+        {"links": [{"next": 1}], "data": [{"text": "a"}, {"text": "b"}]},
+        {"text": ["a", "b"]},
+        {"text": {"0": "a", "1": "b"}},
+    ],
+)
+def test_a_json_document_gives_its_rows(read, document):
+    assert read(json.dumps(document, indent=1), "in.json") == ["a", "b"]
+
+
+def test_a_json_document_may_be_one_row_or_hold_several_tables(read):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+    for document in [{"text": chat}, [chat]]:
+        assert read(json.dumps(document), "in.json") == ["user: Hi\nassistant: Yes?"]
+    splits = json.dumps({"train": [{"text": "a"}], "test": [{"text": "b"}, 3]})
+    with pytest.raises(FileError, match=r"each of 'train', 'test'\. Choose with --sheet"):
+        read(splits, "in.json")
+    assert read(splits, "in.json", sheet="test") == ["b", "the row is not a JSON object"]

@@ -1,0 +1,105 @@
+"""The rows of any files as Arrow batches of one schema."""
+
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from treeserve.files.source import Source, Sources
+from treeserve.files.writing import write_cell
+from treewire.contexts import mend_surrogates
+
+_Values: TypeAlias = pa.Array | list[Any]
+
+_BATCH_ROWS = 1024
+_MISFITS = (pa.ArrowException, OverflowError, UnicodeError, RecursionError)
+
+
+def find_schema(sources: Sources) -> pa.Schema:
+    """Declared types are kept. A column that no one type can hold is text."""
+    first, *others = (s.table.arrow and s.table.arrow.schema for s in sources.each)
+    if first and all(other and first.equals(other) for other in others):
+        return first
+    types = dict.fromkeys(sources.columns, pa.null())
+    for _, columns in _read_columns(sources):
+        types |= {name: _unify([types[name], *_infer(own)]) for name, own in columns.items()}
+    # A wider type may still not hold every value: a double loses a long integer's last digits.
+    for _, columns in _read_columns(sources):
+        types |= {name: pa.string() for name, own in columns.items() if not _fits(own, types[name])}
+    return pa.schema(
+        {name: own if _is_storable(own) else pa.string() for name, own in types.items()}
+    )
+
+
+def read_batches(sources: Sources, schema: pa.Schema) -> Iterator[pa.Table]:
+    for size, columns in _read_columns(sources):
+        arrays = [_convert(columns.get(own.name, [None] * size), own.type) for own in schema]
+        yield pa.Table.from_arrays(arrays, schema=schema)
+
+
+def _read_columns(sources: Sources) -> Iterator[tuple[int, dict[str, _Values]]]:
+    """Each batch's length and columns."""
+    for source in sources.each:
+        for size, columns in _read_own_columns(source):
+            yield size, sources.align(source, columns)
+
+
+def _read_own_columns(source: Source) -> Iterator[tuple[int, dict[str, _Values]]]:
+    if arrow := source.table.arrow:
+        left, batches = source.num_rows, arrow.read_batches()
+        while left:
+            batch = next(batches).slice(0, left)
+            left -= len(batch)
+            yield len(batch), dict(zip(batch.column_names, batch.columns, strict=True))
+        return
+    rows = source.read_rows()
+    while cells := [row.cells for row in islice(rows, _BATCH_ROWS)]:
+        yield len(cells), {name: [own.get(name) for own in cells] for name in source.table.columns}
+
+
+def _infer(values: _Values) -> list[pa.DataType]:
+    if not isinstance(values, list):
+        return [values.type]
+    # Kind by kind, or Arrow would take a boolean among numbers for a number.
+    kinds = dict.fromkeys(map(type, values))
+    try:
+        return [pa.array([own for own in values if type(own) is kind]).type for kind in kinds]
+    except _MISFITS:
+        return [pa.string()]
+
+
+def _unify(types: Iterable[pa.DataType]) -> pa.DataType:
+    schemas = [pa.schema({"cell": own}) for own in types]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return pa.string()
+
+
+def _fits(values: _Values, kind: pa.DataType) -> bool:
+    with suppress(*_MISFITS):
+        _convert(values, kind)
+        return True
+    return False
+
+
+def _is_storable(kind: pa.DataType) -> bool:
+    """Parquet has no object without keys."""
+    with suppress(pa.ArrowException):
+        pq.write_table(pa.schema({"cell": kind}).empty_table(), io.BytesIO())
+        return True
+    return False
+
+
+def _convert(values: _Values, kind: pa.DataType) -> pa.Array:
+    if not isinstance(values, list):
+        if values.type == kind:
+            return values
+        values = values.to_pylist()
+    if kind == pa.string():
+        values = [None if own is None else mend_surrogates(write_cell(own)) for own in values]
+    return pa.array(values, kind)

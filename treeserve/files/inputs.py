@@ -1,0 +1,131 @@
+"""The files that arguments stand for, and their bytes and lines."""
+
+import codecs
+import gzip
+import hashlib
+import io
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Self
+
+from treeserve.files.formats import KINDS, FileFormat
+from treeserve.files.table import FileError
+from treewire.errors import quote
+from treewire.limits import MAX_BODY_BYTES
+
+STANDARD_INPUT = Path("-")
+_ENCODING_HINT = "Save it as UTF-8, or give --encoding (Excel's are cp1252 and utf-16)."
+
+
+@dataclass(frozen=True)
+class InputFile:
+    path: Path
+    format: FileFormat
+    copy: IO[bytes] | None = None
+    """Of a pipe, as a file is read more than once. It has no name, so no kill leaves it behind."""
+
+    @classmethod
+    def open(cls, path: Path, format_name: str | None = None) -> Self:
+        file_format = FileFormat.of(f"_.{format_name}" if format_name else path.name)
+        if not file_format.is_readable:
+            raise FileError(
+                f"{_show(path)}: its format must be {', '.join(KINDS)}, or a text format with .gz."
+                " Name it by its suffix or with --format."
+            )
+        if path != STANDARD_INPUT and path.is_file():
+            return cls(path, file_format)
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as pipe:
+            shutil.copyfileobj(pipe, copy)
+        copy.flush()
+        return cls(path, file_format, copy)
+
+    @property
+    def name(self) -> str:
+        return _show(self.path)
+
+    @property
+    def folder(self) -> Path:
+        return Path() if self.copy else self.path.parent
+
+    @property
+    def location(self) -> Path:
+        """Where its bytes are."""
+        return Path(f"/dev/fd/{self.copy.fileno()}") if self.copy else self.path
+
+    def digest(self) -> str:
+        with self.location.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def has_byte_order_mark(self) -> bool:
+        with self._open_bytes() as file:
+            return file.read(3) == codecs.BOM_UTF8
+
+    def read_lines(self, encoding: str) -> Iterator[str]:
+        with self.open_text(encoding) as file:
+            for number, line in enumerate(iter(partial(file.readline, MAX_BODY_BYTES), ""), 1):
+                if len(line) == MAX_BODY_BYTES:
+                    raise FileError(f"line {number} is over {MAX_BODY_BYTES:,} characters long")
+                if number == 1 and "\0" in line:
+                    raise UnicodeError
+                yield line
+
+    @contextmanager
+    def open_text(self, encoding: str) -> Iterator[IO[str]]:
+        with self._open_bytes() as data:
+            try:
+                codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+                file = io.TextIOWrapper(data, codec, newline="")
+            except LookupError:
+                raise FileError(
+                    f"cannot be read as {quote(encoding)}, which is no text encoding"
+                ) from None
+            try:
+                yield file
+            except UnicodeError:
+                raise FileError(f"is not {encoding} text. {_ENCODING_HINT}") from None
+
+    @contextmanager
+    def _open_bytes(self) -> Iterator[gzip.GzipFile | io.BufferedReader]:
+        path = self.location
+        try:
+            with gzip.GzipFile(path) if self.format.is_gzip else path.open("rb") as file:
+                yield file
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise FileError(f"is not a whole gzip file: {error}") from None
+
+
+def open_inputs(path: Path, format_name: str | None) -> list[InputFile]:
+    """A file, or a folder's files. There, a format chooses among them."""
+    if path == STANDARD_INPUT or not path.is_dir():
+        return [InputFile.open(path, format_name)]
+    # Spark, Excel and macOS leave files of their own beside the data.
+    paths = [
+        own for own in path.iterdir() if own.is_file() and not own.name.startswith((".", "_", "~"))
+    ]
+    files = [InputFile(own, FileFormat.of(own.name)) for own in sorted(paths, key=_by_number)]
+    wanted = [FileFormat.of(f"_.{format_name}").kind] if format_name else KINDS
+    files = [file for file in files if file.format.is_readable and file.format.kind in wanted]
+    if not files:
+        raise FileError(f"{path}: has no file of {', '.join(wanted)} directly in it")
+    if len(kinds := sorted({file.format.kind for file in files})) > 1:
+        raise FileError(f"{path}: has files of {' and '.join(kinds)}. Choose with --format.")
+    return files
+
+
+def _by_number(path: Path) -> tuple[list[str | int], str]:
+    """So that part-2 comes before part-10."""
+    parts = re.split(r"(\d+)", path.name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path.name
+
+
+def _show(path: Path) -> str:
+    return "standard input" if path == STANDARD_INPUT else str(path)

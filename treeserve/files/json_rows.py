@@ -1,0 +1,87 @@
+"""JSON Lines, and a JSON document that holds rows."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from treeserve.cells import CellPath
+from treeserve.files.inputs import InputFile
+from treeserve.files.json_shapes import find_rows
+from treeserve.files.table import FileError, ReadOptions, Row, Table
+from treewire.limits import MAX_BODY_BYTES
+
+MAX_DOCUMENT_CHARACTERS = 2**28
+_MAX_KEYS = 10_000
+_NOT_AN_OBJECT = "is not a JSON object"
+
+
+def open_json_lines(file: InputFile, options: ReadOptions) -> Table:
+    def read_rows(column: str) -> Iterator[Row]:
+        for number, line in enumerate(file.read_lines(options.encoding), 1):
+            if isinstance(cells := _parse_line(line), dict):
+                yield Row(cells, number)
+            elif line.strip():
+                yield Row({column: line.rstrip("\r\n")}, number, _NOT_AN_OBJECT)
+
+    return _make_table(read_rows, options, "line")
+
+
+def open_json(file: InputFile, options: ReadOptions) -> Table:
+    if _has_json_lines(file, options.encoding):
+        return open_json_lines(file, options)
+    items = find_rows(_load(file, options.encoding), options.key_column, options.sheet)
+
+    def read_rows(column: str) -> Iterator[Row]:
+        for number, item in enumerate(items, 1):
+            if isinstance(item, dict):
+                yield Row(item, number, None, "row")
+            else:
+                yield Row({column: item}, number, _NOT_AN_OBJECT, "row")
+
+    return _make_table(read_rows, options, "row")
+
+
+def _make_table(
+    read_rows: Callable[[str], Iterator[Row]], options: ReadOptions, unit: str
+) -> Table:
+    """`read_rows` keeps what is not an object whole, in the column that it is given."""
+    keys: dict[str, None] = {}
+    for row in islice(read_rows(""), options.limit):
+        keys |= {} if row.problem else dict.fromkeys(row.cells)
+        if len(keys) > _MAX_KEYS:
+            raise FileError(f"has more than {_MAX_KEYS:,} different keys")
+    if not keys:
+        raise FileError(f"has no {unit} that is a JSON object")
+    column = CellPath.find(list(keys), options.key_column).column
+    return Table(partial(read_rows, column), list(keys), None)
+
+
+def _has_json_lines(file: InputFile, encoding: str) -> bool:
+    """Spark and Hugging Face's datasets write them under the name .json."""
+    with file.open_text(encoding) as text:
+        lines = filter(str.strip, iter(partial(text.readline, MAX_BODY_BYTES), ""))
+        first, second = next(lines, ""), next(lines, "")
+    return bool(second) and isinstance(_parse_line(first), dict)
+
+
+def _parse_line(line: str) -> object:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _load(file: InputFile, encoding: str) -> Any:
+    with file.open_text(encoding) as text:
+        document = text.read(MAX_DOCUMENT_CHARACTERS + 1)
+    if len(document) > MAX_DOCUMENT_CHARACTERS:
+        raise FileError(
+            f"is over {MAX_DOCUMENT_CHARACTERS:,} characters long. Save it as JSON Lines or"
+            " Parquet, which have no limit."
+        )
+    try:
+        return json.loads(document)
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"is not valid JSON: {error}") from None
