@@ -16,13 +16,19 @@ from decision.embedding_api import EmbeddingRequest
 from decision.scoring.executor import JobProgress, LocalExecutor
 from decision.scoring.model import Model
 from tokentree import Scores, Shard
+from treeserve.backend import DEFAULT_EMBEDDER
 from treeserve.environment import NO_GPU, Device, keep_local
 from treewire.errors import UnavailableError
+from treewire.profile import Profile
 from treewire.response import Role
 
 if TYPE_CHECKING:
     from treepass.embedder import SentenceEmbedder
     from treepass.frontend.engine import Engine
+
+
+class EngineDiedError(UnavailableError):
+    pass
 
 
 class LocalTarget:
@@ -115,6 +121,12 @@ class LocalEmbedder:
         return await self._embedder.embed(texts)
 
 
+def choose_embedder(name: str | None, profile: Profile | None) -> LocalEmbedder:
+    if not name and profile and profile.embedder:
+        return LocalEmbedder(profile.embedder.weights.model, profile.embedder.weights.revision)
+    return LocalEmbedder(name or DEFAULT_EMBEDDER)
+
+
 @dataclass(frozen=True)
 class LocalModels:
     """A `Backend`."""
@@ -129,7 +141,7 @@ class LocalModels:
             )
         except Exception:
             if self.target.is_dead:
-                raise UnavailableError("the model's engine has died") from None
+                raise EngineDiedError("the model's engine has died") from None
             raise
 
     async def embed(self, texts: Sequence[str]) -> Embeddings:

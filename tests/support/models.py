@@ -13,8 +13,11 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PreTrainedModel,
+    ProcessorMixin,
 )
 
+from tests.support import images
+from tests.support.processors import PROCESSORS
 from tests.support.tokenizers import byte_level
 
 VOCAB_SIZE = 512
@@ -48,7 +51,6 @@ _MROPE = {
     "mrope_interleaved": True,
     "partial_rotary_factor": 0.25,
 }
-_VISION = {"depth": 1, "hidden_size": 32, "num_heads": 1, "intermediate_size": 32}
 FAMILIES = {
     "qwen3": {},
     "gemma2": _WINDOWED | {"attn_logit_softcapping": 5.0, "query_pre_attn_scalar": 32},
@@ -110,28 +112,51 @@ FAMILIES = {
         "block_dim": 64,
     },
 }
+# Their layers are all in the families above.
+_VISION_FAMILIES = {
+    "idefics3": {"model_type": "llama"},
+    "gemma3": _WINDOWED | {"query_pre_attn_scalar": 32},
+}
 
 
 @dataclass(frozen=True)
 class TinyModel:
     path: str
     module: PreTrainedModel
+    processor: ProcessorMixin | None = None
 
     @classmethod
     def create(cls, family: str, folder: Path):
         torch.manual_seed(0)
-        settings, builder = _SHARED | FAMILIES[family], AutoModelForCausalLM
-        if family == "qwen3_5":
-            settings = {"text_config": settings, "vision_config": _VISION}
-            builder = AutoModelForImageTextToText
+        settings = _SHARED | (FAMILIES | _VISION_FAMILIES)[family]
+        builder, processor = AutoModelForCausalLM, None
+        if family in PROCESSORS:
+            processor, own_keys = PROCESSORS[family]()
+            builder, settings = AutoModelForImageTextToText, {"text_config": settings} | own_keys
         config = AutoConfig.for_model(family, **deepcopy(settings))
         module = builder.from_config(config, attn_implementation="eager").eval()
+        if family == "gemma3":  # it begins at zero, which would hide every image
+            module.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.15)
         for weight in module.parameters():
             weight.data = weight.bfloat16()  # as real checkpoints are, so CPUs pack them
         module.save_pretrained(folder)
+        if family == "gemma3":  # vLLM reads the names of the published checkpoints
+            weights = load_file(file := folder / "model.safetensors").items()
+            save_file({k.replace("_tower.", "_tower.vision_model."): w for k, w in weights}, file)
         module.float()
-        byte_level().save_pretrained(folder)
-        return cls(str(folder), module)
+        (processor or byte_level()).save_pretrained(folder)
+        return cls(str(folder), module, processor)
+
+    def adapt(self, folder: Path, seed, rank=4, **settings):
+        """Its `path` is a LoRA adapter's, and its `module` has that adapter merged in."""
+        from peft import LoraConfig, get_peft_model
+
+        torch.manual_seed(seed)
+        layers = r"(?!.*(visual|vision|connector)).*\.\w*_proj\w*"
+        settings = {"target_modules": layers, "init_lora_weights": False} | settings
+        module = get_peft_model(deepcopy(self.module), LoraConfig(r=rank, **settings))
+        module.save_pretrained(folder, save_embedding_layers=False)
+        return TinyModel(str(folder), module.merge_and_unload().eval(), self.processor)
 
     def imitate(self, folder: Path, vocab_size=VOCAB_SIZE + 8):
         """A drafter that agrees about two times in three, and has a padded vocabulary."""
@@ -141,12 +166,12 @@ class TinyModel:
         for weight in module.parameters():
             weight.data += 0.01 * torch.randn_like(weight)
         module.save_pretrained(folder)
-        byte_level().save_pretrained(folder)
+        (self.processor or byte_level()).save_pretrained(folder)
         return TinyModel(str(folder), module)
 
     @property
     def engine_args(self):
-        return {"language_model_only": True} if "vision_config" in self.module.config else {}
+        return {"language_model_only": True} if self.processor else {}
 
     def make_eagle_head(self, folder: Path):
         """For vLLM's own speculation, as is the next. Their drafts are mostly wrong."""
@@ -176,6 +201,13 @@ class TinyModel:
     def score(self, context, query):
         """What a scorer should return: every fork from a forward pass of its own."""
         rows = [self.next_logprobs([*context, *f.path])[list(f.choices)] for f in query.forks]
+        return np.concatenate(rows)
+
+    def score_with_images(self, context, files, query):
+        inputs = images.process(self.processor, context, files)
+        rows = [
+            images.follow(self.module, inputs, f.path)[-1, list(f.choices)] for f in query.forks
+        ]
         return np.concatenate(rows)
 
 

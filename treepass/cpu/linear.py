@@ -24,7 +24,8 @@ _MAX_PACKING_THREADS = 4
 
 def pack_weights(model: torch.nn.Module, step_s: float = math.inf) -> None:
     """`step_s` is how long the scheduler lets a forward pass take."""
-    layers = [layer for layer in model.modules() if getattr(layer, "cpu_linear", None)]
+    # A LoRA layer would pass for the one that it wraps, as it has all of that one's attributes.
+    layers = [layer for layer in model.modules() if vars(layer).get("cpu_linear")]
     num_weights = sum(layer.get_parameter("weight").numel() for layer in layers)
     uses_onednn = _can_pack() and _is_onednn_worthwhile(num_weights, step_s)
     embeddings = {id(m.weight) for m in model.modules() if type(m) is VocabParallelEmbedding}

@@ -20,13 +20,20 @@ def model(tiny_model):
 
 
 @pytest.fixture(scope="package")
-def app(cluster, model, tiny_drafter):
+def adapted(model, tmp_path_factory):
+    return model.adapt(tmp_path_factory.mktemp("adapter"), seed=0)
+
+
+@pytest.fixture(scope="package")
+def app(cluster, model, tiny_drafter, adapted):
     # Two ranks cannot share a card, so a single GPU runs one, as a Ray actor all the same.
     num_cards = torch.cuda.device_count()
     ranks = (
         {"distributed_executor_backend": "ray"} if num_cards == 1 else {"tensor_parallel_size": 2}
     )
     target = target_args(model, **ranks) | ({"num_gpus": 0.6} if num_cards > 1 else {})
+    if not num_cards:  # on a GPU, LoRA does not run in float32
+        target["adapters"] = {"legal": adapted.path}
     app = App("treeserve", cluster.port)
     app.deploy(
         {"target": target, "draft": model_args(tiny_drafter), "speculation": TREE.model_dump()}

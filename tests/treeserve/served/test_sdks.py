@@ -107,12 +107,12 @@ def test_every_part_of_a_conversation_counts(create):
 @pytest.mark.parametrize(
     ("questions", "input", "cause"),
     [
-        ([REFUND], [{"role": "user", "content": [{"type": "input_image"}]}], "not 'input_image'"),
+        ([REFUND], [{"role": "user", "content": [{"type": "input_file"}]}], "not 'input_file'"),
         ([REFUND], "~" * 20_000, "input has 20,000 tokens"),
         ([REFUND] * 401, TEXT, "at most 400"),
         ([REFUND | {"type": "choice", "choices": [{"value": "a"}] * 2}], TEXT, r"questions\[0\]"),
     ],
-    ids=["image", "long", "many", "repeated"],
+    ids=["file", "long", "many", "repeated"],
 )
 def test_openai_errors_name_their_cause(create, questions, input, cause):
     with pytest.raises(openai.BadRequestError, match=cause):

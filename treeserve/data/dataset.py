@@ -1,0 +1,96 @@
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from pydantic import BaseModel
+from ray.data import ActorPoolStrategy, Dataset
+from ray.serve.handle import DeploymentHandle
+
+from decision.calibration.compatibility import check_setup
+from decision.schema.parse import read_fields
+from treeserve.data.labeller import Labeller
+from treeserve.data.pools import ApplicationPool, EnginePool
+from treeserve.row_context import ContextReader, ContextSpec
+from treeserve_client.options import ProfileOptions, write_options
+from treewire import DecisionRequest
+
+# While one batch ends, the next keeps the engine full.
+_BATCHES_PER_ACTOR = 2
+# Ray Data's default has no end, so a row that kills engines would stall the job for ever.
+_MAX_RETRIES = 5
+
+
+def decide(
+    dataset: Dataset,
+    schema: type[BaseModel] | Mapping[str, Any],
+    *,
+    column: str | Sequence[str] = (),
+    template: str | None = None,
+    image_column: str | Sequence[str] = (),
+    probabilities: bool = False,
+    adapter: str | None = None,
+    url: str | None = None,
+    api_key: str | None = None,
+    handle: DeploymentHandle[Any] | None = None,
+    model: str | None = None,
+    engine_args: Mapping[str, Any] | None = None,
+    embedder: str | None = None,
+    num_gpus: float | None = None,
+    num_cpus: float | None = None,
+    concurrency: int | tuple[int, int] | None = None,
+    batch_size: int = 1024,
+    **options: Unpack[ProfileOptions],
+) -> Dataset:
+    """The dataset with each row's answers in further columns, as `treeserve decide` writes them.
+
+    With `url` or `handle`, a running application answers. Otherwise a pool of engines does.
+    Raises `InvalidRequestError` at once for a mistake that needs no row and no model to find.
+    """
+    request = _write_request(schema, adapter, options)
+    spec = ContextSpec(_as_list(column), template, _as_list(image_column))
+    if known := dataset.schema(fetch_if_missing=False):
+        ContextReader(spec, known.names)
+
+    pool: ApplicationPool | EnginePool
+    if not (url or handle):
+        pool = EnginePool.choose(model, engine_args or {}, embedder, num_gpus, num_cpus)
+    elif (url and handle) or model or engine_args or embedder or num_gpus:
+        raise ValueError("give only one of: url; handle; a model with its engine's settings")
+    else:
+        key = api_key or os.environ.get("TREESERVE_API_KEY")  # which other nodes may lack
+        pool = ApplicationPool(url, key, handle, num_cpus or 0)
+    sizes = concurrency or (1, pool.max_actors)
+    least, most = (sizes, sizes) if isinstance(sizes, int) else sizes
+
+    # A block goes to one actor, and is done again whole if that actor dies.
+    return dataset.repartition(target_num_rows_per_block=batch_size).map_batches(
+        Labeller,
+        fn_constructor_args=(pool, request, spec, Path.cwd(), probabilities),
+        batch_size=batch_size,
+        batch_format="pyarrow",
+        udf_modifying_row_count=False,
+        compute=ActorPoolStrategy(
+            min_size=least,
+            max_size=most,
+            max_concurrent_calls_per_actor=_BATCHES_PER_ACTOR,
+            enable_true_multi_threading=True,
+        ),
+        max_task_retries=_MAX_RETRIES,
+        **pool.resources,
+    )
+
+
+def _write_request(
+    schema: type[BaseModel] | Mapping[str, Any], adapter: str | None, options: ProfileOptions
+) -> dict[str, Any]:
+    """All but its contexts."""
+    wire_schema = dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema()
+    request = write_options(options) | {"schema": wire_schema, "model": adapter}
+    parsed = DecisionRequest.from_data(request | {"contexts": [""]})
+    check_setup(parsed, read_fields(parsed))
+    return request
+
+
+def _as_list(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
