@@ -110,7 +110,7 @@ def test_pip_takes_the_client_from_the_same_commit(checkout, tmp_path):
     """And not from its own clone, which would be gone when it reused the wheel."""
     plan = plan_with_pip(f"git+{checkout.as_uri()}", tmp_path)
     server, client = (plan[name]["download_info"] for name in ("treeserve", "treeserve-client"))
-    assert client["url"] == checkout.as_uri().replace("file://", "file://localhost")
+    assert client["url"] == f"file://localhost{checkout}"
     assert client["subdirectory"] == "client"
     assert client["vcs_info"]["commit_id"] == server["vcs_info"]["commit_id"]
 
