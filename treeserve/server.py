@@ -1,9 +1,11 @@
+import logging
+import os
 import re
 import signal
 import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import ray
@@ -11,6 +13,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 
+from deployments.cluster.relay import collecting_warnings
 from deployments.cluster.resources import Reservation, count_cards
 from deployments.config import AppConfig
 from treepass import check_vllm_version
@@ -33,6 +36,7 @@ def run_server(
     metrics_port: int | None,
     on_ready: Callable[[str], None],
     needs_gpu: bool = False,
+    verbose: bool = False,
 ) -> None:
     """Serve `config` on a new local Ray cluster until SIGINT or SIGTERM.
 
@@ -44,12 +48,16 @@ def run_server(
     except RuntimeError as error:
         raise StartError(error) from None
     _check_port(http.host, http.port)
-    try:
-        logs = start_local_ray(_metrics_export_port=metrics_port)
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        # With `verbose`, Ray prints them among all the rest.
+        read_warnings = list if verbose else stack.enter_context(_silencing_ray())
+        stack.callback(_stop_ray)
+        logs = _start_ray(metrics_port, verbose)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has set its own
         if needs_gpu and not ray.cluster_resources().get("GPU"):
             raise StartError(NO_GPU)
         _check_resources(config)
+        _announce_models(config)
         serve.start(
             proxy_location=config.proxy_location,
             http_options=http.model_dump(),
@@ -58,29 +66,74 @@ def run_server(
         client = _get_global_client()
         assert client is not None
         client.deploy_apps(config)
-        _wait_until_running(len(config.applications), logs)
+        _relay_until(lambda: _is_running(len(config.applications), logs), read_warnings)
         client.wait_for_proxies_serving()
         host = f"[{http.host}]" if ":" in http.host else http.host
         on_ready(
             f"http://{host}:{http.port}{(config.applications[0].route_prefix or '').rstrip('/')}"
         )
         with suppress(KeyboardInterrupt):
-            while True:
-                signal.pause()
+            _relay_until(lambda: False, read_warnings)
         _drain(config)
-    except KeyboardInterrupt:
-        pass
-    finally:
-        if ray.is_initialized():
-            serve.shutdown()
-        ray.shutdown()
+
+
+@contextmanager
+def _silencing_ray() -> Iterator[Callable[[], list[str]]]:
+    """Gives a function that returns the replicas' new warnings."""
+    for name in ("ray", "ray.serve"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    # Ray prints there of every task that it retries, even in an orderly stop.
+    with Path(os.devnull).open("w") as null, redirect_stdout(null), collecting_warnings() as read:
+        yield read
+
+
+def _start_ray(metrics_port: int | None, verbose: bool) -> Path:
+    """Gives the folder of the logs."""
+    warn("starting Ray")
+    level = logging.getLogger("ray").level
+    logs = start_local_ray(
+        _metrics_export_port=metrics_port, log_to_driver=verbose, logging_level=level
+    )
+    warn(f"the logs are in {logs}" + ("" if verbose else "; --verbose prints them here"))
+    return logs
+
+
+def _stop_ray() -> None:
+    if ray.is_initialized():
+        serve.shutdown()
+    ray.shutdown()
+
+
+def _announce_models(config: ServeDeploySchema) -> None:
+    """Those that start now, and not with their first request."""
+    for app in _list_own_apps(config):
+        models = {role: own.config for role, own in Reservation.choose_all(app).items()}
+        for role, section in {**models, "embedder": app.embedder}.items():
+            if section and section.min_replicas:
+                warn(f"loading the {role} model, {section.model}")
+
+
+def _relay_until(is_done: Callable[[], bool], read_warnings: Callable[[], list[str]]) -> None:
+    while True:
+        try:
+            if is_done():
+                return
+        finally:
+            for warning in read_warnings():
+                warn(warning)
+        time.sleep(1)  # each look costs CPU time that the engines are short of
+
+
+def _list_own_apps(config: ServeDeploySchema) -> list[AppConfig]:
+    ours = [app for app in config.applications if app.import_path in BUILDERS]
+    return [AppConfig.from_args(app.args) for app in ours]
 
 
 def _drain(config: ServeDeploySchema) -> None:
     """Serve's own shutdown kills the proxy first, and with it every open response."""
     ours = [app for app in config.applications if app.import_path in BUILDERS]
     routers = [serve.get_app_handle(app.name) for app in ours]
-    timeout_ms = max((AppConfig.from_args(app.args).timeout_ms for app in ours), default=0)
+    timeout_ms = max((app.timeout_ms for app in _list_own_apps(config)), default=0)
     deadline = time.monotonic() + timeout_ms / 1000
 
     def count_open() -> int:
@@ -109,42 +162,38 @@ def _check_port(host: str, port: int) -> None:
 def _check_resources(config: ServeDeploySchema) -> None:
     """Serve would wait for more nodes, and this cluster will never have any."""
     available = ray.cluster_resources()
-    for application in config.applications:
-        if application.import_path in BUILDERS:
-            app = AppConfig.from_args(application.args)
-            models = Reservation.choose_all(app)
-            embedders = [app.embedder] * max(1, app.embedder.min_replicas) if app.embedder else []
-            others = {
-                "GPU": [e.num_gpus for e in embedders],
-                "CPU": [e.num_cpus for e in embedders],
-            }
-            names = [*models, *(["embedder"] if any(map(any, others.values())) else [])]
-            who = f"the {' and the '.join(names)} {'need' if names[1:] else 'needs'}"
-            for name in ("GPU", "CPU"):
-                wanted = sum(m.total[name] * max(1, m.config.min_replicas) for m in models.values())
-                wanted += sum(others[name])
-                if round(wanted, 4) > (present := available.get(name, 0)):
-                    raise StartError(f"{who} {wanted:g} {name}, and this machine has {present:g}")
-            num_cards = count_cards(models.values(), others["GPU"])
-            if num_cards > (present := available.get("GPU", 0)):
-                raise StartError(
-                    f"{who} {num_cards} cards, as a rank's share cannot be split over two, and this"
-                    f" machine has {present:g}"
-                )
+    for app in _list_own_apps(config):
+        models = Reservation.choose_all(app)
+        embedders = [app.embedder] * max(1, app.embedder.min_replicas) if app.embedder else []
+        others = {
+            "GPU": [e.num_gpus for e in embedders],
+            "CPU": [e.num_cpus for e in embedders],
+        }
+        names = [*models, *(["embedder"] if any(map(any, others.values())) else [])]
+        who = f"the {' and the '.join(names)} {'need' if names[1:] else 'needs'}"
+        for name in ("GPU", "CPU"):
+            wanted = sum(m.total[name] * max(1, m.config.min_replicas) for m in models.values())
+            wanted += sum(others[name])
+            if round(wanted, 4) > (present := available.get(name, 0)):
+                raise StartError(f"{who} {wanted:g} {name}, and this machine has {present:g}")
+        num_cards = count_cards(models.values(), others["GPU"])
+        if num_cards > (present := available.get("GPU", 0)):
+            raise StartError(
+                f"{who} {num_cards} cards, as a rank's share cannot be split over two, and this"
+                f" machine has {present:g}"
+            )
 
 
-def _wait_until_running(num_applications: int, logs: Path) -> None:
-    while True:
-        applications = serve.status().applications.values()
-        for application in applications:
-            messages = [d.message for d in application.deployments.values()]
-            report = "\n".join([application.message, *messages])
-            # Serve would try a replica twice more, for the same cause and minutes later.
-            if application.status == ApplicationStatus.DEPLOY_FAILED or "failed to start" in report:
-                raise StartError(_find_cause(report, logs))
-        if sum(app.status == ApplicationStatus.RUNNING for app in applications) == num_applications:
-            return
-        time.sleep(1)  # each look costs CPU time that the engines are short of
+def _is_running(num_applications: int, logs: Path) -> bool:
+    """Raises if it never will be."""
+    applications = serve.status().applications.values()
+    for application in applications:
+        messages = [d.message for d in application.deployments.values()]
+        report = "\n".join([application.message, *messages])
+        # Serve would try a replica twice more, for the same cause and minutes later.
+        if application.status == ApplicationStatus.DEPLOY_FAILED or "failed to start" in report:
+            raise StartError(_find_cause(report, logs))
+    return sum(app.status == ApplicationStatus.RUNNING for app in applications) == num_applications
 
 
 def _find_cause(report: str, logs: Path) -> str:

@@ -1,12 +1,16 @@
+import os
+from collections.abc import Mapping
 from importlib import resources
+from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import yaml
 from pydantic import BaseModel, ValidationError
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
-from deployments.config import AppConfig, ConfigError
+from deployments.config import AppConfig, ConfigError, TargetConfig
+from deployments.http.guards import API_KEY_VARIABLE
 from treepass.cards import has_only_small_cards
 from treeserve.environment import Device
 from treeserve.terminal import warn
@@ -15,9 +19,17 @@ from treewire.errors import explain
 BUILDERS = ("deployments.app:build_app", "deployments.app.build_app")
 
 
-def load_config(
-    path: Path, *, model: str | None = None, port: int | None = None, device: Device | None = None
-) -> ServeDeploySchema:
+class Overrides(TypedDict, total=False):
+    """What the command's flags change in a config."""
+
+    model: str | None
+    host: str | None
+    port: int | None
+    device: Device | None
+    engine_args: Mapping[str, Any]
+
+
+def load_config(path: Path, **overrides: Unpack[Overrides]) -> ServeDeploySchema:
     """Read a Serve config, and find its mistakes before anything slow has started."""
     try:
         document = yaml.safe_load(path.read_bytes())
@@ -31,40 +43,43 @@ def load_config(
             raise ConfigError("applications: there are none")
         for application in ours:
             AppConfig.from_args(application.args)
-            if model:
-                _replace_model(application.args, model)
-            if device:
-                _choose_device(application.args, device)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except ValidationError as error:
         raise ConfigError(f"{path}: {explain(error)}") from None
     except (yaml.YAMLError, ConfigError) as error:
         raise ConfigError(f"{path}: {' '.join(str(error).split())}") from None
-    if "host" not in config.http_options.model_fields_set:
-        config.http_options.host = "127.0.0.1"  # Serve's default is every interface
-    if port:
-        config.http_options.port = port
+    for application in ours:
+        if model := overrides.get("model"):
+            _replace_model(application.args, model)
+        if device := overrides.get("device"):
+            _choose_device(application.args, device)
+        if engine_args := overrides.get("engine_args"):
+            _add_engine_args(application.args["target"], engine_args)
+    http = config.http_options
+    # Serve's default is every interface.
+    own_host = http.host if "host" in http.model_fields_set else "127.0.0.1"
+    http.host, http.port = overrides.get("host") or own_host, overrides.get("port") or http.port
+    if not _is_loopback(http.host) and not all(map(_has_key, ours)):
+        warn(f"{API_KEY_VARIABLE} is not set, so anyone who reaches {http.host} can use the server")
     return config
 
 
-def load_default_config(
-    *, model: str | None = None, port: int | None = None, device: Device | None = None
-) -> ServeDeploySchema:
-    path = Path(str(resources.files("treeserve") / "local.yaml"))
-    config = load_config(path, model=model, port=port, device=device)
+def load_default_config(**overrides: Unpack[Overrides]) -> ServeDeploySchema:
+    config = load_config(Path(str(resources.files("treeserve") / "local.yaml")), **overrides)
     [application] = config.applications
-    if "draft" in application.args and device != "cpu" and has_only_small_cards():
+    if "draft" in application.args and overrides.get("device") != "cpu" and has_only_small_cards():
         warn("serving without the drafter, as a card of 8 GB or less has no room for two engines")
         del application.args["draft"]
     return config
 
 
 def _replace_model(args: dict[str, Any], model: str) -> None:
-    """The config's drafter and parsers were chosen for another model."""
+    """The config's drafter, adapters and parsers were chosen for another model."""
     args.pop("draft", None)
     target = args["target"]
     target["model"] = model
+    target.pop("adapters", None)
     target.pop("tool_parser", None)
     engine_args = target.get("engine_args", {})
     for section in (engine_args, engine_args.get("structured_outputs_config", {})):
@@ -79,6 +94,34 @@ def _choose_device(args: dict[str, Any], device: Device) -> None:
             del section["num_gpus"]
     if device == "cpu" and args.get("embedder"):
         args["embedder"]["num_gpus"] = 0
+
+
+def _add_engine_args(target: dict[str, Any], engine_args: Mapping[str, Any]) -> None:
+    target["engine_args"] = _merge(target.get("engine_args", {}), engine_args)
+    try:
+        TargetConfig.model_validate(target)
+    except ValidationError as error:
+        raise ConfigError(
+            f"--engine-args: {explain(error).removeprefix('engine_args: ')}"
+        ) from None
+
+
+def _merge(own: Any, given: Any) -> Any:
+    """A new mapping, as YAML's anchors may share the old one with the drafter."""
+    if not (isinstance(own, Mapping) and isinstance(given, Mapping)):
+        return given
+    return {**own, **{key: _merge(own.get(key), value) for key, value in given.items()}}
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _has_key(application: ServeApplicationSchema) -> bool:
+    return API_KEY_VARIABLE in {*os.environ, *application.runtime_env.get("env_vars", {})}
 
 
 def _refuse_unknown_keys(section: dict[str, Any], model: type[BaseModel], prefix: str) -> None:

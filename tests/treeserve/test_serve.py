@@ -3,15 +3,16 @@
 import socket
 import subprocess
 import sys
+from importlib import metadata
 
 import httpx
 import pytest
 import torch
 
 from tests.support.cluster import HASH_APP
+from tests.support.command import one_line, treeserve
 from tests.support.schemas import ROOT
 from tests.support.servers import (
-    SCRIPTS,
     home_without_cloud_probes,
     started,
     wait_for,
@@ -23,11 +24,11 @@ REQUEST = {"contexts": ["Charged twice."], "schema": {"urgent": {"type": "boolea
 
 def fail_to_serve(*arguments):
     """The line that says why."""
-    process = subprocess.run(
-        [SCRIPTS / "treeserve", "serve", *arguments], capture_output=True, text=True
-    )
-    assert process.returncode == 1
-    [line] = [line for line in process.stderr.splitlines() if line.startswith("treeserve cannot")]
+    process = treeserve("serve", *arguments)
+    assert (process.returncode, process.stdout) == (1, "")
+    *progress, line = process.stderr.splitlines()
+    assert all(own.startswith("treeserve: ") for own in progress), process.stderr
+    assert line.startswith("treeserve cannot serve: ")
     return line
 
 
@@ -62,12 +63,34 @@ def test_a_failure_to_start_exits_with_its_cause(tmp_path, target, cause):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is one")
-def test_a_missing_gpu_is_named(tmp_path):
+def test_a_missing_gpu_is_named_after_rays_own_lines_if_verbose(tmp_path):
     config, _ = write_config(tmp_path, model="unused")
-    assert "no GPU was found" in fail_to_serve(config, "--device", "gpu")
+    process = treeserve("serve", config, "--device", "gpu", "--verbose")
+    assert process.returncode == 1
+    assert "Started a local Ray instance" in process.stderr
+    assert "no GPU was found" in process.stderr.splitlines()[-1]
 
 
-def test_a_port_in_use_is_named():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+def test_a_port_in_use_is_named_with_its_host():
+    with socket.create_server(("127.0.0.2", 0)) as listener:
         port = listener.getsockname()[1]
-        assert f"cannot listen on 127.0.0.1:{port}" in fail_to_serve("--port", str(port))
+        line = fail_to_serve("--host", "127.0.0.2", "--port", port)
+    assert f"cannot listen on 127.0.0.2:{port}" in line
+
+
+@pytest.mark.parametrize(("text", "cause"), [("{", "Expecting"), ("[]", "must be a JSON object")])
+def test_engine_args_that_are_no_object_give_one_line(text, cause):
+    assert f"--engine-args: {cause}" in one_line(treeserve("serve", "--engine-args", text))
+
+
+def test_engine_args_are_checked_before_ray_starts():
+    process = treeserve("serve", "--engine-args", '{"tensor_parallel_size": 0}')
+    assert "--engine-args: tensor_parallel_size must be a whole" in one_line(process, status=1)
+
+
+def test_the_version_is_the_installed_one():
+    process = treeserve("--version")
+    assert (process.returncode, process.stdout) == (
+        0,
+        f"treeserve {metadata.version('treeserve')}\n",
+    )

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from deployments.config import ConfigError
 from tests.support.schemas import ROOT
@@ -10,6 +11,14 @@ from treeserve.server_config import load_config, load_default_config
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 LOCAL = (ROOT / "configs/local.yaml").read_text()
+WITH_KEY = LOCAL.replace(
+    "    args:", "    runtime_env: {env_vars: {TREESERVE_API_KEY: k}}\n    args:"
+)
+
+
+def write(folder, text):
+    (folder / "config.yaml").write_text(text)
+    return folder / "config.yaml"
 
 
 @pytest.mark.parametrize(
@@ -37,8 +46,54 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 def test_the_host_is_loopback_unless_the_config_names_one(tmp_path):
-    (tmp_path / "config.yaml").write_text(LOCAL.replace("host: 127.0.0.1", ""))
-    assert load_config(tmp_path / "config.yaml").http_options.host == "127.0.0.1"
+    path = write(tmp_path, LOCAL.replace("host: 127.0.0.1", ""))
+    assert load_config(path).http_options.host == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("text", "host", "key", "is_open"),
+    [
+        (LOCAL, "0.0.0.0", None, True),
+        (LOCAL, "::", None, True),
+        (LOCAL, "models.example", None, True),
+        (LOCAL.replace("127.0.0.1", "0.0.0.0"), None, None, True),
+        (LOCAL, "0.0.0.0", "k", False),
+        (WITH_KEY, "0.0.0.0", None, False),
+        *((LOCAL, host, None, False) for host in ("127.0.0.2", "::1", "localhost")),
+    ],
+    ids=range(9),
+)
+def test_a_host_beyond_loopback_without_a_key_gets_a_warning(
+    tmp_path, monkeypatch, capsys, text, host, key, is_open
+):
+    monkeypatch.delenv("TREESERVE_API_KEY", raising=False)
+    if key:
+        monkeypatch.setenv("TREESERVE_API_KEY", key)
+    assert load_config(write(tmp_path, text), host=host).http_options.host == (host or "0.0.0.0")
+    lines = capsys.readouterr().err.splitlines()
+    assert ["TREESERVE_API_KEY is not set" in line for line in lines] == [True] * is_open
+
+
+def test_engine_args_are_merged_over_the_targets_own_and_no_others(tmp_path):
+    config = yaml.safe_load(LOCAL)
+    args = config["applications"][0]["args"]
+    own = {"max_num_seqs": 8, "dtype": "float32", "hf_overrides": {"a": 1, "b": 1}}
+    args["target"]["engine_args"] = args["draft"]["engine_args"] = own  # one anchor in YAML
+    given = {"max_num_seqs": 4, "hf_overrides": {"b": 2}, "reasoning_parser": "qwen3"}
+    path = write(tmp_path, yaml.safe_dump(config))
+    [merged] = load_config(path, engine_args=given).applications
+    [replaced] = load_config(path, engine_args=given, model="other").applications
+    expected = own | given | {"hf_overrides": {"a": 1, "b": 2}}
+    assert (
+        merged.args["target"]["engine_args"] == replaced.args["target"]["engine_args"] == expected
+    )
+    assert merged.args["draft"]["engine_args"] == own
+
+
+def test_another_model_leaves_the_configs_adapters_behind(tmp_path):
+    path = write(tmp_path, LOCAL.replace("tool_parser: hermes", "adapters: {legal: org/legal}"))
+    targets = [load_config(path, model=m).applications[0].args["target"] for m in (None, "other")]
+    assert [target.get("adapters") for target in targets] == [{"legal": "org/legal"}, None]
 
 
 def test_another_model_leaves_the_configs_drafter_and_parsers_behind():

@@ -1,3 +1,4 @@
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -6,6 +7,7 @@ import typer
 
 from _treeserve_shadowing import check_not_shadowed
 from treeserve.commands import options
+from treeserve.commands.engine_args import parse_engine_args
 from treeserve.environment import keep_local
 
 _PACKAGES = ("deployments", "treepass", "decision", "speculative", "tokentree")
@@ -25,8 +27,18 @@ def serve(
         int | None, typer.Option(min=1, max=65535, help="For Prometheus. By default, any free one.")
     ] = None,
     device: options.DeviceName = None,
+    host: Annotated[
+        str | None, typer.Option(help="In place of the config's host. 0.0.0.0 is every interface.")
+    ] = None,
+    engine_args: Annotated[
+        str | None, typer.Option(help="vLLM's, as JSON, merged over the target's own.")
+    ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Print all of Ray's and vLLM's logs.")
+    ] = False,
 ) -> None:
     """Serve decisions and text from this machine until interrupted."""
+    args = parse_engine_args(engine_args)
     try:
         # Ray puts the current folder first on its workers' path.
         check_not_shadowed(*_PACKAGES, search_first=[str(Path.cwd())])
@@ -39,12 +51,14 @@ def serve(
     from treeserve.server_config import load_config, load_default_config
 
     load = partial(load_config, config) if config else load_default_config
+    echo = partial(typer.echo, file=sys.stdout)  # the server redirects sys.stdout
     try:
         run_server(
-            load(model=model, port=port, device=device),
+            load(model=model, host=host, port=port, device=device, engine_args=args),
             metrics_port,
-            on_ready=lambda url: typer.echo(f"treeserve is ready at {url} (API docs: {url}/docs)"),
+            on_ready=lambda url: echo(f"treeserve is ready at {url} (API docs: {url}/docs)"),
             needs_gpu=device == "gpu",
+            verbose=verbose,
         )
     except (ConfigError, StartError) as error:
         _give_up(error)

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -22,6 +23,8 @@ COMPACT = {"structured_outputs_config": {"backend": "xgrammar", "disable_any_whi
 class Server(NamedTuple):
     url: str
     process: psutil.Process
+    output: Path
+    """All that it has printed."""
     key: str = KEY
 
     def post(self, path, headers=None, **options):
@@ -62,8 +65,11 @@ def server(tiny_model, tmp_path_factory):
     env = os.environ | {"TREESERVE_API_KEY": KEY}
     with started(command, folder, f"treeserve is ready at {url}", env) as process:
         children = psutil.Process(process.pid).children(recursive=True)
-        yield Server(url, psutil.Process(process.pid))
+        yield Server(url, psutil.Process(process.pid), folder / "output.log")
     assert process.returncode == 0
+    # Whatever the tests did to it, and through its stop, it printed only its own lines.
+    lines = (folder / "output.log").read_text().splitlines()
+    assert [line for line in lines if not line.startswith("treeserve")] == []
     wait_for(lambda: not any(map(is_alive, children)), seconds=60)
 
 
