@@ -1,5 +1,6 @@
-# KubeRay. Both images must have treeserve installed, and the key comes from:
-#   kubectl create secret generic treeserve --from-literal=api-key=...
+# KubeRay. Build YOUR_IMAGE from the Dockerfile. The key comes from a secret, which needs hf-token
+# only for gated or private models:
+#   kubectl create secret generic treeserve --from-literal=api-key=... --from-literal=hf-token=...
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -58,6 +59,9 @@ spec:
                 - name: TREESERVE_API_KEY
                   valueFrom:
                     secretKeyRef: {name: treeserve, key: api-key}
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: treeserve, key: hf-token, optional: true}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_PROXY_USE_GRPC, value: "1"}
                 - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "2147483647"}
