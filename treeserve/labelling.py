@@ -18,7 +18,7 @@ from treeserve.files.source import Source, Sources
 from treeserve.files.table import Cells, FileError, Row
 from treeserve.files.writing import RowFormat
 from treeserve.terminal import show_progress, warn
-from treeserve_client.batches import Batcher, Outcome
+from treeserve_client.batches import Batcher
 from treewire.contexts import Context
 
 
@@ -73,21 +73,22 @@ class Labelling:
             return response
 
         rows = islice(self._sources.read_rows(), done.num_rows, None)
-        items = (((source, row), source.read_context(row)) for source, row in rows)
+        items = ((self._keep(source, row), source.read_context(row)) for source, row in rows)
         with show_progress(shows_progress) as bar:
             task = bar.add_task("Labelling", total=self._sources.num_rows, completed=done.num_rows)
             async with aclosing(Batcher(send, warn).run(items)) as batches:
                 async for batch in batches:
-                    labelled = (self._label(*item, outcome) for item, outcome in batch)
+                    labelled = (cells | self._answers.fill(own, at) for (cells, at), own in batch)
                     data = self._format.write_rows(labelled, are_first=not done.num_rows)
                     results = [own for _, own in batch if not isinstance(own, DecisionError)]
                     output.append(data, len(batch), len(batch) - len(results))
                     bar.advance(task, len(batch))
                     self._drift.add(results)
 
-    def _label(self, source: Source, row: Row, outcome: Outcome) -> Cells:
-        added = self._answers.fill(outcome, self._sources.locate(source, row))
-        return added if self._parquet else self._sources.align(source, row.cells) | added
+    def _keep(self, source: Source, row: Row) -> tuple[Cells, str]:
+        """The cells to copy, and the row's place. Parquet reads the input again at its end."""
+        cells = {} if self._parquet else self._sources.align(source, row.cells)
+        return cells, self._sources.locate(source, row)
 
     def _open_output(
         self, model: str, stdout: BinaryIO, overwrite: bool
@@ -101,7 +102,7 @@ class Labelling:
         return open_output(self._path, checkpoint, overwrite)
 
     def _describe_job(self, model: str) -> dict[str, str]:
-        """What an older checkpoint does not name is empty wherever it is as it was then."""
+        """A key that older checkpoints lack is empty by default, so that those still resume."""
         keys, reading = dict(self._request), self._sources.options
         keys.pop("prompt_version", None)
         examples, spec = keys.pop("examples", None), reading.context

@@ -10,7 +10,7 @@ from tests.support.servers import free_port
         ("decide", "give SCHEMA and INPUT"),
         ("decide lost.json in.txt", "lost.json: does not exist"),
         ("decide in.txt in.txt", "in.txt: the schema is not valid JSON"),
-        ("decide open.json in.txt", "open.json: schema field 'name': has no finite set"),
+        ("decide open.json in.txt", "open.json: schema field 'name': free text cannot be"),
         ("decide schema.json in.txt --colum a", "No such option: --colum"),
         ("decide schema.json in.txt --encoding klingon", "no text encoding"),
         ("decide schema.json in.txt -o in.txt", "is the input"),

@@ -9,7 +9,7 @@ from tests.support.hash_server import HashService
 from treeserve.columns import AnswerColumns
 
 SCHEMA = {
-    "team": {"choices": ["billing", "sales"], "nullable": True},
+    "team": {"choices": ["billing", ""], "nullable": True},
     "urgent": {"type": "boolean"},
     "stars": {"type": "integer", "minimum": 1, "maximum": 3},
     "share": {"type": "number", "minimum": 0, "maximum": 1, "step": 0.5},

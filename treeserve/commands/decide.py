@@ -35,7 +35,12 @@ def decide(
     rows: RowFlags,
     models: ModelFlags,
     probabilities: Annotated[
-        bool, typer.Option("--probabilities", help="Also write distributions and expected values.")
+        bool,
+        typer.Option(
+            "--probabilities",
+            help="Also write distributions and expected values.",
+            rich_help_panel="Output",
+        ),
     ] = False,
     escape_formulas: options.EscapesFormulas = True,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Begin the output anew.")] = False,

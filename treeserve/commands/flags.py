@@ -34,7 +34,7 @@ _NARROWER = {
 def with_flags(command: Command) -> Command:
     signature = inspect.signature(command)
     own = signature.parameters.values()
-    groups = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
 
     @wraps(command)
     def run(**given: Any) -> None:

@@ -32,7 +32,7 @@ def schema_argument() -> Any:
 
 def rows_argument(name: str, about: str) -> Any:
     """Files, folders, or - for standard input."""
-    return typer.Argument(exists=True, allow_dash=True, metavar=f"{name}...", help=about)
+    return typer.Argument(exists=True, allow_dash=True, metavar=name, help=about)
 
 
 Schema = Annotated[str, schema_argument()]
@@ -57,7 +57,10 @@ HeldOut = Annotated[
     float, typer.Option(min=0, max=0.9, help="The share of labelled rows kept for guarantees.")
 ]
 EscapesFormulas = Annotated[
-    bool, typer.Option(help="In CSV and TSV, put ' before what a spreadsheet would run.")
+    bool,
+    typer.Option(
+        help="In CSV and TSV, put ' before what a spreadsheet would run.", rich_help_panel="Output"
+    ),
 ]
 
 

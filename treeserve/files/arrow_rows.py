@@ -31,13 +31,15 @@ def find_schema(sources: Sources) -> pa.Schema:
     for _, columns in _read_columns(sources):
         types |= {name: pa.string() for name, own in columns.items() if not _fits(own, types[name])}
     return pa.schema(
-        {name: own if _is_storable(own) else pa.string() for name, own in types.items()}
+        (mend_surrogates(name), own if _is_storable(own) else pa.string())
+        for name, own in types.items()
     )
 
 
 def read_batches(sources: Sources, schema: pa.Schema) -> Iterator[pa.Table]:
     for size, columns in _read_columns(sources):
-        arrays = [_convert(columns.get(own.name, [None] * size), own.type) for own in schema]
+        pairs = zip(sources.columns, schema.types, strict=True)
+        arrays = [_convert(columns.get(name, [None] * size), kind) for name, kind in pairs]
         yield pa.Table.from_arrays(arrays, schema=schema)
 
 
@@ -88,9 +90,10 @@ def _fits(values: _Values, kind: pa.DataType) -> bool:
 
 
 def _is_storable(kind: pa.DataType) -> bool:
-    """Parquet has no object without keys."""
-    with suppress(pa.ArrowException):
-        pq.write_table(pa.schema({"cell": kind}).empty_table(), io.BytesIO())
+    """Parquet has no object without keys, and its readers limit nesting."""
+    with suppress(pa.ArrowException, OSError):
+        pq.write_table(pa.schema({"cell": kind}).empty_table(), file := io.BytesIO())
+        pq.read_schema(file)
         return True
     return False
 

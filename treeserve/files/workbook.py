@@ -1,4 +1,4 @@
-"""A sheet of an Excel workbook. The sheet is held in memory, which Excel's own limits bound."""
+"""A sheet of an Excel workbook, held in memory. calamine refuses one that is too large."""
 
 from collections.abc import Iterator
 from datetime import date, datetime, time

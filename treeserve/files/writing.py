@@ -105,10 +105,17 @@ def write_cell(cell: object) -> str:
 def write_json(value: object) -> str:
     try:
         return _STRICT.encode(value)
-    except ValueError:
-        # JSON has neither NaN nor infinity.
-        loose = json.dumps(value, default=_write_other)
-        return _STRICT.encode(json.loads(loose, parse_constant=lambda _: None))
+    except (ValueError, TypeError):
+        return _STRICT.encode(_make_writable(value))
+
+
+def _make_writable(value: object) -> object:
+    """JSON has neither NaN nor infinity, and its keys are text."""
+    if isinstance(value, dict):
+        return {write_cell(key): _make_writable(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return list(map(_make_writable, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _write_other(cell: object) -> str:

@@ -25,7 +25,7 @@ TYPED = pa.table(
         "tier": pa.array(["gold", None]).dictionary_encode(),
         "raw": [b"\xff", None],
         "user": [{"tags": ["x"]}, None],
-        "pairs": pa.array([[("k", 1)], None], pa.map_(pa.string(), pa.int64())),
+        "pairs": pa.array([[(b"k", 1)], None], pa.map_(pa.binary(), pa.int64())),
     },
     metadata={"origin": "test"},
 )
@@ -62,7 +62,7 @@ def test_parquet_keeps_the_inputs_types_and_has_typed_answers(run, decide, folde
 def test_parquets_types_are_written_as_text_too(run, decide):
     pq.write_table(TYPED.append_column("gap", [[float("nan")] * 2]), "in.parquet")
     expected = {"share": 0.1, "price": "12.50", "due": "2024-03-01", "raw": "/w==", "gap": None}
-    assert decide("in.parquet --limit 1")[0].items() >= (expected | {"pairs": {"k": 1}}).items()
+    assert decide("in.parquet --limit 1")[0].items() >= (expected | {"pairs": {"aw==": 1}}).items()
     run("decide schema.json in.parquet -o out.csv", status=1)
     frame = pd.read_csv("out.csv", dtype=str, keep_default_na=False)
     assert frame.loc[0, ["share", "user", "gap"]].tolist() == ["0.1", '{"tags": ["x"]}', ""]
