@@ -32,11 +32,12 @@ class CarryClient(BuildHookInterface):  # type: ignore[type-arg]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         client, requirements = _read_client(Path(self.root)), self.metadata.core.dependencies
-        if self.target_name == "sdist":
+        required = next((own for own in requirements if own.startswith(_CLIENT)), "")
+        if self.target_name == "sdist" and "@" in required:
             # Its wheel is built elsewhere, with the requirements that are written here.
-            if requirements != (others := [r for r in requirements if "@" not in r]):
-                requirements[:] = others + client["project"]["dependencies"]
-        elif not any(requirement.startswith(_CLIENT) for requirement in requirements):
+            requirements.remove(required)
+            requirements += client["project"]["dependencies"]
+        elif self.target_name == "wheel" and not required:
             packages = client["tool"]["hatch"]["build"]["targets"]["wheel"]["only-include"]
             build_data["force_include"] |= {f"client/{name}": name for name in packages}
 

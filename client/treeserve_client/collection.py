@@ -1,7 +1,9 @@
 """The items of a caller's collection, which may be a table."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
+
+from pydantic import BaseModel
 
 from treeserve_client.images import ImageSource
 from treeserve_client.values import unwrap
@@ -25,7 +27,7 @@ def iter_items(texts: Any) -> Iterator[object]:
         _check_columns(names := [*map(str, texts.columns)])
         return (dict(zip(names, row, strict=True)) for row in texts.itertuples(False, None))
     if hasattr(kind, "iter_rows") and hasattr(kind, "height"):  # polars
-        return iter(texts.iter_rows(named=True))
+        return (row for row in texts.iter_rows(named=True))
     if hasattr(kind, "to_pylist") and hasattr(kind, "num_rows"):  # pyarrow
         _check_columns(texts.column_names)
         starts = range(0, texts.num_rows, _SLICE_ROWS)
@@ -34,7 +36,8 @@ def iter_items(texts: Any) -> Iterator[object]:
         raise TypeError(
             f"texts must be several contexts, but is {lone}; put a single one in a list"
         )
-    return iter(texts)
+    items: Iterator[object] = iter(texts)
+    return items
 
 
 def _check_columns(names: Sequence[str]) -> None:
@@ -49,15 +52,22 @@ def _name_lone_context(texts: Any) -> str | None:
         return "bytes"
     if isinstance(texts, ImageSource):
         return "an image"
-    is_array = hasattr(type(texts), "dtype")  # a Series has keys, but stands for its values
-    if not is_array and isinstance(unwrap(texts), Mapping):
+    if _is_record(texts):
         return "a record"
-    if isinstance(texts, Sequence) and texts:
+    if isinstance(texts, Collection) and len(texts):
         if all(_is_message(unwrap(item)) for item in texts):
             return "a chat"
         if all(_is_part(item) for item in texts):
             return "a list of content parts"
     return None
+
+
+def _is_record(texts: object) -> bool:
+    """Keys prove nothing, as a Series and a query's result have them too."""
+    if isinstance(texts, BaseModel):
+        return type(texts).__iter__ is BaseModel.__iter__
+    is_row = isinstance(texts, Sequence) or not isinstance(texts, Iterable)
+    return isinstance(unwrap(texts) if is_row else texts, Mapping)
 
 
 def _is_message(item: object) -> bool:

@@ -16,7 +16,7 @@ def to_context(item: object) -> Context:
     num_images = _count_images(value)
     if num_images > MAX_IMAGES:
         raise ContextError(f"has {num_images} images; the limit is {MAX_IMAGES}")
-    if isinstance(value, str) and isinstance(unwrap(item), str):
+    if isinstance(value, str) and isinstance(unwrap(item), str):  # and not a date, say
         return value
     if isinstance(value, dict) and not num_images:
         return value

@@ -54,11 +54,11 @@ class Options(ProfileOptions, total=False):
 
 def write_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """As keys of a request's JSON, with a profile's file read."""
+    loaded: dict[str, Any] = {}
     if isinstance(profile := options.get("calibration"), str | PathLike):
         profile = Profile.load(profile)
-    loaded: dict[str, Any] = (
-        {"calibration": profile.model_dump()} if isinstance(profile, Profile) else {}
-    )
+    if isinstance(profile, Profile):
+        loaded["calibration"] = profile.model_dump()
     if examples := options.get("examples"):
         loaded["examples"] = [_write_example(*pair) for pair in enumerate(examples)]
     return {**options, **loaded, "on_error": "item"}

@@ -227,6 +227,7 @@ def test_what_the_client_lets_through_is_not_too_deep_for_the_server(client):
         (MailTuple("x", "y"), "a record"),
         (Mail("x", 1), "a record"),
         (CHAT, "a chat"),
+        (np.array(CHAT), "a chat"),
         ([Message(**CHAT[0])], "a chat"),
         ([text_part("Look"), make_image_part(b"")], "a list of content parts"),
         (image(b""), "an image"),
@@ -242,6 +243,20 @@ def test_a_lone_context_is_refused_at_once(client, lone, name):
 )
 def test_records_that_only_resemble_a_chat_are_taken(score, record):
     assert len(score([record, record])) == 2
+
+
+def test_an_iterable_that_only_resembles_a_record_is_taken(score):
+    @dataclass
+    class Query:
+        rows: list
+
+        def keys(self):
+            return ["body"]
+
+        def __iter__(self):
+            return iter(self.rows)
+
+    assert score(Query(["one", "two"])) == score(["one", "two"])
 
 
 def test_examples_take_the_same_contexts(client, score):
