@@ -39,23 +39,19 @@ def read_images(urls: Sequence[ImageUrl], spec: ImageSpec | None) -> tuple[bytes
         raise ContextError("has an image, but this model reads only text")
     if spec and len(urls) > (limit := len(spec.placeholders)):
         raise ContextError(f"has {len(urls):,} images; the limit is {limit}")
-    return tuple(_check_header(_read_data_url(url)) for (url,) in urls)
+    files = tuple(_read_data_url(url) for (url,) in urls)
+    for file in files:
+        check_header(file)
+    return files
 
 
-def _read_data_url(url: str) -> bytes:
-    header, _, payload = url.partition(",")
-    if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
-        raise ContextError("has an image that is not a base64 data: URL; the server fetches none")
-    payload = "".join(payload.split())
-    if (size := len(payload.rstrip("=")) * 3 // 4) > MAX_IMAGE_BYTES:
-        raise ContextError(f"has an image of {size:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")
-    try:
-        return b64decode(payload, validate=True)
-    except ValueError:
-        raise ContextError("has an image whose base64 is not valid") from None
+def check_size(num_bytes: int) -> None:
+    """Raises `ContextError`, as does the next."""
+    if num_bytes > MAX_IMAGE_BYTES:
+        raise ContextError(f"has an image of {num_bytes:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")
 
 
-def _check_header(file: bytes) -> bytes:
+def check_header(file: bytes) -> None:
     too_large = f"pixels; the limit is {MAX_IMAGE_PIXELS:,}"
     try:
         width, height = Image.open(BytesIO(file), formats=FORMATS).size
@@ -67,4 +63,15 @@ def _check_header(file: bytes) -> bytes:
         raise ContextError(f"has an image that cannot be read: {error}") from None
     if width * height > MAX_IMAGE_PIXELS:
         raise ContextError(f"has an image of {width:,} by {height:,} {too_large}")
-    return file
+
+
+def _read_data_url(url: str) -> bytes:
+    header, _, payload = url.partition(",")
+    if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
+        raise ContextError("has an image that is not a base64 data: URL; the server fetches none")
+    payload = "".join(payload.split())
+    check_size(len(payload.rstrip("=")) * 3 // 4)
+    try:
+        return b64decode(payload, validate=True)
+    except ValueError:
+        raise ContextError("has an image whose base64 is not valid") from None

@@ -168,14 +168,25 @@ async def test_an_adapter_that_would_not_apply_whole_is_refused(
         await engine.llm.remove_lora(1)
 
 
-async def test_images_that_attend_both_ways_are_exact_or_refused(tiny_model):
-    model, precision = tiny_model("gemma3"), {"dtype": "bfloat16"} if HAS_GPU else {}
-    async with running(model, **STEPS, **precision) as engine:
+async def test_images_that_attend_both_ways_are_exact_on_a_gpu_and_refused_on_cpus(tiny_model):
+    model = tiny_model("gemma3")
+    async with running(model, **STEPS) as engine:
+        assert isinstance(engine.scorer, TreeScorer)
         if HAS_GPU:
-            assert isinstance(engine.scorer, TreeScorer)
-            await assert_sees(engine, model, FILES[:2], tolerance=0.15)
+            await assert_sees(engine, model, FILES[:2], tolerance=1e-3)
         else:
             assert engine.tokenizer_spec.images is None
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="FlashAttention needs a GPU")
+async def test_images_that_attend_both_ways_in_16_bits(tiny_model):
+    """vLLM then takes another backend."""
+    model = tiny_model("gemma3")
+    async with running(model, **STEPS, dtype="bfloat16") as engine:
+        shard = make_shard(engine, model, FILES[:2])
+        tree = await shard.score_context(0, engine.scorer, None)
+        branch = await shard.score_context(0, BranchScorer(engine.inputs), None)
+    np.testing.assert_allclose(tree.logprobs, branch.logprobs, rtol=0, atol=0.15)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="its bound is for float32")

@@ -104,11 +104,11 @@ def test_an_image_is_a_path_or_its_bytes(tmp_path):
     ("cell", "cause"),
     [
         ("lost.png", "'lost.png' cannot be used: No such file"),
-        ("notes.png", "is none of PNG"),
+        ("notes.png", "is not PNG, JPEG, WebP or GIF: 'notes.png'"),
         ("pipe", "not a regular file"),
         (".", "not a regular file"),
         ("large.png", "the limit is 10,485,760"),
-        ("wide.png", "over 50,000,000 pixels"),
+        ("wide.png", "pixels; the limit is 50,000,000"),
         ("http://images.invalid/a.png", "never fetched"),
         ("a\0b", "null"),
         (3, "neither a path"),

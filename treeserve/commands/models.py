@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from treeserve.backend import DEFAULT_EMBEDDER, DEFAULT_MODEL, Backend
+from treeserve.backend import DEFAULT_MODEL, Backend
 from treeserve.commands import options
 from treeserve.remote import RemoteModels
 from treewire.profile import Profile
@@ -46,7 +46,7 @@ class ModelFlags:
             raise typer.BadParameter(str(error), param_hint="--url") from None
 
     def _run_here(self, profile: Profile | None) -> Backend:
-        from treeserve.local import LocalEmbedder, LocalModels, LocalTarget
+        from treeserve.local import LocalModels, LocalTarget, choose_embedder
 
         try:
             if not isinstance(args := json.loads(self.engine_args or "{}"), dict):
@@ -56,7 +56,4 @@ class ModelFlags:
         target = LocalTarget(self.model or DEFAULT_MODEL, args, self.device, adapter=self.adapter)
         if self.embedder == NO_EMBEDDER:
             return LocalModels(target)
-        if not self.embedder and profile and profile.embedder:
-            weights = profile.embedder.weights
-            return LocalModels(target, LocalEmbedder(weights.model, weights.revision))
-        return LocalModels(target, LocalEmbedder(self.embedder or DEFAULT_EMBEDDER))
+        return LocalModels(target, choose_embedder(self.embedder, profile))
