@@ -43,7 +43,7 @@ async def test_async_with_a_plain_schema_and_more_texts_than_a_request_holds(
     server, key_in_environment
 ):
     async with AsyncClient(server.url) as client:
-        answers = await client.decide({"kind": {"const": "a"}}, ["text"] * 5000)
+        answers = await client.decide({"kind": {"const": "a"}}, map(str, range(5000)))
     assert [answer.value for answer in answers] == [{"kind": "a"}] * 5000
 
 
@@ -62,7 +62,7 @@ def test_a_models_own_validator_fails_only_its_text(server):
 
 def test_what_is_no_texts_fault_is_raised(server):
     client = Client(server.url, api_key=server.key)
-    with pytest.raises(InvalidRequestError, match="'name': has no finite set"):
+    with pytest.raises(InvalidRequestError, match="'name': free text cannot be scored"):
         client.decide({"name": {"type": "string"}}, ["a", "b", "c"])
     with pytest.raises(TypeError, match="in a list"):
         client.decide(Ticket, "one text")
