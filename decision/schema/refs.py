@@ -20,7 +20,7 @@ _OVERRIDDEN = {"description", "additionalProperties", "unevaluatedProperties", "
 class Resolver:
     def __init__(self, root: Mapping[str, Any]) -> None:
         # The library's own dialects expect a valid schema of one draft, and count no steps.
-        dialect = Specification[Any](
+        dialect = Specification[Any](  # type: ignore[call-arg]
             name="any draft",
             id_of=_find_id,
             subresources_of=self._list_subschemas,
@@ -96,7 +96,7 @@ class Resolver:
     @cached_property
     def _named(self) -> Registry[Any]:
         """With every part that has an id or an anchor."""
-        return self._registry.crawl()
+        return self._registry.crawl()  # type: ignore[no-any-return]
 
     def _list_subschemas(self, schema: Mapping[str, Any]) -> Iterator[Spec]:
         children = [schema.get("items")]
@@ -149,4 +149,5 @@ def _find_id(schema: Mapping[str, Any]) -> str | None:
 def _list_anchors(dialect: Specification[Any], schema: Mapping[str, Any]) -> list[Anchor[Any]]:
     """Before draft 2019, an anchor was an id that began with #."""
     names = [schema.get("$anchor"), *(n[1:] for n in _list_names(schema) if n.startswith("#"))]
-    return [Anchor(n, dialect.create_resource(schema)) for n in names if isinstance(n, str)]
+    resource = dialect.create_resource(schema)
+    return [Anchor(n, resource) for n in names if isinstance(n, str)]  # type: ignore[call-arg]

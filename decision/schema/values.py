@@ -161,9 +161,9 @@ class ValueSpec(BaseModel):
         ):
             raise ValueError(f"{quote(value)} is not a string, finite number, boolean or null")
         allowed = {type(None), *(own for kind in self.kinds for own in _PYTHON_TYPES[kind])}
-        # Gemini and Java's generators list numbers as strings.
-        is_quoted = str not in allowed and isinstance(value, str) and _NUMERAL.fullmatch(value)
-        read = json.loads(value) if is_quoted else value
+        read: object = value
+        if str not in allowed and isinstance(value, str) and _NUMERAL.fullmatch(value):
+            read = json.loads(value)  # Gemini and Java's generators list numbers as strings
         read = read if float in allowed else as_integer(read)
         if type(read) not in allowed:
             raise ValueError(f"{quote(value)} is not of type {' or '.join(self.kinds)}")
