@@ -183,10 +183,7 @@ async def test_images_that_attend_both_ways_in_16_bits(tiny_model):
     """vLLM then takes another backend."""
     model = tiny_model("gemma3")
     async with running(model, **STEPS, dtype="bfloat16") as engine:
-        shard = make_shard(engine, model, FILES[:2])
-        tree = await shard.score_context(0, engine.scorer, None)
-        branch = await shard.score_context(0, BranchScorer(engine.inputs), None)
-    np.testing.assert_allclose(tree.logprobs, branch.logprobs, rtol=0, atol=0.15)
+        await assert_sees(engine, model, FILES[:2], tolerance=0.1)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="its bound is for float32")

@@ -20,6 +20,7 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from decision.images import FORMATS, ImageError, ImageSpec
+from treepass.worker.layers.settings import has_bidirectional_images
 from treewire.limits import MAX_IMAGES
 
 logger = logging.getLogger("treeserve")
@@ -35,7 +36,7 @@ def find_image_spec(llm: AsyncLLM) -> ImageSpec | None:
     processor, config = llm.renderer.mm_processor, llm.model_config
     if not (processor and (limit := processor.info.allowed_mm_limits.get("image"))):
         return None
-    if config.is_mm_prefix_lm and current_platform.is_cpu():
+    if has_bidirectional_images(config) and current_platform.is_cpu():
         logger.warning("This model reads images only on a GPU, as they attend in both directions.")
         return None
     model: Any = get_model_cls(config)

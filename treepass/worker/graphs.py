@@ -19,6 +19,8 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from treepass.worker.layers.settings import has_bidirectional_images
+
 
 class _WatchedCapture(CudaGraphManager):
     is_capturing_mixed = False
@@ -57,6 +59,8 @@ class TreeGraphs(ModelCudaGraphManager, _WatchedCapture):  # type: ignore[misc]
             and supports == {AttentionCGSupport.ALWAYS}
             # vLLM's own drafter chooses its graphs by the target's.
             and not isinstance(runner.speculator, DraftModelSpeculator)
+            # A graph would keep the mask that it was captured with, which has no image.
+            and not has_bidirectional_images(config.model_config)
         ):
             self._capture_mixed_steps_whole()
 

@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from treepass.worker.batch import TreeChunk
 from treepass.worker.layers.attention_kernel import PagedCache, attend_tree, choose_tile
-from treepass.worker.layers.settings import AttentionSettings
+from treepass.worker.layers.settings import AttentionSettings, has_bidirectional_images
 from treepass.worker.layers.tiles import Tiling, TreeTiles
 
 
@@ -61,8 +61,8 @@ class KernelAttention(TreeAttention):
 
     def __init__(self, runner: GPUModelRunner, layers: list[Attention]) -> None:
         super().__init__(runner, layers)
-        # An image may attend in both directions, by a mask that hidden keys would move.
-        is_causal = not runner.model_config.is_mm_prefix_lm
+        # Hiding keys would move an image's mask.
+        is_causal = not has_bidirectional_images(runner.model_config)
         tilings = {layer.layer_name: _choose_tiling(layer, is_causal) for layer in layers}
         limits = runner.max_num_reqs, runner.max_num_tokens, runner.device
         self._all_tiles = {tiling: TreeTiles(tiling, *limits) for tiling in set(tilings.values())}

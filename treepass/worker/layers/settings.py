@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from vllm.config import ModelConfig
 
 FP8_DTYPES = {
     "fp8": torch.float8_e4m3fn,
@@ -9,6 +10,11 @@ FP8_DTYPES = {
     "fp8_e5m2": torch.float8_e5m2,
 }
 """By vLLM's `kv_cache_dtype`."""
+
+
+def has_bidirectional_images(model: ModelConfig) -> bool:
+    """Whether an image's tokens also attend to its later ones."""
+    return model.is_mm_prefix_lm and model.supports_multimodal_inputs
 
 
 @dataclass(frozen=True)
