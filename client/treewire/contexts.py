@@ -5,7 +5,8 @@ Profiles rest on that text, so it never changes.
 
 import json
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 from treewire.errors import quote
@@ -41,15 +42,17 @@ def list_pieces(context: Context) -> list[Piece]:
         found = _read_chat(context)
     else:
         found = _read_parts(context, "")
-    pieces: list[Piece] = []
-    for piece in found:
-        if isinstance(piece, str) and pieces and isinstance(pieces[-1], str):
-            pieces[-1] += piece
-        elif piece:
-            pieces.append(piece)
-    if not pieces:
+    if not (pieces := join_texts(found)):
         raise ContextError("is empty")
     return [mend_surrogates(piece) if isinstance(piece, str) else piece for piece in pieces]
+
+
+def join_texts(pieces: Iterable[Piece]) -> list[Piece]:
+    """With one text between two images, or none."""
+    joined: list[Piece] = []
+    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+        joined += filter(None, ["".join(map(str, run))]) if is_text else run
+    return joined
 
 
 def write_text(context: Context) -> str:

@@ -54,7 +54,7 @@ def _read_parts(content: object) -> list[Piece]:
     return pieces[1:]
 
 
-def _join_texts(pieces: list[Piece]) -> str:
+def _write_instructions(pieces: list[Piece]) -> str:
     if any(isinstance(piece, ImageUrl) for piece in pieces):
         raise ValueError("instructions take no image; put it in a user's message")
     return "".join(map(str, pieces))
@@ -65,7 +65,9 @@ def _list_items(input_: object) -> object:
 
 
 _Content: TypeAlias = Annotated[list[Piece], PlainValidator(_read_parts)]
-_Text: TypeAlias = Annotated[str, BeforeValidator(lambda given: _join_texts(_read_parts(given)))]
+_Text: TypeAlias = Annotated[
+    str, BeforeValidator(lambda given: _write_instructions(_read_parts(given)))
+]
 
 
 class _Item(BaseModel):
@@ -90,7 +92,7 @@ class _Item(BaseModel):
     @model_validator(mode="after")
     def _check_instructions(self) -> Self:
         if self.role in _INSTRUCTING_ROLES:
-            _join_texts(self.content)
+            _write_instructions(self.content)
         return self
 
     def write_turn(self) -> list[Piece]:
@@ -184,7 +186,9 @@ async def answer_openai(data: object, decide: Decide) -> dict[str, Any]:
     except ValidationError as error:
         raise InvalidRequestError(explain(error, data=data)) from None
     instructions = [
-        _join_texts(item.content) for item in request.input if item.role in _INSTRUCTING_ROLES
+        _write_instructions(item.content)
+        for item in request.input
+        if item.role in _INSTRUCTING_ROLES
     ]
     turns = [item for item in request.input if item.role not in _INSTRUCTING_ROLES]
     is_plain = [turn.role for turn in turns] == ["user"]

@@ -3,12 +3,11 @@
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 from decision import DecisionRequest, DecisionResponse, InvalidRequestError
 from tokentree.tasks import map_concurrently
-from treewire.contexts import Context, ImageUrl, Piece
+from treewire.contexts import Context, ImageUrl, Piece, join_texts
 from treewire.limits import MAX_FIELDS, MAX_IMAGES
 from treewire.response import Result
 
@@ -96,13 +95,13 @@ def _write_context(key: str, pieces: Sequence[Piece]) -> Context:
         raise InvalidRequestError(f"{key} has {count:,} images; the limit is {MAX_IMAGES}")
     if not count:
         return "".join(map(str, pieces))
-    parts: list[dict[str, Any]] = []
-    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
-        if not is_text:
-            parts += ({"type": "image_url", "image_url": url} for (url,) in run)
-        elif text := "".join(map(str, run)).strip():
-            parts.append({"type": "text", "text": text})
-    return parts
+    return [
+        {"type": "text", "text": piece.strip()}
+        if isinstance(piece, str)
+        else {"type": "image_url", "image_url": piece.url}
+        for piece in join_texts(pieces)
+        if not (isinstance(piece, str) and piece.isspace())
+    ]
 
 
 def _write_spec(question: Question) -> dict[str, Any]:

@@ -27,7 +27,9 @@ def nodes(monkeypatch):
     return nodes
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name
+)
 def test_every_shipped_config_builds(path, tmp_path, nodes):
     if spec := yaml.safe_load(path.read_text()).get("spec"):
         path = tmp_path / "embedded.yaml"

@@ -195,7 +195,9 @@ class TinyModel:
         save_file(load_file(folder / "model.safetensors") | head, folder / "model.safetensors")
         return TinyModel(str(folder), self.module)
 
-    def next_logprobs(self, tokens):
+    def next_logprobs(self, tokens, files=()):
+        if files:
+            return images.follow(self.module, images.process(self.processor, tokens, files), [])[0]
         return next_logprobs(self.module, tokens)
 
     def score(self, context, query):

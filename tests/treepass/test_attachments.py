@@ -14,6 +14,7 @@ from decision.images import ImageError
 from tests.support.engines import HAS_GPU, assert_exact, random_query, random_tokens, running
 from tests.support.images import as_parts, draw_disc, draw_noise, follow, process, save
 from tests.support.models import TinyModel
+from tests.support.replay import replay
 from tokentree import Attachments, Images, Reasoning, Shard
 from treepass.adapters import find_adapters
 from treepass.config import EngineFeatures
@@ -191,24 +192,17 @@ async def test_smolvlm_gives_the_probabilities_of_transformers():
     name, sizes = "HuggingFaceTB/SmolVLM-256M-Instruct", {"size": {"longest_edge": 512}}
     module = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     model = TinyModel(name, module, AutoProcessor.from_pretrained(name, **sizes))
-    file, schema = (
-        draw_disc("blue"),
-        {"colour": {"choices": ["red", "green", "blue"], "description": "The colour of the disc"}},
+    files = [draw_disc("blue"), draw_noise(0)]
+    schema = {"shape": {"choices": ["circle", "square", "triangle"]}}
+    request = DecisionRequest(
+        contexts=[as_parts(f, "Look.") for f in files], schema=schema, trace=True
     )
-    request = {"contexts": [as_parts(file)], "schema": schema, "trace": True}
     args = STEPS | {"mm_processor_kwargs": sizes, "max_num_batched_tokens": 256}
     async with running(model, **args) as engine:
-        response = await pipeline.decide(
-            DecisionRequest.from_data(request), engine.as_executor(name)
-        )
-    [result] = response.results
-    trace = result.trace["colour"]
-    inputs = process(model.processor, trace.prompt_token_ids, [file])
-    [logprobs] = follow(module, inputs, [])
-    weights = {
-        key: np.exp(logprobs[path[0]] + trace.bias[key]) for key, path in trace.paths.items()
-    }
-    expected = {key: weight / sum(weights.values()) for key, weight in weights.items()}
-    assert result.fields["colour"].probabilities == pytest.approx(expected, rel=1e-3)
-    assert result.decision == {"colour": "blue"}
-    assert result.usage.context_tokens > 64
+        response = await pipeline.decide(request, engine.as_executor(name))
+    for file, result in zip(files, response.model_dump()["results"], strict=True):
+        expected = replay(result["trace"]["shape"], partial(model.next_logprobs, files=[file]))
+        assert result["fields"]["shape"]["probabilities"] == pytest.approx(expected, abs=1e-4)
+        assert result["usage"]["context_tokens"] > 64
+    disc, noise = (result.fields["shape"].probabilities["circle"] for result in response.results)
+    assert disc > noise + 0.1

@@ -92,7 +92,7 @@ class ImageReader:
 def _decode(file: bytes) -> Image.Image:
     """As a viewer shows it: turned upright, and on white where it is transparent."""
     try:
-        image = Image.open(BytesIO(file), formats=FORMATS)
+        image: Image.Image = Image.open(BytesIO(file), formats=FORMATS)
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # of 16 bits, which a conversion would clip
             image = image.point(lambda level: level / 256)

@@ -1,6 +1,5 @@
 """The options that say which models answer, and where."""
 
-import json
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 
 from treeserve.backend import DEFAULT_MODEL, Backend
 from treeserve.commands import options
+from treeserve.commands.engine_args import parse_engine_args
 from treeserve.remote import RemoteModels
 from treewire.profile import Profile
 
@@ -48,11 +48,7 @@ class ModelFlags:
     def _run_here(self, profile: Profile | None) -> Backend:
         from treeserve.local import LocalModels, LocalTarget, choose_embedder
 
-        try:
-            if not isinstance(args := json.loads(self.engine_args or "{}"), dict):
-                raise ValueError("must be a JSON object")
-        except ValueError as error:
-            raise typer.BadParameter(str(error), param_hint="--engine-args") from None
+        args = parse_engine_args(self.engine_args)
         target = LocalTarget(self.model or DEFAULT_MODEL, args, self.device, adapter=self.adapter)
         if self.embedder == NO_EMBEDDER:
             return LocalModels(target)

@@ -34,7 +34,7 @@ class EnginePool:
     model: str
     engine_args: Mapping[str, Any]
     embedder: str | None
-    resources: Mapping[str, float]
+    resources: Mapping[str, Any]
     max_actors: int | None
 
     @classmethod
@@ -86,7 +86,7 @@ class ApplicationPool:
     max_actors: int = _MAX_CALLERS
 
     @property
-    def resources(self) -> Mapping[str, float]:
+    def resources(self) -> Mapping[str, Any]:
         return {"num_cpus": self.num_cpus}
 
     async def connect(self, request: DecisionRequest) -> Decider:
@@ -110,7 +110,7 @@ class _HandleDecider:
         reraise=True,
     )
     async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
-        response: DecisionResponse = await self.handle.decide.remote(request)  # type: ignore[misc]
+        response: DecisionResponse = await self.handle.decide.remote(request)
         return response
 
     async def close(self) -> None:

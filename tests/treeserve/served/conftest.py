@@ -15,7 +15,7 @@ from tests.support.servers import SMALL_ENGINE, is_alive, started, wait_for, wri
 KEY = "sesame"
 QUEUE_TOKENS = 1_000_000
 # A question of 255 options is long in a vocabulary of 400.
-LONG_WINDOW = SMALL_ENGINE | {"hf_overrides": {"max_position_embeddings": 16384}}
+LONG_WINDOW = SMALL_ENGINE | {"hf_overrides": {"text_config": {"max_position_embeddings": 16384}}}
 # Random weights may pad JSON with whitespace without end.
 COMPACT = {"structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}}
 
@@ -61,7 +61,7 @@ def server(tiny_model, tmp_path_factory):
         engine_args=engine_args,
         router={"max_queued_tokens": QUEUE_TOKENS},
     )
-    command = ["treeserve", "serve", config, "--model", tiny_model("qwen3").path]
+    command = ["treeserve", "serve", config, "--model", tiny_model("idefics3").path]
     env = os.environ | {"TREESERVE_API_KEY": KEY}
     with started(command, folder, f"treeserve is ready at {url}", env) as process:
         children = psutil.Process(process.pid).children(recursive=True)

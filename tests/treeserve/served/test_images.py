@@ -2,12 +2,13 @@
 
 import csv
 import json
+from functools import partial
 
 import openai
 import pytest
 from typesafe_sdk import Image, Noul, TypeSafeAPIError, TypeSafeClient
 
-from tests.support.images import as_parts, draw_noise, follow, process
+from tests.support.images import as_parts, draw_noise
 from tests.support.replay import assert_replays
 from treewire.contexts import make_image_part
 
@@ -26,11 +27,7 @@ def test_a_decision_on_images_replays_in_transformers(server, tiny_model, layout
     context = as_parts("Before:", WIDE, "After:", TALL)
     body = {"schema": SCHEMA, "contexts": [context], "layout": layout, "trace": True}
     response = server.post("/v1/decision", json=body).raise_for_status().json()
-    assert_replays(
-        response,
-        lambda tokens: follow(model.module, process(model.processor, tokens, files), [])[0],
-        1e-4,
-    )
+    assert_replays(response, partial(model.next_logprobs, files=files))
 
 
 def test_a_bad_image_fails_only_its_own_context(server):

@@ -119,7 +119,7 @@ def test_mistakes_are_explained_where_a_phone_shows_them(page):
     page.set_viewport_size({"width": 320, "height": 480})
     fill(page, {"name": {"type": "string"}}, ["a"])
     page.keyboard.press("Control+Enter")
-    expect(page.get_by_role("alert")).to_contain_text("'name': has no finite set")
+    expect(page.get_by_role("alert")).to_contain_text("'name': free text cannot be scored")
     expect(page.get_by_role("alert")).to_be_in_viewport()
     page.get_by_label("Schema").fill("{")
     page.keyboard.press("Control+Enter")
