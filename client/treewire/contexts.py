@@ -51,8 +51,9 @@ def join_texts(pieces: Iterable[Piece]) -> list[Piece]:
     """With one text between two images, or none."""
     joined: list[Piece] = []
     for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
-        joined += filter(None, ["".join(map(str, run))]) if is_text else run
-    return joined
+        own = list(run)
+        joined += ["".join(map(str, own))] if is_text else own
+    return [piece for piece in joined if piece]
 
 
 def write_text(context: Context) -> str:
