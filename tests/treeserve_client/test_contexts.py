@@ -147,7 +147,6 @@ def test_a_column_gives_its_values(score, kind, values):
         ({1: Mail("x", 2)}, {"1": {"subject": "x", "seats": 2}}),
         ("NaN", "NaN"),
     ],
-    ids=repr,
 )
 def test_a_value_becomes_json(value, plain):
     assert repr(to_context({"key": value})) == repr({"key": plain})
