@@ -14,6 +14,7 @@ _ENGINE_KEYS = (
     "prompt_embeds",
     "mm_payload",
 )
+_TOOL_ROLES = ("tool", "function")
 
 
 class _Open(BaseModel):
@@ -65,6 +66,9 @@ class _Message(_Open):
         # An assistant's message may hold only tool calls.
         if self.content == [] and self.role != "assistant":
             raise ValueError("content is an empty list; give it a part, or make it a string")
+        is_null = self.content is None and "content" in self.model_fields_set
+        if is_null and self.role not in ("assistant", *_TOOL_ROLES):
+            raise ValueError("content is null, which only an assistant's or a tool's may be")
         return self
 
 
@@ -92,6 +96,12 @@ class _Envelope(_Open):
         return self
 
 
+def _drop_nulls(message: dict[str, Any]) -> dict[str, Any]:
+    """SDKs write null for every key that a reply lacks, and vLLM refuses it for most."""
+    given = {key: value for key, value in message.items() if value is not None}
+    return {"content": ""} | given if given["role"] in _TOOL_ROLES else given
+
+
 @dataclass(frozen=True)
 class Generation:
     is_chat: bool
@@ -106,6 +116,8 @@ class Generation:
         envelope = _Envelope.model_validate(data)
         assert isinstance(data, dict)
         body = {key: data[key] for key in data.keys() - {"speculation", "prediction"}}
+        if envelope.messages:
+            body["messages"] = list(map(_drop_nulls, data["messages"]))
         parts = envelope.prediction.content if envelope.prediction else []
         prediction = "".join(part.text or "" for part in parts)
         return cls(is_chat, body, envelope.speculation, prediction or None)

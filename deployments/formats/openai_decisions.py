@@ -38,8 +38,8 @@ _INSTRUCTING_ROLES = ("system", "developer")
 
 
 def _read_parts(content: object) -> list[Piece]:
-    if isinstance(content, str):
-        return [content]
+    if content is None or isinstance(content, str):
+        return [content or ""]
     if not isinstance(content, list):
         raise ValueError("must be a string or a list of parts")
     pieces: list[Piece] = []

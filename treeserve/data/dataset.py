@@ -9,9 +9,9 @@ from ray.serve.handle import DeploymentHandle
 
 from decision.calibration.compatibility import check_setup
 from decision.schema.parse import read_fields
-from treeserve.data.labeller import Labeller
+from treeserve.data.labeller import Labeller, make_reader
 from treeserve.data.pools import ApplicationPool, EnginePool
-from treeserve.row_context import ContextReader, ContextSpec
+from treeserve.row_context import ContextSpec
 from treeserve_client.options import ProfileOptions, write_options
 from treewire import DecisionRequest
 
@@ -50,7 +50,7 @@ def decide(
     request = _write_request(schema, adapter, options)
     spec = ContextSpec(_as_list(column), template, _as_list(image_column))
     if known := dataset.schema(fetch_if_missing=False):
-        ContextReader(spec, known.names)
+        make_reader(spec, known.names, Path.cwd())
 
     pool: ApplicationPool | EnginePool
     if not (url or handle):

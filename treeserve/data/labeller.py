@@ -13,10 +13,17 @@ from treeserve.data.pools import ApplicationPool, EnginePool
 from treeserve.local import EngineDiedError
 from treeserve.row_context import ContextReader, ContextSpec
 from treeserve_client.batches import Batcher
-from treewire import DecisionRequest, DecisionResponse
+from treewire import DecisionRequest, DecisionResponse, InvalidRequestError
 from treewire.contexts import Context
 
 logger = logging.getLogger("treeserve")
+
+
+def make_reader(spec: ContextSpec, columns: list[str], image_folder: Path) -> ContextReader:
+    try:
+        return ContextReader(spec, columns, image_folder)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"the dataset {error.message}") from None
 
 
 class Labeller:
@@ -53,7 +60,7 @@ class Labeller:
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         names = batch.column_names
-        reader = ContextReader(self._spec, names, self._image_folder)
+        reader = make_reader(self._spec, names, self._image_folder)
         items = ((None, reader.read(cells)) for cells in batch.select(reader.columns).to_pylist())
         columns = AnswerColumns(self._request, names, probabilities=self._has_probabilities)
         parts = self._batcher.run_blocking(items, self._portal)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 
 import numpy as np
 import openai
@@ -52,6 +53,25 @@ def test_a_tool_call(app):
     [call] = response.choices[0].message.tool_calls
     assert call.function.name == "timer"
     assert json.loads(call.function.arguments)["unit"] in ("s", "min")
+
+
+def test_a_reply_goes_back_into_the_chat_with_its_nulls(app):
+    create = partial(app.openai.chat.completions.create, **CHAT, max_completion_tokens=4)
+    call = {"id": "1", "type": "function", "function": {"name": "timer", "arguments": "{}"}}
+    reply = create().choices[0].message.model_dump() | {"content": None, "name": None}
+    turns = [
+        reply,
+        reply | {"tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": None},
+    ]
+    plain = [
+        {"role": "assistant", "content": ""},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": ""},
+    ]
+    first, second = (create(messages=[*CHAT["messages"], *own]) for own in (turns, plain))
+    assert first.usage.prompt_tokens == second.usage.prompt_tokens
+    assert first.choices[0].message.content == second.choices[0].message.content
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -25,6 +25,7 @@ def read_chat(content="Hi", **keys):
         ({"content": [{"image_url": "x"}]}, "content[0]: only text content is served"),
         ({"content": [{"type": "text"}]}, "a part of type text needs the key text"),
         ({"content": TEXT}, "messages[0].content: must be a string or a list of parts"),
+        ({"content": None}, "messages[0]: content is null"),
         ({"content": []}, "messages[0]: content is an empty list"),
         ({"messages": [{"content": "Hi"}]}, "messages[0].role: Field required"),
         ({"tools": reduce(lambda inner, _: [inner], range(500), [])}, "more than 100 levels"),

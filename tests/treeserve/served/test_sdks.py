@@ -96,6 +96,7 @@ def test_every_part_of_a_conversation_counts(create):
         {"role": "developer", "content": "Be strict."},
         {"role": "user", "content": [{"type": "input_json", "data": {"paid": 2}}]},
         {"role": "assistant", "content": [{"type": "output_text", "text": "Looking."}]},
+        {"role": "assistant", "content": None},
         {"type": "function_call", "call_id": "1", "name": "find", "arguments": "{}"},
         {"type": "function_call_output", "call_id": "1", "output": "Two charges."},
     ]
