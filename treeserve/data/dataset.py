@@ -1,4 +1,5 @@
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
@@ -6,6 +7,7 @@ from typing import Any, Unpack
 from pydantic import BaseModel
 from ray.data import ActorPoolStrategy, Dataset
 from ray.serve.handle import DeploymentHandle
+from ray.util.annotations import RayDeprecationWarning
 
 from decision.calibration.compatibility import check_setup
 from decision.schema.parse import read_fields
@@ -62,23 +64,26 @@ def decide(
         pool = ApplicationPool(url, key, handle, num_cpus or 0)
     sizes = concurrency or (1, pool.max_actors)
     least, most = (sizes, sizes) if isinstance(sizes, int) else sizes
-
-    # A block goes to one actor, and is done again whole if that actor dies.
-    return dataset.repartition(target_num_rows_per_block=batch_size).map_batches(
-        Labeller,
-        fn_constructor_args=(pool, request, spec, Path.cwd(), probabilities),
-        batch_size=batch_size,
-        batch_format="pyarrow",
-        udf_modifying_row_count=False,
-        compute=ActorPoolStrategy(
-            min_size=least,
-            max_size=most,
-            max_concurrent_calls_per_actor=_BATCHES_PER_ACTOR,
-            enable_true_multi_threading=True,
-        ),
-        max_task_retries=_MAX_RETRIES,
-        **pool.resources,
+    actors = ActorPoolStrategy(
+        min_size=least,
+        max_size=most,
+        max_concurrent_calls_per_actor=_BATCHES_PER_ACTOR,
+        enable_true_multi_threading=True,
     )
+    # A block goes to one actor, and is done again whole if that actor dies.
+    blocks = dataset.repartition(target_num_rows_per_block=batch_size)
+    # Ray deprecates `max_task_retries` here, and has nothing in its place yet.
+    with warnings.catch_warnings(action="ignore", category=RayDeprecationWarning):
+        return blocks.map_batches(
+            Labeller,
+            fn_constructor_args=(pool, request, spec, Path.cwd(), probabilities),
+            batch_size=batch_size,
+            batch_format="pyarrow",
+            udf_modifying_row_count=False,
+            compute=actors,
+            max_task_retries=_MAX_RETRIES,
+            **pool.resources,
+        )
 
 
 def _write_request(

@@ -70,20 +70,23 @@ def test_it_answers_words_that_no_label_had_while_the_target_is_held(app, keys, 
 
 
 def test_abstentions_and_escalations_reach_prometheus(app, cluster, keys):
-    def wait_for_count(name, count, **labels):
-        assert wait_for(lambda: sum(cluster.read_metric(name, **labels)) >= count, seconds=60)
+    def read_counts():
+        by_field = [
+            cluster.read_metric(f"{n}_total", field="team")
+            for n in ("guarded_answers", "abstentions")
+        ]
+        others = [cluster.read_metric(f"{n}_total") for n in ("escalations", "cascaded_contexts")]
+        return np.array([*map(sum, by_field + others)])
 
+    before = read_counts()
     profile = json.loads(json.dumps(keys["calibration"]))
     holdout = profile["target"]["holdout"]["fields"]["team"]
     holdout["are_right"] = [False] * len(holdout["are_right"])
     app.decide(TEXTS, schema=SCHEMA, calibration=profile, max_error=0.2)
     app.decide(TEXTS[:2], **keys, max_error=0.2)
     app.decide(TEXTS, cascade=1.0)
-    wait_for_count("guarded_answers_total", 5, field="team")
-    wait_for_count("abstentions_total", 3, field="team")
-    assert cluster.read_metric("abstentions_total", field="team") == [3]
-    wait_for_count("escalations_total", 3)
-    wait_for_count("cascaded_contexts_total", 3)
+    wait_for(lambda: all(read_counts() - before >= [5, 3, 3, 3]), seconds=60)
+    assert (read_counts() - before)[:2].tolist() == [5, 3]
 
 
 def test_while_it_is_down_only_what_needs_it_fails(app, keys):

@@ -1,4 +1,8 @@
-"""`treeserve.data.decide` on real Ray Data."""
+"""`treeserve.data.decide` on real Ray Data.
+
+It runs last in this folder. It leaves the application idle for a minute, and the first shards after
+that may all go to one replica, which the tests of survival do not expect.
+"""
 
 from typing import Literal
 
