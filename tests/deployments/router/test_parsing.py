@@ -48,8 +48,8 @@ def test_a_bad_chat_gets_a_plain_message(keys, message):
 def test_what_sdks_send_is_taken():
     call = {"role": "assistant", "content": [], "tool_calls": []}
     hinted = {"role": "user", "content": [TEXT | {"cache_control": {"type": "ephemeral"}}]}
-    messages = [hinted, call, call | {"content": None}]
-    assert read_chat(messages=messages).body["messages"] == messages
+    messages = read_chat(messages=[hinted, call, call | {"content": None}]).body["messages"]
+    assert messages == [hinted, call, {"role": "assistant", "tool_calls": []}]
     assert read_chat(logit_bias={"5": -math.inf}).body["logit_bias"] == {"5": -math.inf}
 
 
