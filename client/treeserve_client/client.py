@@ -16,14 +16,13 @@ from treeserve_client.batches import Batcher, ContextOrError, Outcome
 from treeserve_client.collection import ArrowTable, iter_items
 from treeserve_client.connection import DEFAULT_URL, Connection
 from treeserve_client.contexts import to_context
-from treeserve_client.options import Options, write_options
+from treeserve_client.options import Options, Schema, write_options, write_schema
 from treeserve_client.progress import Progress, report_progress
 from treewire import DecisionError, InvalidRequestError
 from treewire.contexts import ContextError
 from treewire.errors import explain
 
 Instance = TypeVar("Instance", bound=BaseModel)
-Schema: TypeAlias = type[BaseModel] | Mapping[str, Any]
 _Plain: TypeAlias = Answer[dict[str, Any]]
 _Texts: TypeAlias = Iterable[object] | ArrowTable
 _AsyncTexts: TypeAlias = _Texts | AsyncIterable[object]
@@ -219,8 +218,7 @@ class Client:
 
 
 def _make_batcher(connection: Connection, schema: Schema, options: Options) -> Batcher:
-    wire_schema = dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema()
-    request = write_options(options) | {"schema": wire_schema}
+    request = write_options(options) | {"schema": write_schema(schema)}
     return Batcher(lambda batch: connection.decide(request | {"contexts": batch}), warnings.warn)
 
 

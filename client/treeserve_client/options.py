@@ -5,8 +5,9 @@ Their defaults and descriptions are the request's own.
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from treeserve_client.contexts import to_context
@@ -14,6 +15,8 @@ from treewire.contexts import ContextError
 from treewire.errors import InvalidRequestError
 from treewire.profile import Profile
 from treewire.request import ErrorScope, Example, Layout, Mode, Scoring, Truncation
+
+Schema: TypeAlias = type[BaseModel] | Mapping[str, Any]
 
 
 class PromptOptions(TypedDict, total=False):
@@ -50,6 +53,10 @@ class Options(ProfileOptions, total=False):
     cache_prompt: bool
     top_probabilities: int
     timeout_ms: int
+
+
+def write_schema(schema: Schema) -> dict[str, Any]:
+    return dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema()
 
 
 def write_options(options: Mapping[str, Any]) -> dict[str, Any]:

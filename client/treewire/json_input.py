@@ -40,6 +40,8 @@ def is_deeper(data: object, num_levels: int) -> bool:
     """Whether objects and lists are nested more than this deep."""
     level = [data] if isinstance(data, dict | list) else []
     for _ in range(num_levels):
+        if not level:
+            break
         groups = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for group in groups for child in group if isinstance(child, dict | list)]
     return bool(level)

@@ -43,12 +43,14 @@ def _check_nesting(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _check_context(context: Any) -> Any:
     """What lies inside is read later, where a mistake can fail this context alone."""
+    if isinstance(context, str):
+        return mend_surrogates(context)
     entries = context if isinstance(context, list) else [context]
-    if not (isinstance(context, str) or all(isinstance(entry, dict) for entry in entries)):
+    if not all(isinstance(entry, dict) for entry in entries):
         raise ValueError("must be a string, an object, or a list of messages or of content parts")
     if is_deeper(context, MAX_NESTING - 2):
         raise ValueError(f"nested more than {MAX_NESTING} levels deep")
-    return mend_surrogates(context) if isinstance(context, str) else context
+    return context
 
 
 def _check_example(context: Context) -> Context:

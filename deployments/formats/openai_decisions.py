@@ -18,13 +18,12 @@ from deployments.formats.questions import (
     Decide,
     Option,
     Question,
-    as_text,
     ask,
     expect_level,
     find_likeliest,
     number_if_repeated,
 )
-from treewire.contexts import ImageUrl, Piece
+from treewire.contexts import ImageUrl, Piece, write_value
 from treewire.errors import InvalidRequestError, explain, quote
 
 _PART_KEYS = {
@@ -49,7 +48,7 @@ def _read_parts(content: object) -> list[Piece]:
             raise ValueError(f"this server reads text, JSON and images, not {quote(kind)}")
         if key not in part:
             raise ValueError(f"a part of type {kind} needs {key}")
-        text = as_text(part[key])
+        text = write_value(part[key])
         pieces += ["\n", ImageUrl(text) if kind == "input_image" else text]
     return pieces[1:]
 
@@ -130,7 +129,7 @@ class _Choice(_Question):
 
     def list_options(self) -> list[Option]:
         # Here true and "true" are two choices, where a field would take them for one.
-        taken = {as_text(c.value) for c in self.choices if isinstance(c.value, bool)}
+        taken = {write_value(c.value) for c in self.choices if isinstance(c.value, bool)}
         return [
             (f"the word {c.value}" if c.value in taken else c.value, c.description or "")
             for c in self.choices

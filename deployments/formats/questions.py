@@ -1,6 +1,5 @@
 """What the formats share: questions that neither their ids nor each other can affect."""
 
-import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -67,12 +66,6 @@ async def ask(
         sum(r.usage.prompt_tokens + r.usage.scored_rows for r in responses),
         sum(r.usage.cached_tokens for r in responses),
     )
-
-
-def as_text(content: object) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    return json.dumps(content, ensure_ascii=False)
 
 
 def number_if_repeated(labels: Sequence[str]) -> list[str]:

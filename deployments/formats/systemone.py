@@ -11,13 +11,12 @@ from deployments.formats.questions import (
     Decide,
     Option,
     Question,
-    as_text,
     ask,
     expect_level,
     find_likeliest,
     number_if_repeated,
 )
-from treewire.contexts import ImageUrl, Piece
+from treewire.contexts import ImageUrl, Piece, write_value
 from treewire.errors import DecisionError, InvalidRequestError, explain, quote
 from treewire.limits import MAX_IMAGES
 
@@ -42,7 +41,10 @@ class _Noul(_Question):
 
     def list_options(self) -> list[Option]:
         criteria = self.criteria or {}
-        return [(True, as_text(criteria.get("true"))), (False, as_text(criteria.get("false")))]
+        return [
+            (True, write_value(criteria.get("true"))),
+            (False, write_value(criteria.get("false"))),
+        ]
 
     def answer(self, probabilities: list[float]) -> dict[str, Any]:
         return {"noul": probabilities[0]}
@@ -53,7 +55,7 @@ class _Choice(_Question):
     criteria: dict[str, _Content | None] = Field(min_length=1, max_length=MAX_OPTIONS)
 
     def list_options(self) -> list[Option]:
-        return [(name, as_text(description)) for name, description in self.criteria.items()]
+        return [(name, write_value(description)) for name, description in self.criteria.items()]
 
     def answer(self, probabilities: list[float]) -> dict[str, Any]:
         chance = 1 / len(probabilities)
@@ -69,7 +71,7 @@ class _Score(_Question):
     criteria: list[_Content] = Field(min_length=1, max_length=MAX_OPTIONS)
 
     def list_options(self) -> list[Option]:
-        return [(label, "") for label in number_if_repeated([*map(as_text, self.criteria)])]
+        return [(label, "") for label in number_if_repeated([*map(write_value, self.criteria)])]
 
     def answer(self, probabilities: list[float]) -> dict[str, Any]:
         levels, mode = range(len(probabilities)), find_likeliest(probabilities)
@@ -107,7 +109,7 @@ class SystemOneRequest(BaseModel):
 
     def list_pieces(self) -> list[Piece]:
         """The state, with each asset in the places that name it."""
-        text = as_text(self.state)
+        text = write_value(self.state)
         if not self.assets:
             return [text]
         spell = str if isinstance(self.state, str) else _escape
@@ -128,7 +130,7 @@ async def answer_system_one(data: object, decide: Decide) -> dict[str, Any]:
     except ValidationError as error:
         raise MalformedBodyError(explain(error)) from error
     questions = {
-        f"questions.{id_}": Question(as_text(question.instructions), question.list_options())
+        f"questions.{id_}": Question(write_value(question.instructions), question.list_options())
         for id_, question in request.questions.items()
     }
     answers = await ask(decide, "state", request.list_pieces(), questions, request.model)
@@ -155,7 +157,7 @@ def describe_error(error: DecisionError) -> dict[str, Any]:
 
 def _escape(text: str) -> str:
     """As it reads inside a JSON string."""
-    return as_text([text])[2:-2]
+    return write_value([text])[2:-2]
 
 
 def _gain(doubt: float, uniform_doubt: float) -> float:

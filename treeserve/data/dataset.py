@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from pydantic import BaseModel
 from ray.data import ActorPoolStrategy, Dataset
 from ray.serve.handle import DeploymentHandle
 from ray.util.annotations import RayDeprecationWarning
@@ -14,7 +13,7 @@ from decision.schema.parse import read_fields
 from treeserve.data.labeller import Labeller, make_reader
 from treeserve.data.pools import ApplicationPool, EnginePool
 from treeserve.row_context import ContextSpec
-from treeserve_client.options import ProfileOptions, write_options
+from treeserve_client.options import ProfileOptions, Schema, write_options, write_schema
 from treewire import DecisionRequest
 
 # While one batch ends, the next keeps the engine full.
@@ -25,7 +24,7 @@ _MAX_RETRIES = 5
 
 def decide(
     dataset: Dataset,
-    schema: type[BaseModel] | Mapping[str, Any],
+    schema: Schema,
     *,
     column: str | Sequence[str] = (),
     template: str | None = None,
@@ -86,12 +85,9 @@ def decide(
         )
 
 
-def _write_request(
-    schema: type[BaseModel] | Mapping[str, Any], adapter: str | None, options: ProfileOptions
-) -> dict[str, Any]:
+def _write_request(schema: Schema, adapter: str | None, options: ProfileOptions) -> dict[str, Any]:
     """All but its contexts."""
-    wire_schema = dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema()
-    request = write_options(options) | {"schema": wire_schema, "model": adapter}
+    request = write_options(options) | {"schema": write_schema(schema), "model": adapter}
     parsed = DecisionRequest.from_data(request | {"contexts": [""]})
     check_setup(parsed, read_fields(parsed))
     return request
