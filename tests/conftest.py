@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from functools import cache
 
@@ -17,6 +18,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 # On a GPU, Triton would otherwise multiply float32 with 10 bits of mantissa.
 os.environ["TRITON_F32_DEFAULT"] = "ieee"
+# vLLM would otherwise ask NVIDIA's server for FlashInfer's kernels.
+os.environ["FLASHINFER_CUBINS_REPOSITORY"] = "nowhere"
 # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -26,6 +29,8 @@ settings.load_profile("seeded")
 
 # Started first, so that the quick tests fill the gaps and both processes end together.
 _SLOWEST_FIRST = [
+    "test_real_weights",
+    "gpu",
     "deployed",
     "speculation",
     "served",
@@ -41,14 +46,19 @@ _SLOWEST_FIRST = [
 
 def _find_group(item):
     """A folder with an `__init__.py` shares its engines, and otherwise a file does."""
+    if item.path.parent.name == "gpu":
+        return item.path.stem + re.sub(r"\W", "_", item.name)  # each starts its own
     return item.path.parent.name if item.path.with_name("__init__.py").exists() else item.path.stem
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    ranks = {group: rank for rank, group in enumerate(_SLOWEST_FIRST)}
-    items.sort(key=lambda item: ranks.get(_find_group(item), len(ranks)))
+    ranks = {name: rank for rank, name in enumerate(_SLOWEST_FIRST)}
+    items.sort(key=lambda i: ranks.get(i.path.stem, ranks.get(i.path.parent.name, len(ranks))))
     for item in items:
+        if item.path.parent.name == "gpu":
+            item.add_marker(pytest.mark.gpu)
+            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
         item.add_marker(pytest.mark.xdist_group(_find_group(item)))
 
 

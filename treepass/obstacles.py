@@ -1,11 +1,13 @@
 """What stops an engine from running the tree pass exactly, or from verifying drafts."""
 
 from collections.abc import Iterator
+from inspect import signature
 from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backend import AttentionType
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
@@ -23,6 +25,20 @@ _KNOWN_BACKENDS = {
     "TRITON_FLASHINFER",
 }
 _KNOWN_CACHE_TYPES = {"auto", "float16", "bfloat16", *FP8_DTYPES}
+# The arguments of a backend's constructor that the tree's mask follows.
+_KNOWN_OPTIONS = {
+    "num_heads",
+    "head_size",
+    "scale",
+    "num_kv_heads",
+    "alibi_slopes",
+    "sliding_window",
+    "kv_cache_dtype",
+    "logits_soft_cap",
+    "attn_type",
+    "kv_sharing_target_layer_name",
+    "sinks",
+}
 
 
 def has_recurrent_layers(model: ModelConfig) -> bool:
@@ -76,10 +92,26 @@ def _in_layer(layer: Any) -> Iterator[str]:
             yield f"the {backend} attention backend"
         if layer.kv_cache_dtype not in _KNOWN_CACHE_TYPES:
             yield f"a KV cache in {layer.kv_cache_dtype}"
+        yield from (f"the attention option {name}" for name in find_unknown_options(layer))
     elif type(layer) not in RECURRENT_LAYERS:
         yield f"{type(layer).__name__} layers"
     elif getattr(layer, "ssm_state_quantized", False):
         yield "a quantised recurrent state"
+
+
+def find_unknown_options(layer: Any) -> Iterator[str]:
+    """Any of them may change which keys a row sees, or how much each counts."""
+    for impl in layer.impl.get_impl_variants():
+        for name, parameter in signature(impl.__init__).parameters.items():
+            is_default = hasattr(impl, name) and repr(getattr(impl, name)) == repr(
+                parameter.default
+            )
+            if not (name in _KNOWN_OPTIONS or is_default):
+                yield name
+    if layer.attn_type != AttentionType.DECODER:
+        yield "attn_type"
+    if getattr(layer, "doc_range_segments", False):
+        yield "doc_range_segments"
 
 
 def _in_engine(runner: GPUModelRunner) -> Iterator[str]:
@@ -93,6 +125,7 @@ def _in_engine(runner: GPUModelRunner) -> Iterator[str]:
         "microbatches": runner.ubatch_runner,
         "LoRA on the output head": _adapts_head(config),
         "a KV connector": config.kv_transfer_config,
+        "the attention option rswa_window": config.model_config.rswa_window is not None,
         "fuse_attn_quant": config.compilation_config.pass_config.fuse_attn_quant,
         "kv_sharing_fast_prefill": cache.kv_sharing_fast_prefill,
         "use_replayssm": cache.use_replayssm,

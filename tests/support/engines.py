@@ -10,17 +10,19 @@ from vllm.inputs import tokens_input
 from vllm.utils import random_uuid
 from vllm.v1.engine import utils as launcher
 
+from speculative import SpeculationOptions
 from tests.support.models import VOCAB_SIZE
+from tests.support.servers import SMALL_ENGINE
 from tokentree import Fork, TreeQuery
+from treepass.config import EngineFeatures
 from treepass.frontend.engine import Engine
 
 HAS_GPU = torch.cuda.is_available()
-_ENGINE_ARGS = {
-    "dtype": "float32",
-    "kv_cache_memory_bytes": 64 * 2**20,
-    "max_num_seqs": 32,
-    "worker_extension_cls": "tests.support.worker.Probes",
-} | ({"gpu_memory_utilization": 0.05} if HAS_GPU else {})
+SERVER_FEATURES = EngineFeatures(SpeculationOptions())
+# All that it takes for several engines to share a device.
+SHARING = {"kv_cache_memory_bytes": 256 * 2**20} | (
+    {"gpu_memory_utilization": 0.05} if HAS_GPU else {}
+)
 
 if not HAS_GPU:
     # These engines share one import of vLLM. Those in Serve's replicas are spawned as ever.
@@ -28,11 +30,16 @@ if not HAS_GPU:
     launcher.get_mp_context = lambda: multiprocessing.get_context("forkserver")
 
 
+def running(model, features=None, **engine_args):
+    """A small engine, in float32."""
+    return running_by_default(model, features, **SMALL_ENGINE | engine_args)
+
+
 @asynccontextmanager
-async def running(model, features=None, **engine_args):
-    engine = await Engine.start(
-        model.path, _ENGINE_ARGS | model.engine_args | engine_args, features=features
-    )
+async def running_by_default(model, features=SERVER_FEATURES, **engine_args):
+    """With a server's settings."""
+    args = SHARING | {"worker_extension_cls": "tests.support.worker.Probes"} | model.engine_args
+    engine = await Engine.start(model.path, args | engine_args, features=features)
     try:
         yield engine
     finally:

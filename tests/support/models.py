@@ -112,8 +112,11 @@ FAMILIES = {
         "block_dim": 64,
     },
 }
-# Their layers are all in the families above.
-_VISION_FAMILIES = {
+_OTHER_FAMILIES = {
+    # ALiBi, for which vLLM takes FlashAttention 2 on every card.
+    "bloom": {"num_attention_heads": 2},
+    # Heads as large as FlashInfer needs.
+    "llama": {"head_dim": 64},
     "idefics3": {"model_type": "llama"},
     "gemma3": _WINDOWED | {"query_pre_attn_scalar": 32},
 }
@@ -128,7 +131,7 @@ class TinyModel:
     @classmethod
     def create(cls, family: str, folder: Path):
         torch.manual_seed(0)
-        settings = _SHARED | (FAMILIES | _VISION_FAMILIES)[family]
+        settings = _SHARED | (FAMILIES | _OTHER_FAMILIES)[family]
         builder, processor = AutoModelForCausalLM, None
         if family in PROCESSORS:
             processor, own_keys = PROCESSORS[family]()
@@ -213,7 +216,13 @@ class TinyModel:
         return np.concatenate(rows)
 
 
-@torch.no_grad()
 def next_logprobs(module, tokens):
-    logits = module(torch.tensor([tokens]), use_cache=False, logits_to_keep=1).logits[0, -1]
-    return logits.double().log_softmax(-1).numpy()
+    return last_logprobs(module, tokens, 1)[0]
+
+
+@torch.no_grad()
+def last_logprobs(module, tokens, count):
+    """What follows each of the last so many tokens."""
+    ids = torch.tensor([tokens], device=module.device)
+    logits = module(ids, use_cache=False, logits_to_keep=count).logits[0]
+    return logits.double().log_softmax(-1).cpu().numpy()

@@ -11,7 +11,11 @@ import numpy as np
 from speculative import DraftRequest, Sampling
 from speculative.protocol import Commit, Round
 from speculative.sockets import connect
+from tests.support.engines import call_worker
+from tests.support.generation import TREE, Pair, completion, count_drafts, verify
+from tests.support.generation import tokens as list_tokens
 from tests.support.models import VOCAB_SIZE
+from tests.support.scripted import ScriptedModel, following, serving
 
 GREEDY = Sampling(0, temperature=0)
 
@@ -83,3 +87,26 @@ async def assert_drafts_follow(model, drafter, prompts, tolerance=1e-4):
                 kinds = [chain[:3], [chain[0], 9], offers[id_].chains[-1][:3], [*chain[:3], 7, 8]]
                 outcomes[id_] = kinds[(index + number) % len(kinds)]
     assert bool(num_corrections) == drafter.address.runs_ahead
+
+
+async def assert_generates_and_verifies(engine, model, prompt):
+    """With drafts that go wrong in places. A tree has the right token as an alternative there."""
+    text = list(prompt)
+    for _ in range(20):
+        text.append(int(model.next_logprobs(text).argmax()))
+    truth = text[len(prompt) :]
+
+    mistakes = {len(prompt) + n for n in (3, 4, 11)}
+    pair = Pair(engine, tool_parser=None)
+    with serving(ScriptedModel(following(text, mistakes=mistakes))) as loop:
+        await pair.connect(loop.address)
+        response = await pair.generate(
+            completion(prompt=prompt, temperature=0, max_tokens=20), TREE
+        )
+    assert list_tokens(response) == truth
+    assert min(count_drafts(response)) > 0
+    await call_worker(engine, "record_starts")
+    paths = [[truth[0], truth[1] ^ 1], truth[:4]]
+    verdict = await verify(engine, prompt_token_ids=prompt, paths=paths, temperature=0)
+    assert (verdict.token_ids, verdict.best_path) == (truth[:5], 1)
+    assert len(await call_worker(engine, "recorded_starts")) == 1

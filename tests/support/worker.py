@@ -3,6 +3,10 @@
 import sys
 import time
 
+from treepass.obstacles import list_layers
+from treepass.worker import runner as runner_module
+from treepass.worker.layers.tiles import count_hidden_keys
+
 
 class Probes:
     def count_tree_requests(self):
@@ -45,6 +49,32 @@ class Probes:
             return prepared
 
         runner.prepare_attn = prepare_attn
+
+    def record_steps(self):
+        """From now on, note what each step holds."""
+        runner, self.steps = self.model_runner, []
+
+        def prepare_attn(batch):
+            prepared = type(runner).prepare_attn(runner, batch)
+            hidden = [count_hidden_keys(chunk) for chunk in runner.attention.chunks]
+            self.steps.append({"hidden_keys": hidden, "draft_tokens": int(batch.num_draft_tokens)})
+            return prepared
+
+        runner.prepare_attn = prepare_attn
+
+    def recorded_steps(self):
+        return self.steps
+
+    def list_backends(self):
+        """Of the attention layers. FlashAttention's name ends with its version."""
+        layers = [layer for layer in list_layers(self.model_runner) if hasattr(layer, "impl")]
+        versions = [getattr(layer.impl, "vllm_flash_attn_version", "") for layer in layers]
+        names = [layer.attn_backend.get_name() for layer in layers]
+        return sorted({f"{name}{version}" for name, version in zip(names, versions, strict=True)})
+
+    def misplace_trees(self):
+        """As if the model took its positions from somewhere that we do not know."""
+        runner_module.place_by_depth = lambda *_: None
 
     def compute_for(self, seconds):
         end = time.monotonic() + seconds

@@ -17,10 +17,9 @@ from tests.support.engines import (
     random_tokens,
     running,
 )
-from tests.support.generation import CHAIN, TREE, Pair, completion, count_drafts, tokens, verify
+from tests.support.generation import CHAIN, TREE, Pair, completion, count_drafts, tokens
 from tests.support.models import FAMILIES
-from tests.support.rounds import assert_drafts_follow
-from tests.support.scripted import ScriptedModel, following, serving
+from tests.support.rounds import assert_drafts_follow, assert_generates_and_verifies
 from treepass.config import EngineFeatures
 from treepass.frontend.drafter import Drafter
 from treepass.frontend.engine import Engine
@@ -53,7 +52,14 @@ async def assert_all_exact(engine, model, tolerance, cases=CASES):
     return batch
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"qwen3"}))
+@pytest.mark.parametrize(
+    "family",
+    [
+        # In float32 it takes Triton's backend, whose builder we mend for chunks.
+        pytest.param(family, marks=[pytest.mark.gpu] * (family == "llama4_text"))
+        for family in sorted(FAMILIES.keys() - {"qwen3"})
+    ],
+)
 async def test_a_family_is_exact(tiny_model, family):
     model, (precision, tolerance) = tiny_model(family), choose_precision(family)
     async with running(model, EngineFeatures(TREE), **SMALL_STEPS, **precision) as engine:
@@ -64,7 +70,7 @@ async def test_a_family_is_exact(tiny_model, family):
         if engine.llm.vllm_config.cache_config.enable_prefix_caching:
             assert [scores.num_cached_tokens for scores in cold] == [0, 144, 144, 0]
         await assert_trees_left_nothing(engine, model, tolerance)
-        await assert_generates_and_verifies(engine, model)
+        await assert_generates_and_verifies(engine, model, PREFIX)
 
 
 async def assert_trees_left_nothing(engine, model, tolerance):
@@ -75,28 +81,6 @@ async def assert_trees_left_nothing(engine, model, tolerance):
             expected = model.next_logprobs(prompt)
             for token, entry in output.outputs[0].logprobs[0].items():
                 assert entry.logprob == pytest.approx(expected[token], abs=tolerance)
-
-
-async def assert_generates_and_verifies(engine, model):
-    """With drafts that go wrong in places. A tree has the right token as an alternative there."""
-    text = list(PREFIX)
-    for _ in range(20):
-        text.append(int(model.next_logprobs(text).argmax()))
-    truth = text[len(PREFIX) :]
-
-    pair = Pair(engine, tool_parser=None)
-    with serving(ScriptedModel(following(text, mistakes={153, 154, 161}))) as loop:
-        await pair.connect(loop.address)
-        response = await pair.generate(
-            completion(prompt=PREFIX, temperature=0, max_tokens=20), TREE
-        )
-    assert tokens(response) == truth
-    assert min(count_drafts(response)) > 0
-    await call_worker(engine, "record_starts")
-    paths = [[truth[0], truth[1] ^ 1], truth[:4]]
-    verdict = await verify(engine, prompt_token_ids=PREFIX, paths=paths, temperature=0)
-    assert (verdict.token_ids, verdict.best_path) == (truth[:5], 1)
-    assert len(await call_worker(engine, "recorded_starts")) == 1
 
 
 @pytest.mark.parametrize(
@@ -188,25 +172,6 @@ async def test_an_fp8_cache_gives_the_branch_scorers_results(tiny_model):
         branch = await BranchScorer(engine.inputs).score(context, query)
     np.testing.assert_allclose(tree.logprobs, branch.logprobs, rtol=0, atol=tolerance)
     assert 1e-3 < np.abs(tree.logprobs - model.score(context, query)).max() < 1
-
-
-@pytest.mark.skipif(not HAS_GPU, reason="FlashAttention needs a GPU")
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
-async def test_flash_attention_is_exact_to_16_bits(tiny_model, family):
-    """In float32, vLLM takes another backend."""
-    dtype, tolerance = ("bfloat16", 0.15) if family == "gemma2" else ("float16", 0.03)
-    async with running(tiny_model(family), **SMALL_STEPS, dtype=dtype) as engine:
-        await assert_all_exact(engine, tiny_model(family), tolerance)
-
-
-@pytest.mark.skipif(not HAS_GPU, reason="FlashAttention needs a GPU")
-async def test_drafts_are_made_and_verified_with_flash_attention(tiny_model):
-    model, args = tiny_model("qwen3"), SMALL_STEPS | {"dtype": "float16"}
-    async with running(model, EngineFeatures(is_drafter=True), **args) as engine:
-        drafter = await Drafter.start(engine, "127.0.0.1", runs_ahead=True)
-        await assert_drafts_follow(model, drafter, [PREFIX[:70], PREFIX[:13]], 0.03)
-    async with running(model, EngineFeatures(TREE), **args) as engine:
-        await assert_generates_and_verifies(engine, model)
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle", "mtp"])

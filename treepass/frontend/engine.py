@@ -16,11 +16,11 @@ from decision.scoring.compiler import Compiler
 from decision.scoring.executor import LocalExecutor
 from decision.scoring.model import Model
 from speculative.protocol import DrafterAddress
-from tokentree import Fork, TreeQuery
 from treepass.config import EngineFeatures, build_config
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.load import EngineLoad
 from treepass.frontend.reasoner import EngineReasoner
+from treepass.frontend.scorer_choice import choose_scorer
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
 from treepass.frontend.vision import find_image_spec
@@ -71,14 +71,13 @@ class Engine:
         )
         load.replace_prometheus(llm)
         try:
-            chosen = await _choose_scorer(await EngineInputs.load(llm, features.adapters), scorer)
+            inputs = await EngineInputs.load(llm, features.adapters)
+            chosen = await choose_scorer(inputs, scorer, tokenizer)
             has_trees = (
                 features.drafter_args and features.speculation and features.speculation.paths > 1
             )
             if has_trees and not isinstance(chosen, TreeScorer):
                 raise ValueError("speculation.paths: trees need the tree pass; set paths to 1")
-            # Compiles the kernels now, rather than under a user's deadline.
-            await chosen.score([0], TreeQuery([Fork((0, 0), (0,)), Fork((0, 1), (0,))]))
             images = await asyncio.to_thread(find_image_spec, llm)
             watchdog = await _make_watchdog(llm)
         except BaseException:
@@ -139,22 +138,6 @@ class Engine:
 
 def has_gpu() -> bool:
     return not current_platform.is_cpu()
-
-
-async def _choose_scorer(inputs: EngineInputs, wanted: str) -> TreeScorer | BranchScorer:
-    if wanted == "branch":
-        logger.info("Scoring with a request per branch, as configured.")
-        return BranchScorer(inputs)
-    obstacles = ", ".join((await inputs.llm.collective_rpc("list_obstacles"))[0])
-    if not obstacles:
-        logger.info("Scoring with the tree pass.")
-        return TreeScorer(inputs)
-    if wanted == "tree":
-        raise ValueError(f"scorer: the tree pass is not exact with {obstacles}; use auto or branch")
-    logger.warning(
-        "Scoring with a request per branch: the tree pass is not exact with %s.", obstacles
-    )
-    return BranchScorer(inputs)
 
 
 def _report_window(wanted: int, fitted: int) -> None:

@@ -46,6 +46,11 @@ class TreeChunk:
         return self.stop == len(self.request.tree)
 
     @property
+    def num_cached_keys(self) -> int:
+        """Of its request, from before this step."""
+        return self.request.context_len + self.start - self.num_context_rows
+
+    @property
     def batch_end(self) -> int:
         return self.batch_row + self.stop - self.start
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, cast
 from unittest.mock import patch
 
+from vllm.platforms import current_platform
 from vllm.v1.worker.gpu import warmup
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -12,6 +13,7 @@ from speculative.protocol import DrafterAddress
 from treepass.drafter.rollout import Rollout, RolloutResult
 from treepass.obstacles import find_drafter_obstacles
 from treepass.step import MAX_VERIFIED_ROWS
+from treepass.worker.backends import choose_backends_that_can_run
 from treepass.worker.decoder import Decoder
 from treepass.worker.draft_runner import DraftRunner
 from treepass.worker.speculator import IdleSpeculator
@@ -21,6 +23,11 @@ class TreeWorker(Worker):
     def _make_model_runner(self) -> DraftRunner:
         assert self.device is not None
         return DraftRunner(self.vllm_config, self.device)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        if current_platform.is_cuda():
+            choose_backends_that_can_run()
+        super().load_model(load_dummy_weights=load_dummy_weights)
 
     def compile_or_warm_up_model(self) -> Any:
         """vLLM would verify the longest draft for a full batch, and keep the memory of all those

@@ -19,6 +19,7 @@ from treepass.worker.graphs import TreeGraphs
 from treepass.worker.layers.attention import KernelAttention, TreeAttention
 from treepass.worker.layers.recurrence import RECURRENT_LAYERS, TreeRecurrence
 from treepass.worker.layers.recurrence_kernels import TRITON_KERNELS
+from treepass.worker.metadata import mend_builders
 from treepass.worker.readout import read_chunks
 
 
@@ -49,6 +50,7 @@ class TreeRunner(GPUModelRunner):
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         """vLLM calls this before it captures graphs: once to measure them, and once for good."""
         super().initialize_kv_cache(*args, **kwargs)
+        mend_builders(self.attn_groups)
         self.obstacles = find_obstacles(self)
         layers = [layer for layer in list_layers(self) if isinstance(layer, Attention)]
         self.attention = self.attention_class(self, [] if self.obstacles else layers)

@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from treepass.worker.batch import TreeChunk
 from treepass.worker.layers.attention_kernel import PagedCache, attend_tree, choose_tile
 from treepass.worker.layers.settings import AttentionSettings, has_bidirectional_images
-from treepass.worker.layers.tiles import Tiling, TreeTiles
+from treepass.worker.layers.tiles import Tiling, TreeTiles, count_hidden_keys
 
 
 class TreeAttention:
@@ -56,7 +56,8 @@ class KernelAttention(TreeAttention):
 
     FlashAttention reports its softmax's sums. So it is shown only the keys that are further back
     than the tree is long, which need no mask, and the kernel adds the rest: a long prefix is read
-    once. After any other backend, and where distance matters, the kernel redoes the tree's rows.
+    once. After any other backend, where distance matters, and where the cache holds little, the
+    kernel redoes the tree's rows.
     """
 
     def __init__(self, runner: GPUModelRunner, layers: list[Attention]) -> None:
@@ -74,7 +75,8 @@ class KernelAttention(TreeAttention):
             for tiles in self._all_tiles.values():
                 tiles.cut(chunks)
             counts = np.zeros(len(self._num_hidden_keys), np.int32)
-            counts[[chunk.batch_index for chunk in chunks]] = [chunk.stop for chunk in chunks]
+            for chunk in chunks:
+                counts[chunk.batch_index] = count_hidden_keys(chunk)
             async_tensor_h2d(counts, out=self._num_hidden_keys)
         super().prepare(batch, chunks)
 
@@ -96,7 +98,7 @@ class KernelAttention(TreeAttention):
         if metadata is None or not (self.chunks or is_capturing):
             return run_stock()
         tiles, log_sums = self._tiles[layer.layer_name], None
-        if tiles.tiling.has_context_rows:
+        if tiles.tiling.hides_keys:
             log_sums = attend_older_keys(run_stock, self._num_hidden_keys)
         else:
             run_stock()
@@ -134,5 +136,5 @@ def _choose_tiling(layer: Attention, is_causal: bool) -> Tiling:
     return Tiling(
         layer.num_heads // layer.num_kv_heads,
         choose_tile(max(layer.head_size, layer.head_size_v), layer.dtype).num_rows,
-        has_context_rows=is_flash and is_causal and not AttentionSettings.of(layer).uses_distance,
+        hides_keys=is_flash and is_causal and not AttentionSettings.of(layer).uses_distance,
     )

@@ -68,7 +68,7 @@ def attend_tree(
     """Write the tiles' rows of `output`, once this step's keys and values are in the cache.
 
     `query` and `output` are [tokens, heads, head]. With `log_sums`, `output` holds each row's
-    attention to all but its latest keys, as many as the tree has rows, and those are added.
+    attention to all but the keys that `count_hidden_keys` hid, and those are added.
     """
     num_tokens, _, key_size = query.shape
     value_size = output.shape[2]
@@ -189,7 +189,8 @@ def _attend(
         stop = tl.load(tile + 4).to(tl.int32)
         ends = tl.load(tile + 5).to(tl.pointer_type(tl.int32))
         depths = ends + tl.load(tile + 6)
-        rows = tl.load(tile + 7).to(tl.int32) + tl.arange(0, TILE_ROWS)
+        num_hidden_keys = tl.load(tile + 7).to(tl.int32)
+        rows = tl.load(tile + 8).to(tl.int32) + tl.arange(0, TILE_ROWS)
 
         # The context's tokens are nodes below zero, whose subtree is everything.
         nodes = start + rows // GROUP_SIZE
@@ -217,8 +218,8 @@ def _attend(
             oldest = positions // CHUNK_SIZE * CHUNK_SIZE
         if log_sums is not None:
             # Here distance does not matter, and keys count by their place in the cache.
-            oldest = tl.maximum(context_len + nodes - stop + 1, 0)
-            has_older = is_row & (oldest > 0)
+            has_older = is_row & (num_hidden_keys > 0)
+            oldest = tl.where(has_older, context_len + nodes - num_hidden_keys + 1, 0)
             best = tl.load(log_sums + heads * log_sums_stride + tokens, has_older, best)
             total = tl.where(has_older, 1.0, total)
             older = tl.load(outputs + value_dims, is_output & has_older[:, None], 0.0)

@@ -9,14 +9,24 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from tokentree import TokenTree
 from treepass.worker.batch import TreeChunk
 
-TILE_FIELDS = 8
+TILE_FIELDS = 9
+
+
+def count_hidden_keys(chunk: TreeChunk) -> int:
+    """How many of each row's latest keys FlashAttention is to leave to our kernel.
+
+    Every row must keep a key. For a row with none, FlashAttention 2 writes its log-sum over
+    another row's, or past the buffer. So where the cache holds less than the tree is long, nothing
+    is hidden. The kernel then redoes the tree's rows whole, which takes about as many products.
+    """
+    return chunk.stop if chunk.num_cached_keys >= chunk.stop else 0
 
 
 class Tiling(NamedTuple):
     group_size: int
     """The heads that share a KV head are packed as rows, so that they share its loads."""
     num_rows: int
-    has_context_rows: bool
+    hides_keys: bool
 
 
 class TreeTiles:
@@ -35,11 +45,12 @@ class TreeTiles:
         trees = list(dict.fromkeys(chunk.request.tree for chunk in chunks))
         if trees and set(trees) != self._trees.keys():
             self._trees = _copy_trees(trees, self.table.device)
-        group_size, num_rows, has_context_rows = self.tiling
+        group_size, num_rows, hides_keys = self.tiling
         fields: list[int] = []
         for chunk in chunks:
-            # The context's rows count as nodes below zero.
-            start = chunk.start - has_context_rows * chunk.num_context_rows
+            num_hidden_keys = count_hidden_keys(chunk) if hides_keys else 0
+            # The context's rows then lack their latest keys too. They count as nodes below zero.
+            start = chunk.start - chunk.num_context_rows if num_hidden_keys else chunk.start
             tree = chunk.request.tree
             tile = (
                 chunk.batch_index,
@@ -49,6 +60,7 @@ class TreeTiles:
                 chunk.stop,
                 self._trees[tree].data_ptr(),
                 len(tree),
+                num_hidden_keys,
             )
             for first_row in range(0, (chunk.stop - start) * group_size, num_rows):
                 fields += [*tile, first_row]

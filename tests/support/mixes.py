@@ -1,0 +1,132 @@
+"""Seeded mixes of trees, cached prefixes and streams, which an engine gets all at once."""
+
+import asyncio
+import random
+from copy import deepcopy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from speculative import SpeculationOptions
+from speculative.target.sequence import Speculation
+from tests.support.engines import call_worker, generate, random_query, random_tokens
+from tests.support.models import last_logprobs, next_logprobs
+from tests.support.rounding import assert_within_rounding
+from tokentree import Fork, TreeQuery
+from treepass.payload import speculation_args
+
+# With so few to choose from, a random draft is often right.
+_STREAM_TOKENS = [5, 6]
+
+
+@dataclass
+class Decision:
+    prefix: list[int]
+    context: list[int]
+    query: TreeQuery
+    delay_s: float = 0
+
+    async def run(self, engine):
+        await asyncio.sleep(self.delay_s)
+        prompt = self.prefix + self.context
+        return (await engine.scorer.score(prompt, self.query, None, len(self.prefix))).logprobs
+
+    def replay(self, module):
+        prompt, forks = self.prefix + self.context, self.query.forks
+        rows = [next_logprobs(module, [*prompt, *f.path])[list(f.choices)] for f in forks]
+        return np.concatenate(rows)
+
+
+@dataclass
+class Stream:
+    prompt: list[int]
+    length: int
+    depth: int
+    seed: int
+
+    async def run(self, engine):
+        """Gives the log-probability of each token that it generates."""
+        prediction = np.random.default_rng(self.seed).choice(_STREAM_TOKENS, 200)
+        options = SpeculationOptions(max_depth=self.depth, adaptive=False)
+        output = await generate(
+            engine,
+            self.prompt,
+            max_tokens=self.length,
+            seed=self.seed,
+            logprobs=0,
+            allowed_token_ids=_STREAM_TOKENS,
+            extra_args=speculation_args(Speculation(options, prediction=prediction)),
+        )
+        [completion] = output.outputs
+        self.tokens = list(completion.token_ids)
+        assert len(self.tokens) == self.length
+        return [step[t].logprob for t, step in zip(self.tokens, completion.logprobs, strict=True)]
+
+    def replay(self, module):
+        rows = last_logprobs(module, self.prompt + self.tokens[:-1], self.length)
+        return rows[np.arange(self.length), self.tokens]
+
+
+def draw_mix(seed, num_decisions=14):
+    """Waves of requests. The first puts some of the prefixes in the cache."""
+    rng = random.Random(seed)
+
+    def draw_tokens(*lengths):
+        return random_tokens(rng.random(), rng.randint(*lengths))
+
+    def draw_query():
+        num_forks, max_depth = rng.choice([(1, 5), (2, 1), (4, 4), (10, 8), (8, 40)])
+        return random_query(rng.random(), num_forks, max_depth)
+
+    prefixes = [[], draw_tokens(1, 40), draw_tokens(200, 330), draw_tokens(60, 330)]
+    warming = [Decision(prefix, draw_tokens(1, 9), draw_query()) for prefix in prefixes[1:3]]
+    decisions = [
+        Decision(rng.choice(prefixes), draw_tokens(1, 70), draw_query(), rng.choice([0, 0, 0.05]))
+        for _ in range(num_decisions)
+    ]
+    streams = [
+        Stream(rng.choice(prefixes) + draw_tokens(1, 30), rng.randint(20, 60), depth, seed + depth)
+        for depth in rng.sample(range(7), 3)
+    ]
+    return [warming, streams + decisions]
+
+
+def draw_short_contexts(seed):
+    """Their trees are several times as long, and one request is half as long as the others."""
+    paths = [tuple(random_tokens(f"{seed} {n}", 53)) for n in range(6)]
+    queries = [TreeQuery(Fork(path, (7, 8, 9)) for path in paths[:count]) for count in (3, 6)]
+    contexts = [random_tokens(f"{seed} short {n}", 20 + 3 * n) for n in range(8)]
+    return 2 * [[Decision([], own, queries[n > 0]) for n, own in enumerate(contexts)]]
+
+
+def draw_even_streams(seed):
+    """A wave for each depth of draft, as each has CUDA graphs of its own."""
+    return [
+        [Stream(random_tokens(f"{seed} {depth} {n}", 30), 24, depth, n) for n in range(3)]
+        for depth in range(7)
+    ]
+
+
+async def assert_mixes_are_exact(engine, model, seeds, slack=1):
+    """Against `transformers`, to the rounding of the engine's type, times `slack`."""
+    waves = [wave for seed in seeds for wave in draw_mix(seed)]
+    waves += draw_short_contexts(seeds[0]) + draw_even_streams(seeds[0])
+    await call_worker(engine, "record_steps")
+    requests, found = [], []
+    for wave in waves:
+        requests += wave
+        found += await asyncio.gather(*(request.run(engine) for request in wave))
+
+    steps = await call_worker(engine, "recorded_steps")
+    assert any(step["hidden_keys"] and step["draft_tokens"] for step in steps)
+    assert any(0 in step["hidden_keys"] and max(step["hidden_keys"]) for step in steps)
+
+    def replay(module):
+        return np.concatenate([request.replay(module) for request in requests])
+
+    found, exact = np.concatenate(found), replay(model.module)
+    if (dtype := engine.llm.model_config.dtype) == torch.float32:
+        np.testing.assert_allclose(found, exact, rtol=0, atol=2e-4)
+    else:
+        assert_within_rounding(found, exact, replay(deepcopy(model.module).to(dtype)), slack)

@@ -1,0 +1,36 @@
+"""The README's examples, and what `transformers` answers with a small real model."""
+
+import json
+import re
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from decision import DecisionRequest
+from decision.pipeline import decide
+from decision.prompt.tokenizer import TokenizerSpec
+from decision.scoring.compiler import Compiler
+from decision.scoring.executor import LocalExecutor
+from decision.scoring.model import Model
+from tests.support.hashes import HashScorer
+from tests.support.models import next_logprobs
+from tests.support.schemas import ROOT
+from treewire.profile import Weights
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+README = (ROOT / "README.md").read_text()
+DECIDE = re.search(r"uv run treeserve (decide .*)", README)[1].split()
+SCHEMA = json.loads((ROOT / DECIDE[1]).read_text())
+
+
+def load_decider(dtype=torch.float32):
+    """Gives a function that answers a request as a server would."""
+    module = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    module.to("cuda" if torch.cuda.is_available() else "cpu")
+    scorer = HashScorer()
+    scorer.next_logprobs = lambda tokens: next_logprobs(module, tokens)
+    spec = TokenizerSpec.of(AutoTokenizer.from_pretrained(MODEL), scorer.max_tokens)
+    model = Model(MODEL, Weights(model=MODEL, revision="main"), Compiler(spec))
+    return lambda request: decide(
+        DecisionRequest.model_validate(request), LocalExecutor(model, scorer)
+    )
