@@ -23,7 +23,8 @@ async def answer_with_embedder(
 ) -> list[Answer] | None:
     """With no labels, the nearest name. None if a field then has no two names to choose from."""
     all_texts = [*list_name_texts(task.fields), *(row.text for row in labelled), *texts]
-    vectors = dict(zip(all_texts, (await embedder.embed(all_texts)).vectors, strict=True))
+    prompt = (await embedder.embed(["-"])).classification_prompt
+    vectors = dict(zip(all_texts, (await embedder.embed(all_texts, prompt)).vectors, strict=True))
     new = np.array([vectors[text] for text in texts])
     known = np.array([vectors[row.text] for row in labelled]).reshape(-1, new.shape[1])
     columns = {}

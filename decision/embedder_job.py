@@ -70,7 +70,7 @@ class EmbedderJob:
         try:
             if embedder is None:
                 raise NoEmbedderError
-            self.embeddings = await embedder.embed(self._texts)
+            self.embeddings = await embedder.embed(self._texts, profile.embedder.prompt)
         except DecisionError as error:
             if not fit.target.uses_embedder:
                 return error

@@ -32,6 +32,8 @@ class Embeddings:
     num_tokens: list[int]
     """That were read of each text."""
     are_truncated: list[bool]
+    classification_prompt: str | None = None
+    """What the model's makers put before a text that is to be classified, if not its default."""
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -40,6 +42,7 @@ class Embeddings:
             np.concatenate([part.vectors for part in parts]),
             [count for part in parts for count in part.num_tokens],
             [flag for part in parts for flag in part.are_truncated],
+            parts[0].classification_prompt,
         )
 
     def check_space(self, space: EmbeddingSpace) -> None:
@@ -49,5 +52,5 @@ class Embeddings:
 
 
 class Embedder(Protocol):
-    async def embed(self, texts: Sequence[str]) -> Embeddings:
-        """Takes at least one text. May raise `DecisionError`."""
+    async def embed(self, texts: Sequence[str], prompt: str | None = None) -> Embeddings:
+        """Takes at least one text, and puts `prompt` before each. May raise `DecisionError`."""

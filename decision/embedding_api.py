@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from decision.embedding import Embeddings
 from treewire.errors import InvalidRequestError, explain
 from treewire.limits import MAX_CONTEXTS
-from treewire.profile import Weights
+from treewire.profile import EmbedderPrompt, Weights
 from treewire.request import Text
 
 
@@ -24,6 +24,7 @@ class EmbeddingRequest(BaseModel):
     encoding_format: Literal["float", "base64"] = "float"
     model: str | None = None
     user: str | None = None
+    prompt: EmbedderPrompt | None = None
 
     @classmethod
     def from_data(cls, data: object) -> Self:
@@ -52,6 +53,7 @@ class EmbeddingResponse(BaseModel):
     data: list[Embedding]
     usage: EmbeddingUsage
     weights: Weights
+    classification_prompt: str | None = None
 
     @classmethod
     def of(cls, embeddings: Embeddings, encoding_format: str) -> Self:
@@ -70,6 +72,7 @@ class EmbeddingResponse(BaseModel):
             ],
             usage=EmbeddingUsage(prompt_tokens=total, total_tokens=total),
             weights=embeddings.weights,
+            classification_prompt=embeddings.classification_prompt,
         )
 
     def to_embeddings(self) -> Embeddings:
@@ -82,4 +85,5 @@ class EmbeddingResponse(BaseModel):
             np.array(vectors, np.float32),
             [row.tokens for row in self.data],
             [row.truncated for row in self.data],
+            self.classification_prompt,
         )

@@ -45,9 +45,8 @@ class Job:
         started, model = time.perf_counter(), model.select(request.model)
         request = request.model_copy(update={"model": model.adapter})
         # A cascade's first stage is there to be quick, so it does not reason.
-        own = settle(
-            request.model_copy(update={"reasoning_tokens": 0}) if role == "draft" else request
-        )
+        own = request.model_copy(update={"reasoning_tokens": 0}) if role == "draft" else request
+        own = settle(own, model.compiler.default_version)
         plan = model.compiler.compile(own)
         check_setup(request, plan.fields)
         # Every order of the options, and both models, are to have the same kind of prompt.

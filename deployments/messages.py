@@ -106,10 +106,11 @@ class EmbeddingWork(Work):
     texts: Sequence[str]
     backlog_tokens: int
     """Its share of the request's work, so that replicas can report what routers hold."""
+    prompt: str | None = None
 
     @property
     def _input(self) -> object:
-        return self.texts
+        return self.texts, self.prompt
 
 
 @dataclass(frozen=True)

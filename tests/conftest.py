@@ -20,6 +20,11 @@ torch.set_num_threads(1)
 os.environ["TRITON_F32_DEFAULT"] = "ieee"
 # vLLM would otherwise ask NVIDIA's server for FlashInfer's kernels.
 os.environ["FLASHINFER_CUBINS_REPOSITORY"] = "nowhere"
+if torch.cuda.is_available():
+    # As on a machine without a CUDA toolkit, such as our image.
+    os.environ["CUDA_HOME"] = "/nowhere"
+    # Trying every tile size takes a hybrid's start minutes.
+    os.environ["VLLM_TRITON_FORCE_FIRST_CONFIG"] = "1"
 # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -30,6 +35,7 @@ settings.load_profile("seeded")
 # Started first, so that the quick tests fill the gaps and both processes end together.
 _SLOWEST_FIRST = [
     "test_real_weights",
+    "test_engines",
     "gpu",
     "deployed",
     "speculation",

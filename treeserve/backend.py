@@ -14,7 +14,7 @@ DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 class Backend(Protocol):
     async def decide(self, request: Mapping[str, Any]) -> DecisionResponse: ...
 
-    async def embed(self, texts: Sequence[str]) -> Embeddings:
+    async def embed(self, texts: Sequence[str], prompt: str | None = None) -> Embeddings:
         """Raises `NoEmbedderError` if there is none."""
 
     async def find_model(self) -> str: ...

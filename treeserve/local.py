@@ -112,13 +112,13 @@ class LocalEmbedder:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self._name, self._revision = name, revision
 
-    async def embed(self, texts: Sequence[str]) -> Embeddings:
+    async def embed(self, texts: Sequence[str], prompt: str | None = None) -> Embeddings:
         if self._embedder is None:
             with _starting(f"the embedder {self._name} (--embedder)"):
                 from treepass.embedder import SentenceEmbedder
 
                 self._embedder = SentenceEmbedder(self._name, self._revision)
-        return await self._embedder.embed(texts)
+        return await self._embedder.embed(texts, prompt)
 
 
 def choose_embedder(name: str | None, profile: Profile | None) -> LocalEmbedder:
@@ -144,10 +144,11 @@ class LocalModels:
                 raise EngineDiedError("the model's engine has died") from None
             raise
 
-    async def embed(self, texts: Sequence[str]) -> Embeddings:
+    async def embed(self, texts: Sequence[str], prompt: str | None = None) -> Embeddings:
         if self.embedder is None:
             raise NoEmbedderError("--embedder is none")
-        return await self.embedder.embed(EmbeddingRequest.from_data({"input": [*texts]}).input)
+        asked = EmbeddingRequest.from_data({"input": [*texts], "prompt": prompt})
+        return await self.embedder.embed(asked.input, asked.prompt)
 
     async def find_model(self) -> str:
         return self.target.name

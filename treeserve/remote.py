@@ -17,8 +17,10 @@ class RemoteModels(Connection):
         super().__init__(url, api_key)
         self._adapter = adapter
 
-    async def embed(self, texts: Sequence[str]) -> Embeddings:
+    async def embed(self, texts: Sequence[str], prompt: str | None = None) -> Embeddings:
         request = {"input": texts, "encoding_format": "base64"}
+        if prompt is not None:
+            request["prompt"] = prompt
         try:
             return (await self._post("/v1/embeddings", request, EmbeddingResponse)).to_embeddings()
         except DecisionError as error:

@@ -18,6 +18,7 @@ MAX_HELD_OUT_ROWS = 5000
 Probability: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 Method: TypeAlias = Literal["label bias", "temperature", "bias", "matrix", "embedding", "both"]
 """The first four read only the model's scores."""
+EmbedderPrompt: TypeAlias = Annotated[str, Field(max_length=1024)]
 _Weight: TypeAlias = Annotated[float, Field(ge=-1e9, le=1e9)]
 
 
@@ -171,6 +172,8 @@ class EmbeddingSpace(_Model):
     weights: Weights
     mean: Packed
     """The direction of the profile's rows."""
+    prompt: EmbedderPrompt | None = _added_later(None)
+    """What went before each text, if not the embedder's default."""
 
 
 class Profile(_Model):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
 
 from jinja2 import TemplateError
@@ -43,11 +43,12 @@ class ChatFrame(NamedTuple):
     """If the closing begins a thought, this ends it."""
 
 
-def find_frame(tokenizer: "PreTrainedTokenizerBase") -> ChatFrame:
+def find_frame(tokenizer: "PreTrainedTokenizerBase", takes_parts: bool = False) -> ChatFrame:
+    """With `takes_parts`, the template gets each message's content as a list of one text."""
     if not tokenizer.chat_template:
         has_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
         return ChatFrame(str(tokenizer.bos_token) if has_bos else "", "\n\n", "\n")
-    template = _Template(tokenizer, is_thinking=False)
+    template = _Template(tokenizer, takes_parts, is_thinking=False)
     messages, frame = template.find_start()
     # A finished reply shows what else precedes an answer: an empty thought, or a channel's name.
     finished = template.split([*messages, _REPLY], _ANSWER)
@@ -58,15 +59,17 @@ def find_frame(tokenizer: "PreTrainedTokenizerBase") -> ChatFrame:
     return frame
 
 
-def find_thinking_frame(tokenizer: "PreTrainedTokenizerBase") -> ChatFrame | None:
+def find_thinking_frame(
+    tokenizer: "PreTrainedTokenizerBase", takes_parts: bool = False
+) -> ChatFrame | None:
     """With the template's own block for a thought, if it has one."""
     if not tokenizer.chat_template:
         return None
-    template = _Template(tokenizer, is_thinking=True)
+    template = _Template(tokenizer, takes_parts, is_thinking=True)
     messages, frame = template.find_start()
     if finished := template.split([*messages, _THOUGHTFUL_REPLY], _THOUGHT, _ANSWER):
         return frame._replace(closing=finished[2], bridge=finished[3])
-    if not (thought := _CLOSED_THOUGHT.search(find_frame(tokenizer).closing)):
+    if not (thought := _CLOSED_THOUGHT.search(find_frame(tokenizer, takes_parts).closing)):
         return None
     start = "" if _OPEN_THOUGHT.search(frame.closing) else f"<{thought[1]}>\n"
     return frame._replace(closing=frame.closing + start, bridge=f"\n</{thought[1]}>\n\n")
@@ -74,6 +77,7 @@ def find_thinking_frame(tokenizer: "PreTrainedTokenizerBase") -> ChatFrame | Non
 
 class _Template(NamedTuple):
     tokenizer: "PreTrainedTokenizerBase"
+    takes_parts: bool
     is_thinking: bool
 
     def find_start(self) -> tuple[list[_Message], ChatFrame]:
@@ -90,7 +94,7 @@ class _Template(NamedTuple):
         try:
             with patch("transformers.utils.chat_template_utils.datetime", now=lambda: _DATE):
                 text = self.tokenizer.apply_chat_template(
-                    list(messages),
+                    [self._wrap(message) for message in messages],
                     tokenize=False,
                     add_generation_prompt=messages[-1]["role"] == "user",
                     enable_thinking=self.is_thinking,
@@ -100,3 +104,8 @@ class _Template(NamedTuple):
             return None
         pieces = _MARKERS.split(str(text))
         return pieces[::2] if pieces[1::2] == [_CATALOGUE, _CONTEXT, *later_markers] else None
+
+    def _wrap(self, message: _Message) -> dict[str, Any]:
+        if not self.takes_parts:
+            return message
+        return {**message, "content": [{"type": "text", "text": message["content"]}]}

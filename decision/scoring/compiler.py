@@ -23,25 +23,31 @@ class Compiler:
     """Compiles each schema once for one model. Safe to call from several threads."""
 
     def __init__(self, spec: TokenizerSpec, max_cached_tokens: int = _MAX_CACHED_TOKENS) -> None:
-        self._encoder = Encoder(spec)
         self._spec = spec
+        self._encoder = Encoder(spec)
+        self._earlier_encoder = spec.earlier and Encoder(spec.earlier)
+        self.default_version = 3 if spec.earlier else 2
+        """The oldest that gives this model the newest prompt, so that scores stay comparable."""
         plans = LRUCache[bytes, Plan](max_cached_tokens, lambda p: p.size + _PLAN_OVERHEAD_TOKENS)
         self._find_plan = cached(plans, _fingerprint, condition=Condition())(self._compile)
 
     def compile(self, request: DecisionRequest, order_number: int = 0) -> Plan:
-        return self._find_plan(settle(request), order_number)
+        return self._find_plan(settle(request, self.default_version), order_number)
 
     def _compile(self, request: DecisionRequest, order_number: int) -> Plan:
         assert request.prompt_version
         kind = WORDINGS[request.prompt_version][request.layout]
         wording = kind(read_fields(request), Order(order_number, request.permutations))
-        return Plan(request, PromptBuilder(self._encoder, self._spec, wording, request))
+        spec = self._spec.for_version(request.prompt_version)
+        encoder = self._encoder if spec is self._spec else self._earlier_encoder
+        assert encoder
+        return Plan(request, PromptBuilder(encoder, spec, wording, request))
 
 
-def settle(request: DecisionRequest) -> DecisionRequest:
+def settle(request: DecisionRequest, default_version: int) -> DecisionRequest:
     """With a prompt version and a scoring: its own, or else its profile's, or else the default."""
     request = request.inherit_from_profile()
-    version = max(WORDINGS) if request.prompt_version is None else request.prompt_version
+    version = default_version if request.prompt_version is None else request.prompt_version
     if version not in WORDINGS:
         asked, known = quote(version), ", ".join(map(str, WORDINGS))
         raise InvalidRequestError(f"prompt_version: {asked} is unknown; this server has {known}")

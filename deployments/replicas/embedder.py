@@ -35,7 +35,7 @@ class EmbedderReplica:
     async def embed(self, work: EmbeddingWork) -> Embeddings | Refusal | DecisionError:
         with self._queued_tokens.add(work.backlog_tokens):
             try:
-                return await self._embedder.embed(work.texts)
+                return await self._embedder.embed(work.texts, work.prompt)
             except DecisionError as error:
                 return error
             except Exception:

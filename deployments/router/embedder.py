@@ -24,15 +24,15 @@ class EmbedderPool:
         self._pool, self._max_in_flight = pool, _SHARDS_PER_REPLICA * config.max_replicas
         self._liveness = Liveness(pool, _PATIENCE_S) if config.min_replicas else None
 
-    async def embed(self, texts: Sequence[str]) -> Embeddings:
+    async def embed(self, texts: Sequence[str], prompt: str | None = None) -> Embeddings:
         """Also raises `ModelChangedError`."""
-        call = self._embed(texts)
+        call = self._embed(texts, prompt)
         return await (self._liveness.while_up(call) if self._liveness else call)
 
-    async def _embed(self, texts: Sequence[str]) -> Embeddings:
+    async def _embed(self, texts: Sequence[str], prompt: str | None) -> Embeddings:
         shards = [texts[n : n + _SHARD_TEXTS] for n in range(0, len(texts), _SHARD_TEXTS)]
         backlog = 1 + estimate_tokens(texts) // min(len(shards), self._max_in_flight)
-        works = [EmbeddingWork(shard, backlog, number=n) for n, shard in enumerate(shards)]
+        works = [EmbeddingWork(shard, backlog, prompt, number=n) for n, shard in enumerate(shards)]
         parts = await map_concurrently(self._pool.embed, works, self._max_in_flight)
         if any(part.weights != parts[0].weights for part in parts):
             raise ModelChangedError

@@ -89,7 +89,8 @@ class Router:
                 raise NoEmbedderError
             with self._queue.enter(estimate_tokens(asked.input)):
                 async with self._deadline(time.monotonic()):
-                    embeddings = await _on_one_model(partial(self._embedder.embed, asked.input))
+                    embed = partial(self._embedder.embed, asked.input, asked.prompt)
+                    embeddings = await _on_one_model(embed)
             reply = await asyncio.to_thread(EmbeddingResponse.of, embeddings, asked.encoding_format)
             return reply.model_dump()
 

@@ -71,7 +71,7 @@ class SleepingTarget:
 
 
 class DeadEmbedder:
-    async def embed(self, texts):
+    async def embed(self, texts, prompt):
         raise UnavailableError("none is up")
 
 

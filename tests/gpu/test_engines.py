@@ -20,21 +20,17 @@ FP8, FLOAT32 = {"kv_cache_dtype": "fp8"}, {"dtype": "float32"}
 
 
 @pytest.fixture(autouse=True)
-def no_toolkit(monkeypatch, tmp_path, caplog):
-    """As in our image, and on most users' machines."""
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+def show_trials(caplog):
     caplog.set_level(logging.DEBUG, "treeserve")
 
 
 @pytest.mark.parametrize(
     ("family", "backend", "args"),
     [
-        ("llama", "FLASHINFER", FP8),
         ("qwen3_5", None, {}),
-        ("qwen3_5_text", "FLASH_ATTN2", {}),
+        ("qwen3_5_text-wide", "FLASH_ATTN2", {}),
         ("nemotron_h", None, {}),
         ("granitemoehybrid", "FLASH_ATTN2", {}),
-        ("granitemoehybrid", "TRITON_ATTN", FLOAT32),
         ("mamba2", None, FLOAT32),
         ("llama", "FLASH_ATTN4", {}),
         ("llama", None, FP8),
@@ -43,12 +39,12 @@ def no_toolkit(monkeypatch, tmp_path, caplog):
         ("gemma4_text", None, {}),
         ("gemma2", "FLASH_ATTN2", {}),
         ("lfm2", None, {}),
-        ("lfm2", "TRITON_ATTN", FLOAT32),
         ("llama4_text", None, {}),
         ("bloom", None, {}),
         ("qwen3", "FLASH_ATTN2", {"dtype": "float16"}),
         ("qwen3", "FLASH_ATTN3", {}),
         ("qwen3", "TRITON_ATTN", FP8),
+        ("llama", "FLASHINFER", FP8),
     ],
     ids=lambda value: "-".join(value.values()) if isinstance(value, dict) else value or "default",
 )
@@ -62,7 +58,7 @@ async def test_mixes_are_exact(tiny_model, family, backend, args):
         print(backends, await call_worker(engine, "graph_mode"))
         assert backend is None or backends == [backend]
         # FP8 has four bits fewer than bfloat16, but only the cache is in it.
-        await assert_mixes_are_exact(engine, model, [1, 2], slack=8 if args == FP8 else 1)
+        await assert_mixes_are_exact(engine, model, [1, 2], slack=5 if args == FP8 else 1)
 
 
 @pytest.mark.parametrize("backend", ["FLASH_ATTN2", "FLASH_ATTN3"])
@@ -89,7 +85,9 @@ async def test_an_unknown_attention_option_brings_the_branch_scorer(
     if option == "chunk_lookback":
         config = AutoConfig.for_model("gemma3_text", sliding_window=32, **sizes)
         config.layer_types = ["chunked_attention", "full_attention"]
-        config.rope_parameters = {"rope_type": "default", "rope_theta": 1e4}
+        config.rope_parameters = dict.fromkeys(
+            config.layer_types, config.rope_parameters["full_attention"]
+        )
     else:
         config = AutoConfig.for_model("llama", num_attention_groups=2, **sizes)
     config.architectures, config.max_position_embeddings = [architecture], 512

@@ -59,7 +59,7 @@ def test_the_latest_keys_are_added_to_flash_attentions(version):
         cases.append(("mixed", {"sinks": torch.linspace(0, 3, 32).to("cuda", torch.bfloat16)}))
     for name, features in cases:
         print(name, list(features))
-        shape = {"num_heads": 32, "num_kv_heads": 8, "head_size": 128, "is_token_major": True}
+        shape = {"num_heads": 32, "num_kv_heads": 8, "head_size": 64, "is_token_major": True}
         settings = AttentionSettings(1.0, **features)
         step = Step(torch.bfloat16, **shape, settings=settings, spans=STEPS[name], gap=0)
         log_sums = attend(step, version)

@@ -20,4 +20,6 @@ def choose_backend(backend):
     if backend.startswith("FLASH_ATTN"):
         version = int(backend[-1])
         return {"attention_config": {"backend": "FLASH_ATTN", "flash_attn_version": version}}
+    if backend == "FLASHINFER":  # with the kernels that an A100 takes, whose queries have 16 bits
+        return {"attention_config": {"backend": backend, "disable_flashinfer_q_quantization": True}}
     return {"attention_config": {"backend": backend}}

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm.inputs import tokens_input
+from vllm.model_executor.models import registry
 from vllm.utils import random_uuid
 from vllm.v1.engine import utils as launcher
 
@@ -20,14 +21,14 @@ from treepass.frontend.engine import Engine
 HAS_GPU = torch.cuda.is_available()
 SERVER_FEATURES = EngineFeatures(SpeculationOptions())
 # All that it takes for several engines to share a device.
-SHARING = {"kv_cache_memory_bytes": 256 * 2**20} | (
-    {"gpu_memory_utilization": 0.05} if HAS_GPU else {}
-)
+SHARING = {"kv_cache_memory_bytes": 2**30} | ({"gpu_memory_utilization": 0.05} if HAS_GPU else {})
 
-if not HAS_GPU:
-    # These engines share one import of vLLM. Those in Serve's replicas are spawned as ever.
-    multiprocessing.set_forkserver_preload(["vllm.v1.engine.core", "treepass.cpu.worker"])
-    launcher.get_mp_context = lambda: multiprocessing.get_context("forkserver")
+# These engines share one import of vLLM. Those in Serve's replicas are spawned as ever.
+_PRELOADED = ["vllm.v1.engine.core"] + ([] if HAS_GPU else ["treepass.cpu.worker"])
+multiprocessing.set_forkserver_preload(_PRELOADED)
+launcher.get_mp_context = lambda: multiprocessing.get_context("forkserver")
+# Nor is it imported once more to inspect each architecture.
+registry._run_in_subprocess = lambda function: function()
 
 
 def running(model, features=None, **engine_args):

@@ -26,7 +26,7 @@ class HashService:
         if not self.embedder:
             raise NoEmbedderError
         request = EmbeddingRequest.from_data(data)
-        embeddings = await self.embedder.embed(request.input)
+        embeddings = await self.embedder.embed(request.input, request.prompt)
         return EmbeddingResponse.of(embeddings, request.encoding_format).model_dump()
 
     def list_models(self):

@@ -43,7 +43,7 @@ class HashEmbedder:
     def __init__(self, name="words"):
         self.weights, self.texts = Weights(model=name, revision="1"), []
 
-    async def embed(self, texts):
+    async def embed(self, texts, prompt=None):
         self.texts += texts
         words = [text.split() or [""] for text in texts]
         vectors = np.array([sum(map(self._draw, own)) for own in words], np.float32)

@@ -27,6 +27,9 @@ class Decision:
     query: TreeQuery
     delay_s: float = 0
 
+    def __str__(self):
+        return f"{len(self.prefix)} + {len(self.context)} tokens and {len(self.query.tree)} rows"
+
     async def run(self, engine):
         await asyncio.sleep(self.delay_s)
         prompt = self.prefix + self.context
@@ -44,6 +47,9 @@ class Stream:
     length: int
     depth: int
     seed: int
+
+    def __str__(self):
+        return f"a stream after {len(self.prompt)} tokens, with drafts of {self.depth}"
 
     async def run(self, engine):
         """Gives the log-probability of each token that it generates."""
@@ -122,11 +128,14 @@ async def assert_mixes_are_exact(engine, model, seeds, slack=1):
     assert any(step["hidden_keys"] and step["draft_tokens"] for step in steps)
     assert any(0 in step["hidden_keys"] and max(step["hidden_keys"]) for step in steps)
 
-    def replay(module):
-        return np.concatenate([request.replay(module) for request in requests])
-
-    found, exact = np.concatenate(found), replay(model.module)
+    exact = [request.replay(model.module) for request in requests]
+    errors = [np.abs(ours - theirs) for ours, theirs in zip(found, exact, strict=True)]
+    worst = max(range(len(requests)), key=lambda n: errors[n].max())
+    print(f"The worst is request {worst}, {requests[worst]}:", errors[worst].round(2).tolist())
+    found, exact = np.concatenate(found), np.concatenate(exact)
     if (dtype := engine.llm.model_config.dtype) == torch.float32:
         np.testing.assert_allclose(found, exact, rtol=0, atol=2e-4)
     else:
-        assert_within_rounding(found, exact, replay(deepcopy(model.module).to(dtype)), slack)
+        narrow = deepcopy(model.module).to(dtype)
+        rounded = np.concatenate([request.replay(narrow) for request in requests])
+        assert_within_rounding(found, exact, rounded, slack)

@@ -117,6 +117,8 @@ _OTHER_FAMILIES = {
     "bloom": {"num_attention_heads": 2},
     # Heads as large as FlashInfer needs.
     "llama": {"head_dim": 64},
+    # With the heads of the real models, for which vLLM has fused kernels.
+    "qwen3_5_text-wide": _DELTA_NET | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "idefics3": {"model_type": "llama"},
     "gemma3": _WINDOWED | {"query_pre_attn_scalar": 32},
 }
@@ -136,7 +138,7 @@ class TinyModel:
         if family in PROCESSORS:
             processor, own_keys = PROCESSORS[family]()
             builder, settings = AutoModelForImageTextToText, {"text_config": settings} | own_keys
-        config = AutoConfig.for_model(family, **deepcopy(settings))
+        config = AutoConfig.for_model(family.partition("-")[0], **deepcopy(settings))
         module = builder.from_config(config, attn_implementation="eager").eval()
         if family == "gemma3":  # it begins at zero, which would hide every image
             module.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.15)

@@ -59,8 +59,7 @@ class Engine:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         features = features or EngineFeatures()
         config, draft_obstacles = build_config(model, engine_args, features)
-        tokenizer = load_tokenizer(config.model_config)
-        tokenizer_spec = TokenizerSpec.of(tokenizer, config.model_config.max_model_len)
+        tokenizer, tokenizer_spec = load_tokenizer(config.model_config)
         if features.drafter_args:
             check_same_vocabulary(tokenizer, features.drafter_args)
         load = EngineLoad()

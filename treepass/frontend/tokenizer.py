@@ -2,34 +2,83 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils.hub import cached_file
 from vllm.config import ModelConfig
-from vllm.tokenizers import get_tokenizer
+from vllm.renderers.hf import resolve_chat_template, resolve_chat_template_content_format
+from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
+
+from decision.prompt.tokenizer import TokenizerSpec
 
 logger = logging.getLogger("treeserve")
 
 
-def load_tokenizer(config: ModelConfig) -> PreTrainedTokenizerBase:
-    name, revision = config.tokenizer, config.tokenizer_revision
+def load_tokenizer(config: ModelConfig) -> tuple[PreTrainedTokenizerBase, TokenizerSpec]:
+    """With the template that vLLM would render, and the tokens that the model was trained on."""
     if config.tokenizer_mode.startswith("deepseek_v"):
-        return _load_deepseek(config)
-    tokenizer = _load(name, revision, config.trust_remote_code)
-    if tokenizer.chat_template:
-        return tokenizer
-    if tekken := cached_file(
-        name, "tekken.json", revision=revision, _raise_exceptions_for_missing_entries=False
-    ):
-        from mistral_common.integrations.chat_templates import chat_templates
-
-        tokenizer.chat_template = chat_templates.convert_tokenizer_to_chat_template(
-            tekken, use_special_token_variables=False
+        deepseek = _load_deepseek(config)
+        return deepseek, TokenizerSpec.of(deepseek, config.max_model_len)
+    tokenizer: Any = get_tokenizer(
+        config.tokenizer,
+        tokenizer_mode="hf",
+        revision=config.tokenizer_revision,
+        trust_remote_code=config.trust_remote_code,
+        fix_mistral_regex=True,
+    )
+    template = resolve_chat_template(tokenizer, None, None, model_config=config)
+    tokenizer.chat_template = template = template or _convert_tekken(config)
+    if not template:
+        logger.warning(
+            "%s has no chat template, so it is prompted as a base model.", config.tokenizer
         )
-    else:
-        logger.warning("%s has no chat template, so it is prompted as a base model.", name)
-    return tokenizer
+    content_format = resolve_chat_template_content_format(
+        template, None, "auto", tokenizer, model_config=config
+    )
+    spec = TokenizerSpec.of(tokenizer, config.max_model_len, content_format == "openai")
+    _mend_vllms_tokenizer(config, tokenizer)
+
+    earlier = _load_earlier_spec(config)
+    if earlier and replace(earlier, chat_template=spec.chat_template) == spec:
+        return tokenizer, earlier
+    return tokenizer, replace(spec, earlier=earlier)
+
+
+def _load_earlier_spec(config: ModelConfig) -> TokenizerSpec | None:
+    """As prompt versions 1 and 2 have it, which stored profiles and unfinished outputs select."""
+    tokenizer = _load(config.tokenizer, config.tokenizer_revision, config.trust_remote_code)
+    tokenizer.chat_template = tokenizer.chat_template or _convert_tekken(config)
+    try:
+        return TokenizerSpec.of(tokenizer, config.max_model_len)
+    except (TypeError, ValueError):  # then nothing was ever stored for this model
+        return None
+
+
+def _mend_vllms_tokenizer(config: ModelConfig, ours: Any) -> None:
+    """Generation uses that one, which would split words by the same wrong pattern."""
+    if getattr(ours.backend_tokenizer, "fix_mistral_regex", False):
+        vllms = cached_tokenizer_from_config(config)
+        if backend := getattr(vllms, "backend_tokenizer", None):
+            backend.pre_tokenizer = ours.backend_tokenizer.pre_tokenizer
+
+
+def _convert_tekken(config: ModelConfig) -> Any:
+    """The chat template that Mistral's own file stands for, if the model has one."""
+    tekken = cached_file(
+        config.tokenizer,
+        "tekken.json",
+        revision=config.tokenizer_revision,
+        _raise_exceptions_for_missing_entries=False,
+    )
+    if not tekken:
+        return None
+    from mistral_common.integrations.chat_templates import chat_templates
+
+    return chat_templates.convert_tokenizer_to_chat_template(
+        tekken, use_special_token_variables=False
+    )
 
 
 def _load(name: str, revision: str | None, trust_remote_code: bool) -> PreTrainedTokenizerBase:

@@ -32,3 +32,5 @@ def use_toolkit_of_wheels() -> None:
             (home / link).symlink_to(target)
     os.environ["CUDA_HOME"] = str(home)
     os.environ["PATH"] += os.pathsep + ninja.BIN_DIR
+    # Each takes about 1 GB, and ninja would run one for each of the node's cores.
+    os.environ.setdefault("MAX_JOBS", "8")

@@ -73,7 +73,9 @@ class Calibrator:
         stages = [stage for t in trials for stage in (t.fit.target, t.fit.cascade) if stage]
         space = None
         if self.embedded and any(stage.uses_embedder for stage in stages):
-            space = EmbeddingSpace(weights=self.embedded.weights, mean=pack(self._mean))
+            space = EmbeddingSpace(
+                weights=self.embedded.weights, mean=pack(self._mean), prompt=self.embedded.prompt
+            )
         profile = Profile(
             version=2,
             setup=self.setup,

@@ -11,6 +11,7 @@ from treeserve.calibration.scores import Embedded
 from treeserve.terminal import show_progress
 from treeserve_client.batches import Item, cut_batches
 from treewire.errors import UnavailableError
+from treewire.profile import EmbeddingSpace
 
 NO_IMAGES = "the embedder cannot read images"
 
@@ -20,10 +21,14 @@ _MAX_CHARACTERS = 2**19
 
 
 async def embed_rows(
-    backend: Backend, rows: Mapping[int, RowText], names: Sequence[str] = ()
+    backend: Backend,
+    rows: Mapping[int, RowText],
+    names: Sequence[str] = (),
+    space: EmbeddingSpace | None = None,
 ) -> Embedded:
-    """Leaves out the rows that have no text."""
+    """As a profile's `space` was made, or else for a new one. Rows with no text are left out."""
     probe = await backend.embed(["-"])  # so that its start is not timed
+    prompt = space.prompt if space else probe.classification_prompt
 
     async def embed(texts: Mapping[Item, RowText]) -> tuple[dict[Item, np.ndarray], int]:
         heads = ((key, t[:_MAX_CHARACTERS]) for key, t in texts.items() if isinstance(t, str))
@@ -31,7 +36,7 @@ async def embed_rows(
         with show_progress(is_wanted=len(texts) > _BATCH_SIZE) as bar:
             task = bar.add_task("Embedding", total=len(texts))
             for batch in cut_batches(heads, lambda: _BATCH_SIZE):
-                embeddings = await backend.embed([str(text) for _, text in batch])
+                embeddings = await backend.embed([str(text) for _, text in batch], prompt)
                 if embeddings.weights != probe.weights:
                     raise UnavailableError("the embedder was replaced midway; run this again")
                 vectors |= dict(zip((key for key, _ in batch), embeddings.vectors, strict=True))
@@ -43,4 +48,5 @@ async def embed_rows(
     started = time.perf_counter()
     vectors, num_truncated = await embed(rows)
     seconds = (time.perf_counter() - started) / max(1, len(vectors))
-    return Embedded(probe.weights, probe.vectors.shape[1], vectors, by_name, seconds, num_truncated)
+    width = probe.vectors.shape[1]
+    return Embedded(probe.weights, width, vectors, by_name, seconds, num_truncated, prompt)

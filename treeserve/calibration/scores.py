@@ -82,3 +82,4 @@ class Embedded:
     """Of the schema's own texts."""
     seconds_per_row: float = 0
     num_truncated: int = 0
+    prompt: str | None = None

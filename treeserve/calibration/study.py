@@ -69,7 +69,8 @@ class Study:
     async def embed(self, rows: Iterable[int], names: Sequence[str] = ()) -> Embedded:
         if self._dataset.has_images:
             raise InvalidRequestError(NO_IMAGES)
-        return await embed_rows(self._backend, {n: self._dataset.rows[n].text for n in rows}, names)
+        texts, profile = {n: self._dataset.rows[n].text for n in rows}, self._request.calibration
+        return await embed_rows(self._backend, texts, names, profile.embedder if profile else None)
 
     async def answer(self, rows: set[int]) -> dict[int, Answers]:
         """As the request would be answered. The profile is applied here, to the cache's scores."""

@@ -13,5 +13,7 @@ __all__ = ["WORDINGS", "QuestionWording", "Wording"]
 WORDINGS: Mapping[int, Mapping[Layout, type[Wording]]] = {
     1: {"catalogue": SentenceWording, "question": QuestionWording},
     2: {"catalogue": ObjectWording, "question": QuestionWording},
+    # It differs from version 2 only in how some models' text is tokenised. See `TokenizerSpec`.
+    3: {"catalogue": ObjectWording, "question": QuestionWording},
 }
 """By prompt version."""

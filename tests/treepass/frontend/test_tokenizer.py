@@ -1,29 +1,134 @@
+import json
 import shutil
 from copy import deepcopy
 from importlib import resources
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from transformers import MistralConfig
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+from tokenizers import Regex, pre_tokenizers
+from transformers import AutoTokenizer, LlamaConfig, MistralConfig
+from vllm.config import ModelConfig, VllmConfig
+from vllm.renderers import ChatParams, renderer_from_config
 
+from decision import DecisionRequest
+from decision.pipeline import decide
 from decision.prompt.encoder import Encoder
 from decision.prompt.tokenizer import TokenizerSpec
-from tests.support.tokenizers import byte_level
+from decision.scoring.compiler import Compiler
+from decision.scoring.executor import LocalExecutor
+from decision.scoring.model import Model
+from tests.support.hashes import HashScorer
+from tests.support.readme import MODEL
+from tests.support.tokenizers import CHATML, byte_level
 from treepass.frontend import engine
 from treepass.frontend.tokenizer import load_tokenizer
+from treewire.profile import Weights
+
+TEKKEN = resources.files("mistral_common") / "data/tekken_240911.json"
+PARTS_ONLY = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}: {% for part in m.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant: {% endif %}"
+)
+
+
+def configure(folder, mode="auto"):
+    if not (folder / "config.json").exists():
+        LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    return ModelConfig(str(folder), tokenizer_mode=mode, max_model_len=2048)
 
 
 def load_spec(folder, mode="auto"):
-    config = SimpleNamespace(
-        tokenizer=str(folder), tokenizer_mode=mode, tokenizer_revision=None, trust_remote_code=False
-    )
-    return TokenizerSpec.of(load_tokenizer(config), 100)
+    return load_tokenizer(configure(folder, mode))[1]
+
+
+def save_mistral_config(folder, **keys):
+    config = MistralConfig(architectures=["MistralForCausalLM"]).to_dict() | keys
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+async def trace(spec, **keys):
+    """The version that a request gets, and its prompt."""
+    model = Model("any", Weights(model="any", revision="1"), Compiler(spec))
+    body = {"schema": {"late": {"type": "boolean"}}, "contexts": ["'The iPhone' cost 1250."]}
+    request = DecisionRequest(**body, **keys, trace=True)
+    scorer = HashScorer()
+    scorer.next_logprobs = lambda _: np.zeros(2**17)  # for any vocabulary
+    response = await decide(request, LocalExecutor(model, scorer))
+    return response.prompt_version, response.results[0].trace["late"].prompt_token_ids
+
+
+async def assert_only_new_requests_change(spec, folder):
+    """Profiles and unfinished outputs name version 1 or 2, which read the tokenizer's own files."""
+    released = TokenizerSpec.of(AutoTokenizer.from_pretrained(folder), 2048)
+    for version in (1, 2):
+        stored = await trace(released, prompt_version=version)
+        assert await trace(spec, prompt_version=version) == stored
+    version, tokens = await trace(spec)
+    assert version == 3
+    assert tokens != stored[1]
+
+
+@pytest.mark.parametrize(
+    ("own", "processors"), [(PARTS_ONLY, None), (None, PARTS_ONLY), (None, CHATML)]
+)
+async def test_a_template_is_found_and_rendered_as_vllm_does(tiny_model, tmp_path, own, processors):
+    shutil.copytree(tiny_model("idefics3").path, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").unlink(missing_ok=True)
+    if own:
+        (tmp_path / "chat_template.jinja").write_text(own)
+    else:
+        (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": processors}))
+    spec = load_spec(tmp_path)
+
+    turns = {"system": "S", "user": "U", "assistant": "A"}
+    chat = [{"role": role, "content": turns[role]} for role in (*turns, "user")]
+    renderer = renderer_from_config(VllmConfig(configure(tmp_path)))
+    params = ChatParams(chat_template_kwargs={"add_generation_prompt": True, "tokenize": False})
+    frame, (_, rendered) = spec.frame, renderer.render_messages(chat, params)
+    ours = f"{frame.opening}S{frame.lead}U{frame.reply}A{frame.follow}U{frame.closing}"
+    assert ours == rendered["prompt"]
+    if processors:
+        await assert_only_new_requests_change(spec, tmp_path)
+    else:
+        assert (await trace(spec))[0] == 2
+
+
+async def test_mistrals_wrong_pattern_is_replaced_for_decisions_and_generation(tmp_path):
+    source, folder = tmp_path / "source", tmp_path / "converted"
+    source.mkdir()
+    shutil.copy(TEKKEN, source / "tekken.json")
+    save_mistral_config(source)
+    tokenizer = AutoTokenizer.from_pretrained(source, mistral_format=False)
+    # As in the published conversions, which take the start of 'The for a contraction.
+    words = Regex(r"(?i:'s|'t)| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+")
+    tokenizer.backend_tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(words, "isolated")
+    tokenizer.chat_template = CHATML
+    tokenizer.save_pretrained(folder)
+    save_mistral_config(folder, transformers_version="4.50.0")
+
+    text = "'The iPhone' cost 1250 at McDonald's./\n"
+    expected = Tekkenizer.from_file(TEKKEN).encode(text, bos=False, eos=False)
+    assert tokenizer.encode(text, add_special_tokens=False) != expected
+    spec = load_spec(folder)
+    assert Encoder(spec).encode(text) == expected
+    renderer = renderer_from_config(VllmConfig(configure(folder)))
+    assert renderer.tokenizer.encode(text, add_special_tokens=False) == expected
+    await assert_only_new_requests_change(spec, folder)
+
+
+async def test_other_models_keep_version_2_which_version_3_equals():
+    _, spec = load_tokenizer(ModelConfig(MODEL))
+    assert spec == TokenizerSpec.of(AutoTokenizer.from_pretrained(MODEL), spec.max_tokens)
+    version, tokens = await trace(spec)
+    assert version == 2
+    assert await trace(spec, prompt_version=3) == (3, tokens)
 
 
 def test_a_tekken_file_alone_gives_mistrals_chat_format(tmp_path):
-    MistralConfig().save_pretrained(tmp_path)
-    tekken = resources.files("mistral_common") / "data/tekken_240911.json"
-    shutil.copy(tekken, tmp_path / "tekken.json")
+    save_mistral_config(tmp_path)
+    shutil.copy(TEKKEN, tmp_path / "tekken.json")
     spec = load_spec(tmp_path)
     assert (spec.frame.opening, spec.frame.closing) == ("<s>[INST]", "[/INST]")
     encoder = Encoder(spec)

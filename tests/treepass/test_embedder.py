@@ -1,0 +1,66 @@
+"""An embedder that was trained with a prompt."""
+
+import json
+
+import numpy as np
+import pytest
+from sentence_transformers import SentenceTransformer
+
+from decision.calibration.correction import unpack
+from tests.support.command import treeserve
+from tests.support.hash_server import HashService, serving_hashes
+from tests.support.topics import SCHEMA, draw_rows, write_rows
+from treepass.embedder import SentenceEmbedder, find_classification_prompt
+
+E5 = "intfloat/e5-small-v2"
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "prompt"),
+    [
+        (E5, {"query": "", "document": ""}, "query: "),
+        ("/models/multilingual-E5-large", {}, "query: "),
+        ("intfloat/multilingual-e5-large-instruct", {}, None),
+        ("nomic-ai/nomic-embed-text-v1.5", {}, "classification: "),
+        ("tuned", {"query": "query: ", "document": "passage: "}, "query: "),
+        ("tuned", {"query": "search: ", "Classification": "classify: "}, "classify: "),
+        ("tuned", {"query": "Represent this for searching: "}, None),
+        ("sentence-transformers/all-MiniLM-L6-v2", {}, None),
+    ],
+)
+def test_the_prompt_is_the_makers_own_for_classification(name, saved, prompt):
+    assert find_classification_prompt(name, saved) == prompt
+
+
+class RecordingEmbedder(SentenceEmbedder):
+    async def embed(self, texts, prompt=None):
+        if texts != ["-"]:
+            self.prompts.add(prompt)
+        return await super().embed(texts, prompt)
+
+
+def test_a_new_profile_uses_the_prompt_and_a_stored_one_does_not(tmp_path):
+    embedder, rows = RecordingEmbedder(E5), draw_rows(60)
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
+    write_rows(tmp_path / "rows.csv", rows)
+
+    def list_prompts(command, *flags):
+        embedder.prompts = set()
+        process = treeserve(command, "schema.json", "rows.csv", *flags, "--url", url, cwd=tmp_path)
+        assert process.returncode == 0, process.stderr
+        return embedder.prompts
+
+    with serving_hashes(HashService(embedder)) as url:
+        assert list_prompts("calibrate", "-o", "new.json") == {"query: "}
+        profile = json.loads((tmp_path / "new.json").read_text())
+        assert profile["embedder"].pop("prompt") == "query: "
+        (tmp_path / "stored.json").write_text(json.dumps(profile))
+        for command in ("decide", "evaluate"):
+            assert list_prompts(command, "--calibration", "new.json") == {"query: "}
+            assert list_prompts(command, "--calibration", "stored.json") == {None}
+
+    mean = unpack(profile["embedder"]["mean"])
+    model, texts = SentenceTransformer(E5, device="cpu"), [text for text, _ in rows]
+    means = [model.encode([prompt + text for text in texts]).mean(0) for prompt in ("query: ", "")]
+    prompted, plain = (np.abs(own / np.linalg.norm(own) - mean).max() for own in means)
+    assert prompted < 2e-3 < plain
