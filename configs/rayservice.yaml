@@ -1,5 +1,5 @@
-# KubeRay. Build YOUR_IMAGE from the Dockerfile. The key comes from a secret, which needs hf-token
-# only for gated or private models:
+# KubeRay 1.6 or later. Build YOUR_IMAGE from the Dockerfile. The key comes from a secret, which
+# needs hf-token only for gated or private models:
 #   kubectl create secret generic treeserve --from-literal=api-key=... --from-literal=hf-token=...
 apiVersion: ray.io/v1
 kind: RayService
@@ -47,6 +47,9 @@ spec:
               max_replicas: 8
   rayClusterConfig:
     rayVersion: "2.61.0"
+    # Ray needs a token. KubeRay makes one, gives it to every container, and sends it itself.
+    authOptions:
+      mode: token
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {}

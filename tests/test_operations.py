@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from importlib import metadata
 
 import pytest
 import yaml
@@ -41,6 +42,14 @@ def test_every_kuberay_container_gets_the_hubs_token_if_there_is_one():
         [container] = group["template"]["spec"]["containers"]
         [token] = [variable for variable in container["env"] if variable["name"] == "HF_TOKEN"]
         assert token["valueFrom"]["secretKeyRef"]["optional"] is True
+
+
+def test_kuberay_is_told_to_make_rays_token():
+    service = yaml.safe_load((ROOT / "configs/rayservice.yaml").read_text())
+    cluster = service["spec"]["rayClusterConfig"]
+    assert cluster["authOptions"] == {"mode": "token"}
+    # KubeRay refuses that without a version.
+    assert cluster["rayVersion"] == metadata.version("ray")
 
 
 def test_the_image_is_given_every_file_of_the_wheel():
