@@ -1,9 +1,11 @@
 """Which replica gets a call."""
 
+import asyncio
 import hashlib
 import random
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from ray.serve._private.replica_result import ReplicaResult
@@ -15,6 +17,7 @@ from ray.serve.request_router import (
     RunningReplica,
 )
 
+from deployments.cluster.transport import hang_up_once_dead
 from deployments.messages import Work
 
 SHARDS_PER_BUDGET = 2
@@ -50,6 +53,22 @@ class PrefixRouter(FIFOMixin, RequestRouter):
         """The replica and weight of each call that is worth several, where Serve counts one."""
         self._dead_replicas: set[str] = set()
         """Their engines have died, but Serve lists them until its health checks fail."""
+        self._watching: set[Future[None]] = set()
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        for id_ in self.curr_replicas.keys() - {replica.replica_id for replica in replicas}:
+            self._watch(self.curr_replicas[id_])
+        super().update_replicas(replicas)
+
+    def on_replica_actor_died(self, replica_id: ReplicaID) -> None:
+        if replica := self.curr_replicas.get(replica_id):
+            self._watch(replica)
+        super().on_replica_actor_died(replica_id)
+
+    def _watch(self, replica: RunningReplica) -> None:
+        watch = asyncio.run_coroutine_threadsafe(hang_up_once_dead(replica), self._event_loop)
+        self._watching.add(watch)
+        watch.add_done_callback(self._watching.discard)
 
     def on_request_routed(
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: ReplicaResult | None

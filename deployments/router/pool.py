@@ -206,6 +206,9 @@ def _surviving(call: Any) -> Iterator[None]:
         pass
     except DeploymentUnavailableError:
         raise UnavailableError("the model failed to start; see the server's log") from None
-    except (asyncio.CancelledError, GeneratorExit):
+    except (asyncio.CancelledError, GeneratorExit) as error:
         call.cancel()
-        raise
+        # If nobody cancelled this task, the call was hung up on because its replica is dead.
+        task = asyncio.current_task()
+        if isinstance(error, GeneratorExit) or not task or task.cancelling():
+            raise

@@ -1,5 +1,6 @@
 """Retries, against a target that fails to a script."""
 
+import asyncio
 from unittest.mock import Mock
 
 import pytest
@@ -21,7 +22,7 @@ def scripted(*replies):
 
     async def remote(work):
         sent.append(work)
-        if isinstance(reply := next(script), Exception):
+        if isinstance(reply := next(script), BaseException):
             raise reply
         return reply
 
@@ -40,6 +41,12 @@ async def test_a_shard_is_retried_elsewhere():
     pool, sent = scripted(Refusal("engine_died", "a"), ActorDiedError(), ["scores"])
     assert await pool.score(*CALL) == ["scores"]
     assert [work.failed_replicas for work in sent] == [set(), {"a"}, {"a"}]
+
+
+async def test_so_is_one_that_was_hung_up_on():
+    pool, sent = scripted(asyncio.CancelledError(), ["scores"])
+    assert await pool.score(*CALL) == ["scores"]
+    assert len(sent) == 2
 
 
 async def test_a_shard_that_kills_every_replica_is_retried_twice_and_no_more():
