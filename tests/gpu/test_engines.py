@@ -27,7 +27,8 @@ def show_trials(caplog):
 @pytest.mark.parametrize(
     ("family", "backend", "args"),
     [
-        ("qwen3_5", None, {}),
+        ("llama", "FLASHINFER", FP8),
+        ("qwen3_5-wide", None, {}),
         ("qwen3_5_text-wide", "FLASH_ATTN2", {}),
         ("nemotron_h", None, {}),
         ("granitemoehybrid", "FLASH_ATTN2", {}),
@@ -44,7 +45,6 @@ def show_trials(caplog):
         ("qwen3", "FLASH_ATTN2", {"dtype": "float16"}),
         ("qwen3", "FLASH_ATTN3", {}),
         ("qwen3", "TRITON_ATTN", FP8),
-        ("llama", "FLASHINFER", FP8),
     ],
     ids=lambda value: "-".join(value.values()) if isinstance(value, dict) else value or "default",
 )

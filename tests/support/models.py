@@ -112,13 +112,18 @@ FAMILIES = {
         "block_dim": 64,
     },
 }
+# In rows with fewer numbers than it has threads, vLLM's GPU norm for Qwen3.5 races with itself.
+_WIDE = {"hidden_size": 512, "initializer_range": 0.05}
 _OTHER_FAMILIES = {
     # ALiBi, for which vLLM takes FlashAttention 2 on every card.
     "bloom": {"num_attention_heads": 2},
     # Heads as large as FlashInfer needs.
     "llama": {"head_dim": 64},
     # With the heads of the real models, for which vLLM has fused kernels.
-    "qwen3_5_text-wide": _DELTA_NET | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "qwen3_5_text-wide": (
+        _DELTA_NET | _WIDE | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    ),
+    "qwen3_5-wide": FAMILIES["qwen3_5"] | _WIDE,
     "idefics3": {"model_type": "llama"},
     "gemma3": _WINDOWED | {"query_pre_attn_scalar": 32},
 }
@@ -134,11 +139,11 @@ class TinyModel:
     def create(cls, family: str, folder: Path):
         torch.manual_seed(0)
         settings = _SHARED | (FAMILIES | _OTHER_FAMILIES)[family]
-        builder, processor = AutoModelForCausalLM, None
-        if family in PROCESSORS:
-            processor, own_keys = PROCESSORS[family]()
+        model_type, builder, processor = family.partition("-")[0], AutoModelForCausalLM, None
+        if model_type in PROCESSORS:
+            processor, own_keys = PROCESSORS[model_type]()
             builder, settings = AutoModelForImageTextToText, {"text_config": settings} | own_keys
-        config = AutoConfig.for_model(family.partition("-")[0], **deepcopy(settings))
+        config = AutoConfig.for_model(model_type, **deepcopy(settings))
         module = builder.from_config(config, attn_implementation="eager").eval()
         if family == "gemma3":  # it begins at zero, which would hide every image
             module.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.15)
