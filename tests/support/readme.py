@@ -25,7 +25,8 @@ SCHEMA = json.loads((ROOT / DECIDE[1]).read_text())
 
 def load_decider(dtype=torch.float32):
     """Gives a function that answers a request as a server would."""
-    module = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    plain = {"attn_implementation": "eager", "use_kernels": False}
+    module = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, **plain)
     module.to("cuda" if torch.cuda.is_available() else "cpu")
     scorer = HashScorer()
     scorer.next_logprobs = lambda tokens: next_logprobs(module, tokens)

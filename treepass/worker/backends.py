@@ -47,7 +47,8 @@ def find_ready_backend(
     assert capability
     is_fp8 = (wanted.kv_cache_dtype or "").startswith("fp8")
     valid, _ = current_platform.get_valid_backends(capability, wanted, num_heads)
-    for backend in (candidate.backend for candidate in valid):
+    backends: list[AttentionBackendEnum] = [candidate.backend for candidate in valid]
+    for backend in backends:
         if backend is AttentionBackendEnum.TRITON_ATTN and is_fp8:
             if capability.to_int() >= _TRITON_FP8_CAPABILITY:
                 return backend

@@ -32,7 +32,8 @@ def scripted(*replies):
                 raise chunk
             yield chunk
 
-    target = Mock(score=Mock(remote=remote), generate=Mock(remote=stream))
+    score = Mock(remote=lambda work: asyncio.create_task(remote(work)))
+    target = Mock(score=score, generate=Mock(remote=stream))
     target.options.return_value = target
     return ModelPool(target, 1, lambda: None), sent
 
