@@ -21,6 +21,7 @@ from tests.support.servers import free_port, started
 
 pytestmark = pytest.mark.parametrize("version", [2, 3])
 NUM_CLIENTS, NUM_ROUNDS = 64, 8
+NUM_VARIANTS = 8
 TOPICS = [
     "a refund",
     "a parcel",
@@ -114,14 +115,16 @@ async def test_decide_agrees_with_transformers(version):
     assert_ran_as_meant(process.stderr, version)
     rows = list(csv.DictReader(process.stdout.splitlines()))
 
+    # Three rows say little of how large rounding can be, so variants of them follow.
+    texts = [row["text"] + " Thanks." * n for n in range(NUM_VARIANTS) for row in rows]
+
     async def read(decide):
-        response = await decide({"schema": SCHEMA, "contexts": [row["text"] for row in rows]})
+        response = await decide({"schema": SCHEMA, "contexts": texts})
         return [
             field.probabilities[row[name]]
-            for row, result in zip(rows, response.results, strict=True)
+            for row, result in zip(rows * NUM_VARIANTS, response.results, strict=True)
             for name, field in result.fields.items()
         ]
 
     found = [float(row[f"{name}_probability"]) for row in rows for name in SCHEMA]
-    # So few numbers say little of how large rounding can be.
-    assert_within_rounding(found, *await replay(read), slack=2)
+    assert_within_rounding(found, *await replay(read))
