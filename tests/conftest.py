@@ -2,6 +2,7 @@ import os
 import re
 import signal
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +26,8 @@ if torch.cuda.is_available():
     os.environ["CUDA_HOME"] = "/nowhere"
     # Trying every tile size takes a hybrid's start minutes.
     os.environ["VLLM_TRITON_FORCE_FIRST_CONFIG"] = "1"
+    # vLLM would otherwise give each config its own, and so compile the same kernels for each.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton/cache"))
 # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

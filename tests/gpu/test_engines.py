@@ -24,6 +24,18 @@ def show_trials(caplog):
     caplog.set_level(logging.DEBUG, "treeserve")
 
 
+@pytest.mark.parametrize("backend", ["FLASH_ATTN2", "FLASH_ATTN3"])
+async def test_drafts_are_made_and_verified(tiny_model, backend):
+    model, prompt = tiny_model("qwen3"), random_tokens("prefix", 150)
+    # In bfloat16, the likeliest token would too often be another.
+    args = choose_backend(backend) | {"dtype": "float16"}
+    async with running_by_default(model, EngineFeatures(is_drafter=True), **args) as engine:
+        drafter = await Drafter.start(engine, "127.0.0.1", runs_ahead=True)
+        await assert_drafts_follow(model, drafter, [prompt[:70], prompt[:13]], 0.03)
+    async with running_by_default(model, EngineFeatures(TREE), **args) as engine:
+        await assert_generates_and_verifies(engine, model, prompt)
+
+
 @pytest.mark.parametrize(
     ("family", "backend", "args"),
     [
@@ -59,18 +71,6 @@ async def test_mixes_are_exact(tiny_model, family, backend, args):
         assert backend is None or backends == [backend]
         # FP8 has four bits fewer than bfloat16, but only the cache is in it.
         await assert_mixes_are_exact(engine, model, [1, 2], slack=5 if args == FP8 else 1)
-
-
-@pytest.mark.parametrize("backend", ["FLASH_ATTN2", "FLASH_ATTN3"])
-async def test_drafts_are_made_and_verified(tiny_model, backend):
-    model, prompt = tiny_model("qwen3"), random_tokens("prefix", 150)
-    # In bfloat16, the likeliest token would too often be another.
-    args = choose_backend(backend) | {"dtype": "float16"}
-    async with running_by_default(model, EngineFeatures(is_drafter=True), **args) as engine:
-        drafter = await Drafter.start(engine, "127.0.0.1", runs_ahead=True)
-        await assert_drafts_follow(model, drafter, [prompt[:70], prompt[:13]], 0.03)
-    async with running_by_default(model, EngineFeatures(TREE), **args) as engine:
-        await assert_generates_and_verifies(engine, model, prompt)
 
 
 @pytest.mark.parametrize(
