@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncGenerator, Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, MutableMapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,6 +43,7 @@ _MAX_RETRIES = 2
 _QUARANTINE_S = 600
 _FATAL = f"{_MAX_RETRIES + 1} replicas died under this input; do not send it again"
 _PAUSE_S = 0.25
+_CANCELLATION_LAG_S = 1.0
 
 
 class ModelChangedError(Exception):
@@ -118,7 +119,7 @@ class ModelPool:
         attempt, has_begun = self._begin(work), False
         while True:
             call, fault = self._methods["generate"].remote(attempt.work), None
-            with _surviving(call):
+            async with _surviving(call):
                 async for reply in call:  # type: ignore[union-attr]
                     if isinstance(reply, str):
                         has_begun = True
@@ -192,13 +193,13 @@ class ModelPool:
     async def _call(self, method: str, *args: object) -> Any:
         """The method's result, or None if its replica died."""
         call = self._methods[method].remote(*args)
-        with _surviving(call):
+        async with _surviving(call):
             return await call
         return None
 
 
-@contextmanager
-def _surviving(call: Any) -> Iterator[None]:
+@asynccontextmanager
+async def _surviving(call: Any) -> AsyncIterator[None]:
     """Swallows the death of the call's replica, and cancels the call if its caller leaves."""
     try:
         yield
@@ -208,7 +209,9 @@ def _surviving(call: Any) -> Iterator[None]:
         raise UnavailableError("the model failed to start; see the server's log") from None
     except (asyncio.CancelledError, GeneratorExit) as error:
         call.cancel()
-        # If nobody cancelled this task, the call was hung up on because its replica is dead.
         task = asyncio.current_task()
         if isinstance(error, GeneratorExit) or not task or task.cancelling():
             raise
+        # When a caller leaves, Serve cancels its calls first, and this task a moment later.
+        # If that does not come, the call was hung up on because its replica is dead.
+        await asyncio.sleep(_CANCELLATION_LAG_S)

@@ -50,6 +50,17 @@ async def test_so_is_one_that_was_hung_up_on():
     assert len(sent) == 2
 
 
+async def test_but_not_one_that_serve_cancelled_just_before_its_caller():
+    pool, sent = scripted(asyncio.CancelledError(), ["scores"])
+    scoring = asyncio.create_task(pool.score(*CALL))
+    for _ in range(20):
+        await asyncio.sleep(0)
+    scoring.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await scoring
+    assert len(sent) == 1
+
+
 async def test_a_shard_that_kills_every_replica_is_retried_twice_and_no_more():
     pool, sent = scripted(*(Refusal("engine_died", name) for name in "abcde"))
     for _ in ("first", "again"):
