@@ -11,7 +11,7 @@ import torch
 from speculative import SpeculationOptions
 from speculative.target.sequence import Speculation
 from tests.support.engines import call_worker, generate, random_query, random_tokens
-from tests.support.models import last_logprobs, next_logprobs
+from tests.support.models import last_logprobs, score_forks
 from tests.support.rounding import assert_within_rounding
 from tokentree import Fork, TreeQuery
 from treepass.payload import speculation_args
@@ -36,9 +36,7 @@ class Decision:
         return (await engine.scorer.score(prompt, self.query, None, len(self.prefix))).logprobs
 
     def replay(self, module):
-        prompt, forks = self.prefix + self.context, self.query.forks
-        rows = [next_logprobs(module, [*prompt, *f.path])[list(f.choices)] for f in forks]
-        return np.concatenate(rows)
+        return score_forks(module, self.prefix + self.context, self.query)
 
 
 @dataclass

@@ -211,9 +211,7 @@ class TinyModel:
         return next_logprobs(self.module, tokens)
 
     def score(self, context, query):
-        """What a scorer should return: every fork from a forward pass of its own."""
-        rows = [self.next_logprobs([*context, *f.path])[list(f.choices)] for f in query.forks]
-        return np.concatenate(rows)
+        return score_forks(self.module, context, query)
 
     def score_with_images(self, context, files, query):
         inputs = images.process(self.processor, context, files)
@@ -221,6 +219,12 @@ class TinyModel:
             images.follow(self.module, inputs, f.path)[-1, list(f.choices)] for f in query.forks
         ]
         return np.concatenate(rows)
+
+
+def score_forks(module, context, query):
+    """What a scorer should return: every fork from a forward pass of its own."""
+    rows = [next_logprobs(module, [*context, *f.path])[list(f.choices)] for f in query.forks]
+    return np.concatenate(rows)
 
 
 def next_logprobs(module, tokens):

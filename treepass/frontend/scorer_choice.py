@@ -35,16 +35,16 @@ async def choose_scorer(
     """Its trial also compiles the kernels now, rather than under a user's deadline."""
     tree, branch = TreeScorer(inputs), BranchScorer(inputs)
     context, query = make_trial(tokenizer.encode(_TRIAL_TEXT), tree.max_tokens)
-    obstacles = ", ".join((await inputs.llm.collective_rpc("list_obstacles"))[0])
-    if wanted == "branch" or obstacles:
+    if wanted == "branch":
+        await branch.score(context, query)
+        logger.info("Scoring with a request per branch, as configured.")
+        return branch
+
+    if obstacles := ", ".join((await inputs.llm.collective_rpc("list_obstacles"))[0]):
         await branch.score(context, query)
     elif (gap := await measure_gap(tree, branch, context, query)) is not None:
         obstacles = f"this model, whose trial scores are {gap:.2g} from the branch scorer's"
-
-    if wanted == "branch":
-        logger.info("Scoring with a request per branch, as configured.")
-        return branch
-    if not obstacles:
+    else:
         logger.info("Scoring with the tree pass.")
         return tree
     if wanted == "tree":
