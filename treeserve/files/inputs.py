@@ -12,11 +12,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Self
 
 from treeserve.files.formats import KINDS, FileFormat
+from treeserve.files.snapshot import Snapshot
 from treeserve.files.table import FileError
 from treewire.errors import quote
 from treewire.limits import MAX_BODY_BYTES
@@ -58,15 +59,15 @@ class InputFile:
 
     @property
     def location(self) -> Path:
-        """Where its bytes are."""
+        """Where its bytes are. They are read with `open_bytes`."""
         return Path(f"/dev/fd/{self.copy.fileno()}") if self.copy else self.path
 
     def digest(self) -> str:
-        with self.location.open("rb") as file:
+        with self._snapshot.open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def has_byte_order_mark(self) -> bool:
-        with self._open_bytes() as file:
+        with self.open_bytes() as file:
             return file.read(3) == codecs.BOM_UTF8
 
     def read_lines(self, encoding: str) -> Iterator[str]:
@@ -80,7 +81,7 @@ class InputFile:
 
     @contextmanager
     def open_text(self, encoding: str) -> Iterator[IO[str]]:
-        with self._open_bytes() as data:
+        with self.open_bytes() as data:
             try:
                 codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
                 file = io.TextIOWrapper(data, codec, newline="")
@@ -94,13 +95,17 @@ class InputFile:
                 raise FileError(f"is not {encoding} text. {_ENCODING_HINT}") from None
 
     @contextmanager
-    def _open_bytes(self) -> Iterator[gzip.GzipFile | io.BufferedReader]:
-        path = self.location
+    def open_bytes(self) -> Iterator[gzip.GzipFile | io.BufferedReader]:
+        """They are the same each time, or else reading raises `InputChangedError`."""
         try:
-            with gzip.GzipFile(path) if self.format.is_gzip else path.open("rb") as file:
-                yield file
+            with self._snapshot.open() as file:
+                yield gzip.GzipFile(fileobj=file) if self.format.is_gzip else file
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise FileError(f"is not a whole gzip file: {error}") from None
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.location, self.name)
 
 
 def open_inputs(path: Path, format_name: str | None) -> list[InputFile]:

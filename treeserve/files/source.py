@@ -10,6 +10,7 @@ from typing import Self
 from treeserve.cells import ABSENT, MissingColumnError, is_same_name
 from treeserve.files.inputs import InputFile, open_inputs
 from treeserve.files.reading import open_table
+from treeserve.files.snapshot import InputChangedError
 from treeserve.files.table import Cells, FileError, ReadOptions, Row, Table
 from treeserve.row_context import ContextReader
 from treeserve_client.batches import ContextOrError
@@ -20,6 +21,8 @@ from treewire.errors import InvalidRequestError, quote
 def blaming(path: Path | str) -> Iterator[None]:
     try:
         yield
+    except InputChangedError:
+        raise
     except MissingColumnError as error:
         raise FileError(f"{path}: {error}. Choose with --column.") from None
     except (FileError, InvalidRequestError) as error:
