@@ -5,11 +5,11 @@ from importlib import resources
 
 from fastapi import FastAPI, Request, Response
 
-_SCRIPTS = ("main", "api", "bars", "form", "presets", "race", "snippets")
+_SCRIPTS = [file.name for file in resources.files(__name__).iterdir() if file.name.endswith(".js")]
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page/style.css": ("style.css", "text/css"),
-} | {f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS}
+} | {f"/page/{name}": (name, "text/javascript") for name in _SCRIPTS}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "Cache-Control": "no-cache",

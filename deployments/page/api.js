@@ -1,8 +1,13 @@
+import { findPlace, reword } from "./wording.js";
+
 export const baseUrl = new URL(".", location).href.replace(/\/$/, "");
 
 const HEALTH_PERIOD_MS = 1000;
 
-/** Resolves to a successful response. Any other is thrown in the user's words, with its `status`. */
+/**
+ * Resolves to a successful response. Any other is thrown in the user's words, with its `status`
+ * and the `place` in the request that it is about.
+ */
 export async function call(path, { key, body, signal }) {
   if (/[^ -~]/.test(key)) throw failure("This API key is wrong.", 401);
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
@@ -10,7 +15,8 @@ export async function call(path, { key, body, signal }) {
   const response = await reaching(fetch(baseUrl + path, { method, headers, body, signal }));
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
-  throw failure(explain(response.status, reply?.error?.message, key), response.status);
+  const message = reply?.error?.message ?? "";
+  throw failure(explain(response.status, message, key), response.status, findPlace(message));
 }
 
 export async function callForJson(path, options) {
@@ -21,11 +27,12 @@ function explain(status, message, key) {
   if (status === 401) return key ? "This API key is wrong." : "Enter this server's API key.";
   if (status === 429) return `The server is busy: ${message}.`;
   // Only a proxy with no router behind it answers in another format.
-  return message ?? `The server is starting or stopping (it answered ${status}). Try again soon.`;
+  if (!message) return `The server is starting or stopping (it answered ${status}). Try again soon.`;
+  return reword(message);
 }
 
-function failure(message, status) {
-  return Object.assign(new Error(message), { status });
+function failure(message, status, place) {
+  return Object.assign(new Error(message), { status, place });
 }
 
 /** A browser reports every network failure as a TypeError, in words of its own. */

@@ -1,3 +1,5 @@
+import { reword } from "./wording.js";
+
 const MAX_BARS = 6;
 
 /** Strings among `children` become text, never markup. */
@@ -11,7 +13,7 @@ export function element(tag, className, ...children) {
 export function drawResult(text, result, onCorrect) {
   const card = element("article", "", element("h2", "", text));
   if (result.error) {
-    card.append(element("p", "failure", result.error.message));
+    card.append(element("p", "failure", reword(result.error.message)));
     return card;
   }
   const correct = element("button", "correct", "Correct as an example");

@@ -2,68 +2,105 @@
 
 import { element } from "./bars.js";
 import { presets } from "./presets.js";
+import { RowList } from "./rows.js";
 
 const $ = (id) => document.getElementById(id);
 const STORAGE_KEY = "treeserve.form";
 const state = load() ?? { chosen: null, edits: {} };
+const textRows = new RowList($("texts"), (text = "") => [makeBox("Text", text)]);
+const exampleRows = new RowList($("examples"), makeExampleBoxes);
+/** By preset: the edits that were last discarded. */
+const discarded = {};
 
-/** `onChange` hears of every edit, and of a change of preset. */
-export function setUpForm(onChange) {
-  const changing = (action) => (event) => {
-    action(event);
+/** `onEdit` hears of every edit, and `onPreset` of a change of preset. */
+export function setUpForm({ onEdit, onPreset }) {
+  const saving = (action, listener) => () => {
+    action();
     save();
-    onChange();
+    listener();
   };
   $("preset").append(...Object.keys(presets).map((name) => new Option(name, name)));
   if (state.chosen in presets) $("preset").value = state.chosen;
-  $("preset").onchange = changing(show);
+  $("preset").onchange = saving(show, onPreset);
   for (const id of ["schema", "texts", "examples", "reasoning"]) {
-    $(id).oninput = changing(noteEdit);
-    $(id).addEventListener("remove-row", changing(noteEdit));
+    $(id).oninput = saving(noteEdit, onEdit);
   }
-  $("add-example").onclick = () => addExample({ context: "", decisionText: "" }).focus();
-  $("add-text").onclick = () => addText("").focus();
-  $("reset").onclick = changing(() => {
-    delete state.edits[$("preset").value];
-    show();
-    $("schema").focus();
-  });
+  $("reset").onclick = saving(discardOrRestore, onEdit);
   show();
   markEdits();
 }
 
-/** Gives the schema as it was typed, the texts, and the request's other keys that are set. */
+/**
+ * Gives the schema as it was typed, the texts, and the request's other keys that are set.
+ * A mistake is thrown with the `box` that holds it.
+ */
 export function readForm() {
   const schemaText = $("schema").value;
-  parse(schemaText, "The schema");
-  const texts = listTexts().filter((text) => text.trim());
-  if (!texts.length) throw new Error("Enter at least one text.");
-  const examples = listExamples()
-    .filter(({ context, decisionText }) => (context + decisionText).trim())
-    .map(({ context, decisionText }) => ({
-      context,
-      decision: parse(decisionText, `The answer to the example “${context.slice(0, 40)}”`),
-    }));
+  parseObject($("schema"), "The schema");
+  const texts = listFilled(textRows).map(([box]) => box.value);
+  if (!texts.length) throw mistake(textRows.rows[0]?.[0] ?? $("add-text"), "Enter at least one text.");
+  const examples = listFilled(exampleRows).map(readExample);
   const keys = examples.length ? { examples } : {};
-  if (+$("reasoning").value) keys.reasoning_tokens = +$("reasoning").value;
+  const reasoningTokens = readReasoningTokens();
+  if (reasoningTokens) keys.reasoning_tokens = reasoningTokens;
   return { schemaText, texts, keys };
 }
 
-/** Starts an example from an answer, for the user to correct. The answers stay on the page. */
-export function keepAsExample(context, decision) {
-  $("help").open = true;
-  const box = addExample({ context, decisionText: formatJson(decision) });
-  box.nextSibling.focus();
-  noteEdit();
-  save();
+/** What `readForm` gives, as text to compare. Null while the form has a mistake. */
+export function describeForm() {
+  try {
+    return JSON.stringify(readForm());
+  } catch {
+    return null;
+  }
 }
 
-function parse(json, subject) {
+/** The box, if any, that a place in the request was read from. */
+export function findBox({ key, index } = {}) {
+  if (key === "examples") return listFilled(exampleRows)[index]?.[1] ?? $("add-example");
+  return { schema: $("schema"), reasoning_tokens: $("reasoning") }[key];
+}
+
+/** Starts an example from an answer, for the user to correct, unless the text already has one. */
+export function keepAsExample(context, decision) {
+  $("help").open = true;
+  const own = exampleRows.rows.find(([text]) => text.value === context);
+  const [, answer] = own ?? exampleRows.add({ context, decisionText: formatJson(decision) });
+  answer.focus();
+  answer.dispatchEvent(new Event("input", { bubbles: true }));
+}
+
+function listFilled(list) {
+  return list.rows.filter((boxes) => boxes.some((box) => box.value.trim()));
+}
+
+function readExample([text, answer]) {
+  if (!text.value.trim()) throw mistake(text, "Enter this example's text.");
+  if (/^[\s{}]*$/.test(answer.value)) throw mistake(answer, "Enter this example's answer.");
+  return { context: text.value, decision: parseObject(answer, "This answer") };
+}
+
+function readReasoningTokens() {
+  const typed = $("reasoning").value.trim();
+  if (!/^\d*$/.test(typed)) throw mistake($("reasoning"), "Enter a whole number, or 0 for none.");
+  return +typed;
+}
+
+function parseObject(box, subject) {
+  let value;
   try {
-    return JSON.parse(json);
+    value = JSON.parse(box.value);
   } catch (error) {
-    throw new Error(`${subject} is not JSON: ${error.message}`);
+    throw mistake(box, `${subject} is not JSON: ${error.message}`);
   }
+  if (!box.value.trim().startsWith("{")) {
+    throw mistake(box, `${subject} must name its fields, as in {"field": …}.`);
+  }
+  return value;
+}
+
+function mistake(box, message) {
+  return Object.assign(new Error(message), { box });
 }
 
 function show() {
@@ -71,61 +108,44 @@ function show() {
   const { schema, texts } = presets[name];
   const shown = state.edits[name] ?? { schemaText: formatSchema(schema), texts };
   $("schema").value = shown.schemaText;
-  $("texts").replaceChildren();
-  shown.texts.forEach(addText);
-  $("examples").replaceChildren();
-  shown.examples?.forEach(addExample);
+  textRows.show(shown.texts);
+  exampleRows.show(shown.examples ?? []);
   $("reasoning").value = shown.reasoning ?? 0;
   $("help").open = shown.examples?.length || +shown.reasoning;
 }
 
-function addText(text) {
-  return addRow($("texts"), makeBox("Text", text));
-}
-
-function addExample({ context, decisionText }) {
+function makeExampleBoxes({ context = "", decisionText = "" } = {}) {
   const answer = Object.assign(makeBox("Example's answer", decisionText), {
     placeholder: '{"field": "value"}',
     className: "json",
     spellcheck: false,
+    autocapitalize: "off",
   });
-  return addRow($("examples"), makeBox("Example's text", context), answer);
+  return [makeBox("Example's text", context), answer];
 }
 
 function makeBox(ariaLabel, value) {
   return Object.assign(element("textarea", ""), { value, rows: 2, ariaLabel });
 }
 
-/** Gives the first box. The list is followed by its button for adding a row. */
-function addRow(list, ...boxes) {
-  const remove = Object.assign(element("button", "", "×"), { type: "button", ariaLabel: "Remove" });
-  const row = list.appendChild(element("div", "row", ...boxes, remove));
-  remove.onclick = () => {
-    row.remove();
-    list.dispatchEvent(new Event("remove-row"));
-    list.nextElementSibling.focus();
-  };
-  return boxes[0];
-}
-
-function listTexts() {
-  return [...$("texts").querySelectorAll("textarea")].map((box) => box.value);
-}
-
-function listExamples() {
-  return [...$("examples").children].map(({ children: [text, answer] }) => ({
-    context: text.value,
-    decisionText: answer.value,
-  }));
-}
-
 function noteEdit() {
   state.edits[$("preset").value] = {
     schemaText: $("schema").value,
-    texts: listTexts(),
-    examples: listExamples(),
+    texts: textRows.rows.map(([box]) => box.value),
+    examples: exampleRows.rows.map(([text, answer]) => ({
+      context: text.value,
+      decisionText: answer.value,
+    })),
     reasoning: $("reasoning").value,
   };
+}
+
+function discardOrRestore() {
+  const name = $("preset").value;
+  const [from, to] = name in state.edits ? [state.edits, discarded] : [discarded, state.edits];
+  to[name] = from[name];
+  delete from[name];
+  show();
 }
 
 function load() {
@@ -150,7 +170,9 @@ function markEdits() {
   for (const option of $("preset").options) {
     option.text = option.value + (option.value in state.edits ? " (edited)" : "");
   }
-  $("reset").hidden = !($("preset").value in state.edits);
+  const name = $("preset").value;
+  $("reset").hidden = !(name in state.edits || name in discarded);
+  $("reset").textContent = name in state.edits ? "Discard edits" : "Restore edits";
 }
 
 /** One field on each line. */

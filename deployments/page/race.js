@@ -1,7 +1,9 @@
 import { call, readEvents } from "./api.js";
+import { reword } from "./wording.js";
 
 /** A browser opens no more connections to one server. */
 export const MAX_RACED_TEXTS = 6;
+export const WARM_UP_TEXT = "-";
 const MAX_TOKENS = 512;
 
 export function formatTime(ms) {
@@ -25,16 +27,26 @@ export async function timed(work, clock = null) {
   }
 }
 
+/**
+ * The form that both lanes run. Its new cache key hides what earlier calls left in the cache, so
+ * each lane knows only its own warm-up. Neither reasons, as JSON under a grammar cannot.
+ */
+export function levelForm({ schemaText, texts, keys: { examples = [] } }) {
+  // `randomUUID` is missing over plain HTTP.
+  const cacheKey = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  return { schemaText, texts, keys: { examples, prompt_cache_key: cacheKey } };
+}
+
 /** Caches the prompt and compiles the grammar, as a first decision does for its own lane. */
 export async function warmUp(task) {
-  await (await requestJson(task, "-", 1)).text();
+  await (await requestJson(task, WARM_UP_TEXT, 1)).text();
 }
 
 /** Has the same model write the same fields as JSON, under a grammar. */
 export async function generateJson(task, text, onText) {
   let reason = null;
   for await (const event of readEvents(await requestJson(task, text, MAX_TOKENS))) {
-    if (event.error) throw new Error(event.error.message);
+    if (event.error) throw new Error(reword(event.error.message));
     onText(event.choices[0]?.delta.content ?? "");
     reason ??= event.choices[0]?.finish_reason;
   }
@@ -43,13 +55,24 @@ export async function generateJson(task, text, onText) {
 }
 
 /** The grammar goes as it came, like the schema of a decision. */
-function requestJson({ schemaText, grammarText, options }, text, maxTokens) {
-  const messages = JSON.stringify([
+function requestJson({ form: { schemaText, keys }, grammarText, options }, text, maxTokens) {
+  const messages = [
     { role: "system", content: `Describe the user's text in JSON, by this schema: ${schemaText}` },
+    ...keys.examples.flatMap(({ context, decision }) => [
+      { role: "user", content: context },
+      { role: "assistant", content: JSON.stringify(decision) },
+    ]),
     { role: "user", content: text },
-  ]);
+  ];
+  const rest = JSON.stringify({
+    messages,
+    prompt_cache_key: keys.prompt_cache_key,
+    chat_template_kwargs: { enable_thinking: false },
+    temperature: 0,
+    max_completion_tokens: maxTokens,
+    stream: true,
+  });
   const format = `{"type": "json_schema", "json_schema": {"name": "answer", "schema": ${grammarText}}}`;
-  const body = `{"messages": ${messages}, "response_format": ${format}, "temperature": 0,
-    "max_completion_tokens": ${maxTokens}, "stream": true}`;
+  const body = `{"response_format": ${format}, ${rest.slice(1)}`;
   return call("/v1/chat/completions", { ...options, body });
 }

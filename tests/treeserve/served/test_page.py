@@ -15,6 +15,8 @@ from tests.treeserve.served.conftest import QUEUE_TOKENS
 
 MARKUP = "<img src=x onerror=alert(1)><b>it's $HOME</b>"
 URGENT = {"urgent": {"type": "boolean"}}
+OFFLINE = ["--disable-quic", "--disable-background-networking"]
+PHONE = {"width": 320, "height": 480}
 expect.set_options(timeout=60_000)
 
 
@@ -23,7 +25,7 @@ def browser():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
 
 
 @pytest.fixture
@@ -57,6 +59,19 @@ def list_texts(page):
 
 def click(page, name):
     page.get_by_role("button", name=name).click()
+
+
+def add_example(page, text, answer):
+    page.locator("#help").evaluate("help => help.open = true")
+    click(page, "Add an example")
+    page.get_by_label("Example's text").last.fill(text)
+    page.get_by_label("Example's answer").last.fill(answer)
+
+
+def expect_mistake(page, box, message):
+    expect(page.get_by_role("alert")).to_have_text(message)
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+    expect(box).to_be_focused()
 
 
 def test_by_keyboard_the_bars_show_the_servers_probabilities(page, server):
@@ -99,9 +114,9 @@ def test_a_corrected_answer_becomes_an_example_and_reasoning_is_shown(page, serv
     click(page, "Decide")
     click(page, "Correct as an example")
     expect(page.get_by_label("Example's text")).to_have_value(MARKUP)
-    page.get_by_label("Example's answer").fill("{")
+    page.get_by_label("Example's answer").fill("{urgent")
     click(page, "Decide")
-    expect(page.get_by_role("alert")).to_contain_text("The answer to the example")
+    expect(page.get_by_role("alert")).to_contain_text("This answer is not JSON")
     page.get_by_label("Example's answer").fill('{"urgent": true}')
     page.get_by_label("Reasoning tokens").fill("6")
     page.reload()
@@ -116,7 +131,7 @@ def test_a_corrected_answer_becomes_an_example_and_reasoning_is_shown(page, serv
 
 
 def test_mistakes_are_explained_where_a_phone_shows_them(page):
-    page.set_viewport_size({"width": 320, "height": 480})
+    page.set_viewport_size(PHONE)
     fill(page, {"name": {"type": "string"}}, ["a"])
     page.keyboard.press("Control+Enter")
     expect(page.get_by_role("alert")).to_contain_text("'name': free text cannot be scored")
@@ -124,6 +139,66 @@ def test_mistakes_are_explained_where_a_phone_shows_them(page):
     page.get_by_label("Schema").fill("{")
     page.keyboard.press("Control+Enter")
     expect(page.get_by_role("alert")).to_contain_text("The schema is not JSON")
+
+
+def test_a_bad_number_in_a_closed_section_is_shown(page):
+    page.set_viewport_size(PHONE)
+    section, box = page.get_by_text("Examples and reasoning"), page.get_by_label("Reasoning tokens")
+    section.click()
+    for typed, message in [("-1", "whole number"), ("1e", "whole number"), ("9999", "8,?192")]:
+        box.fill(typed)
+        section.click()
+        click(page, "Decide")
+        expect_mistake(page, box, re.compile(f"^[^_]*{message}"))
+
+
+def test_a_wrong_example_is_pointed_at_in_the_pages_words(page):
+    page.set_viewport_size(PHONE)
+    fill(page, {"True context": {"type": "boolean", "nullable": True}}, ["a"])
+    add_example(page, "", "")
+    add_example(page, "b", '{"True context": true}')
+    add_example(page, "", "")
+    text, answer = (page.get_by_label(f"Example's {part}").last for part in ("text", "answer"))
+    none_of = "'True context' has 'None', which is none of true, false, null"
+    for typed_text, typed_answer, box, message in [
+        (" ", "{}", text, "Enter this example's text."),
+        ("c", "{}", answer, "Enter this example's answer."),
+        ("c", "true", answer, re.compile("This answer must name its fields")),
+        ("c", '{"True context": "None"}', answer, none_of),
+    ]:
+        text.fill(typed_text)
+        answer.fill(typed_answer)
+        page.keyboard.press("Control+Enter")
+        expect_mistake(page, box, message)
+
+
+def test_a_double_click_removes_one_text_and_removals_can_be_undone(page):
+    first, second, third = list_texts(page)
+    page.get_by_role("button", name="Remove").first.dblclick()
+    assert list_texts(page) == [second, third]
+    page.get_by_role("button", name="Remove").first.click()
+    page.get_by_label("Text", exact=True).fill("typed since")
+    click(page, "Undo removal")
+    click(page, "Undo removal")
+    expect(page.get_by_role("button", name="Undo")).to_have_count(0)
+    page.reload()
+    assert list_texts(page) == [first, second, "typed since"]
+
+
+def test_stop_is_on_screen_throughout_a_race_and_ends_it(page):
+    page.set_viewport_size(PHONE)
+    held = []
+    page.route("**/v1/decision", lambda route: held.append(route))
+    with page.expect_request("**/v1/decision"):
+        click(page, "Race")
+    stop = page.get_by_role("button", name="Stop")
+    expect(stop).to_be_in_viewport(ratio=1)
+    page.get_by_role("heading", name="treeserve").scroll_into_view_if_needed()
+    expect(stop).to_be_in_viewport(ratio=1)
+    with page.expect_event("requestfailed"):
+        stop.click()
+    expect(page.get_by_role("status")).to_have_text("Stopped.")
+    expect(stop).to_be_hidden()
 
 
 def test_the_race_generates_the_same_fields(page):
@@ -148,11 +223,40 @@ def test_the_race_times_neither_lanes_first_call_and_keeps_each_values_type(page
     assert grammar["properties"] == {"kind": {"enum": ["1", "true", None]}}
 
 
+def test_the_races_lanes_get_the_same_examples_and_neither_finds_its_texts_cached(page, server):
+    text, sent = "A text of many cache blocks. " * 8, []
+    fill(page, URGENT, [text])
+    add_example(page, "Help!", '{"urgent": true}')
+    page.get_by_label("Reasoning tokens").fill("2")
+    page.on("request", lambda request: sent.append((request.url, request.post_data_json)))
+    for num_races in (1, 2):
+        click(page, "Race")
+        expect(page.get_by_role("status")).to_contain_text("Neither lane used the reasoning")
+        assert len({body["prompt_cache_key"] for _, body in sent}) == num_races
+    decision = [body for url, body in sent if url.endswith("/decision")][-1]
+    assert decision["examples"] == [{"context": "Help!", "decision": {"urgent": True}}]
+    assert "reasoning_tokens" not in decision
+    *_, warm_up, timed = [body for url, body in sent if url.endswith("/completions")]
+    assert [turn["content"] for turn in timed["messages"][1:]] == ["Help!", '{"urgent":true}', text]
+    assert warm_up["messages"][:-1] == timed["messages"][:-1]
+
+    # The server honours that key in both lanes.
+    def count_cached(key):
+        chat = server.post("/v1/chat/completions", json=warm_up | key | {"stream": False})
+        decided = server.post("/v1/decision", json=decision | key)
+        details = chat.json()["usage"]["prompt_tokens_details"] or {}
+        return details.get("cached_tokens", 0), decided.json()["usage"]["cached_tokens"]
+
+    assert min(count_cached({})) > 0
+    assert count_cached({"prompt_cache_key": "another race"}) == (0, 0)
+
+
 def test_the_race_goes_on_without_a_text_that_is_too_long_and_says_so(page):
     fill(page, URGENT, ["a", "~" * 20_000])
     click(page, "Race")
     expect(page.get_by_role("status")).to_contain_text("Both lanes left out 1 of the texts")
     expect(page.locator("#generated div")).to_have_count(1)
+    expect(page.locator("article .failure")).to_have_text(re.compile("^This text .*; shorten it$"))
 
 
 @pytest.mark.parametrize(("reason", "message"), [(None, "broke off"), ("length", "cut off")])
@@ -175,6 +279,8 @@ def test_what_was_typed_outlives_another_preset_and_a_reload(page):
     assert list_texts(page) == texts
     click(page, "Discard edits")
     expect(page.get_by_label("Schema")).to_have_value(re.compile("wants_refund"))
+    click(page, "Restore edits")
+    assert list_texts(page) == texts
 
 
 def test_each_answer_stands_beside_its_name_even_if_its_bar_is_hidden(page, server):
@@ -188,24 +294,35 @@ def test_each_answer_stands_beside_its_name_even_if_its_bar_is_hidden(page, serv
     expect(page.locator("#results h3")).to_have_text([f"mean: {mean}", f"tags: {', '.join(tags)}"])
 
 
-def test_old_answers_and_snippets_go_after_an_edit_or_an_error(page):
-    for spoil in (lambda: page.get_by_label("Schema").fill("{"), lambda: click(page, "Decide")):
-        fill(page, URGENT, ["a"])
-        click(page, "Decide")
-        expect(page.locator("article")).to_have_count(1)
-        click(page, "Copy as curl")
-        page.route("**/v1/decision", lambda route: route.abort())
-        spoil()
-        expect(page.locator("article")).to_have_count(0)
-        expect(page.locator("#snippet")).to_be_hidden()
-        page.unroute("**/v1/decision")
+def test_answers_outlive_edits_and_mistakes_and_say_when_they_are_old(page):
+    fill(page, URGENT, ["a", "b"])
+    click(page, "Decide")
+    click(page, "Copy as curl")
+    note, answers = page.get_by_text("from before your edits"), page.locator("article")
+    expect(answers).to_have_count(2)
+    expect(note).to_be_hidden()
+    for number in (0, 1, 0):
+        answers.nth(number).get_by_role("button", name="Correct").click()
+        page.keyboard.insert_text(" ")
+    expect(page.get_by_label("Example's text")).to_have_count(2)
+    expect(note).to_be_visible()
+    expect(page.locator("#snippet")).to_be_hidden()
+    page.get_by_label("Example's answer").first.fill('{"urgent": 1}')
+    click(page, "Decide")
+    expect(page.get_by_role("alert")).to_be_visible()
+    expect(answers).to_have_count(2)
+    page.get_by_label("Example's answer").first.fill('{"urgent": true}')
+    click(page, "Decide")
+    expect(note).to_be_hidden()
+    page.get_by_label("Start from").select_option(index=1)
+    expect(answers).to_have_count(0)
 
 
 def test_a_wrong_key_reads_otherwise_than_none(page):
     for key, message in [("", "Enter this server's API key."), ("wrong", "This API key is wrong.")]:
         page.get_by_label("API key").fill(key)
         click(page, "Decide")
-        expect(page.locator("#key-error")).to_have_text(message)
+        expect_mistake(page, page.get_by_label("API key"), message)
 
 
 def test_a_full_queue_is_explained(page, server):
@@ -246,12 +363,9 @@ def test_the_api_docs_resolve_take_a_key_and_run_their_example(page, server):
 @pytest.mark.parametrize(("language", "runner"), [("curl", "bash"), ("Python", sys.executable)])
 def test_a_copied_call_runs(page, server, key_in_environment, language, runner):
     fill(page, {"f": {"choices": [MARKUP], "description": "null", "nullable": False}}, [MARKUP])
-    page.get_by_text("Examples and reasoning").click()
-    click(page, "Add an example")
-    page.keyboard.insert_text(MARKUP)
-    page.get_by_label("Example's answer").fill(json.dumps({"f": MARKUP}))
+    add_example(page, MARKUP, json.dumps({"f": MARKUP}))
     page.get_by_role("button", name=f"Copy as {language}").click()
-    expect(page.get_by_role("status")).to_have_text("Copied.")
+    expect(page.get_by_text("Copied.")).to_be_visible()
     code = page.evaluate("navigator.clipboard.readText()")
     assert server.key not in code
     assert "examples" in code
