@@ -1,4 +1,4 @@
-"""The ways in which people and their tools write several labels in one cell."""
+"""The ways in which people and their tools write labels in one cell."""
 
 import ast
 import json
@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 
+UNKNOWN = "?"
+"""Written for no label."""
 # Python's and NumPy's own spellings, Postgres's {a,b} and R's c("a", "b").
 _BRACKETED = re.compile(r"(?:array|c|set)?[\[({]+(.*?)[\])}]*(?:,\s*dtype=.*)?[\])}]", re.DOTALL)
 _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
@@ -17,10 +19,9 @@ _SEPARATORS = (r"[,;|\n]", ",", ";", r"\|", r"\n", "#", "/", r"\+", r"[,;|\n#/+]
 
 def propose_splits(text: str) -> Iterator[list[str]]:
     """The likeliest first."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(items := json.loads(text), list):
-            yield list(map(as_text, items))
-            return
+    if (items := read_items(text)) is not None:
+        yield items
+        return
     bracketed = _BRACKETED.fullmatch(text.strip())
     for inner in [bracketed[1], text] if bracketed else [text]:
         if items := _read_quoted(inner):
@@ -32,8 +33,31 @@ def propose_splits(text: str) -> Iterator[list[str]]:
     yield [text]
 
 
+def read_items(text: str) -> list[str] | None:
+    """Of a JSON list, or of what Label Studio exports. None if the text is neither."""
+    match _parse(text):
+        case {"choices": [*items]}:
+            return list(map(as_text, items))
+        case [{"rating": item} | {"number": item}]:
+            return [as_text(item)]
+        case list(items):
+            return list(map(as_text, items))
+    return None
+
+
 def as_text(cell: object) -> str:
     return cell if isinstance(cell, str) else json.dumps(cell)
+
+
+def _parse(text: str) -> object:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    # pandas writes an object into a CSV file as Python prints it.
+    if text.startswith(("{'", "[{'")):
+        failures = SyntaxError, ValueError, TypeError, RecursionError, MemoryError
+        with suppress(*failures), warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(text)
+    return None
 
 
 def _read_quoted(text: str) -> list[str]:

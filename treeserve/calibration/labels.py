@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 from decision.schema.examples import find_contradiction
 from decision.schema.field import Field, list_cases
-from treeserve.calibration.label_lists import as_text, propose_splits
+from treeserve.calibration.class_names import name_classes, read_class_names
+from treeserve.calibration.label_lists import UNKNOWN, as_text, propose_splits, read_items
 from treeserve.cells import find_column, is_same_name, read_cell
 from treeserve.files.source import Source
 from treeserve.files.table import FileError, Row
@@ -18,7 +19,6 @@ from treewire.response import Value
 Label: TypeAlias = frozenset[int]
 """The indices of the values that apply."""
 
-UNKNOWN = "?"
 _BOOLEAN_SPELLINGS = {True: ("yes", "y", 1.0), False: ("no", "n", 0.0)}
 
 
@@ -31,9 +31,8 @@ class Labels(NamedTuple):
 def read_labels(source: Source, fields: Sequence[Field]) -> list[Labels]:
     """For each row. Raises `FileError`."""
     others = [name for name in source.table.columns if name not in source.reader.columns]
-    null = "" if source.file.format.kind == "xlsx" else None
     readers = {
-        field.name: _Column(field, find_column(others, field.name), null)
+        field.name: _Column(field, find_column(others, field.name), source)
         for field in fields
         if any(is_same_name(name, field.name) for name in others)
     }
@@ -69,9 +68,11 @@ def _read_row(row: Row, fields: Sequence[Field], readers: dict[str, "_Column"]) 
 
 
 class _Column:
-    def __init__(self, field: Field, name: str, null: str | None) -> None:
-        """`null` is what a null cell stands for. In a sheet, it is only an empty one."""
-        self._field, self._name, self._null = field, name, null
+    def __init__(self, field: Field, name: str, source: Source) -> None:
+        self._field, self._name, self._table = field, name, source.table
+        self._is_repeated = [own.strip() for own in source.table.header].count(name.strip()) > 1
+        # What a null cell stands for. In a sheet, it is only an empty one.
+        self._null = "" if source.file.format.kind == "xlsx" else None
         self._exact = {key: index for index, key in enumerate(field.keys)}
         self._loose: dict[Hashable, set[int]] = defaultdict(set)
         for index, (key, value) in enumerate(zip(field.keys, field.values, strict=True)):
@@ -80,6 +81,7 @@ class _Column:
                 *(_BOOLEAN_SPELLINGS[value] if isinstance(value, bool) else ()),
             ):
                 self._loose[spelling].add(index)
+        self._class_names = self._choose_class_names()
         self._first_blank, self._has_labels = "", False
 
     def read(self, row: Row, exists: bool) -> Label | None:
@@ -94,7 +96,7 @@ class _Column:
             if text.strip() in ("", UNKNOWN) or (cell is None and "null" not in self._exact):
                 return None
         self._has_labels = True
-        parts = self._split(text) if self._field.label_counts else [text]
+        parts = self._split(text) if self._field.label_counts else [self._unwrap(text, row.place)]
         return frozenset(self._find(part, row.place) for part in parts)
 
     def check_blanks(self) -> None:
@@ -105,12 +107,34 @@ class _Column:
                 f" {nothing} or no label. Write {nothing}, or {UNKNOWN} for no label."
             )
 
+    def _choose_class_names(self) -> list[str]:
+        """Their numbers stand for them where the schema has those, and none of their names."""
+        names = read_class_names(self._table, self._name)
+        numbers = [str(number) for number in range(len(names))]
+        is_numbered = all(map(self._match, numbers)) and not any(map(self._match, names))
+        return numbers if is_numbered else names
+
     def _read_cell(self, row: Row, default: str) -> object:
+        cell = self._table.gather(row.cells).get(self._name, default)
+        if self._is_repeated and len(cell) < 2:
+            # Repeated columns with one entry or none say what a single column would.
+            cell = cell[0] if cell else ""
         try:
-            cell = read_cell(row.cells.get(self._name, default))
+            cell = read_cell(cell)
         except ContextError as error:
             raise FileError(f"{row.place}: {quote(self._name)} {error}") from None
+        if self._class_names:
+            cell = name_classes(cell, self._class_names)
         return self._null if cell is None else cell
+
+    def _unwrap(self, text: str, place: str) -> str:
+        """The one label of a field that is no list."""
+        items = None if self._match(text) else read_items(text)
+        if items and len(items) > 1:
+            raise FileError(
+                f"{place}: {quote(self._name)} has {quote_first(items)}, but takes one value"
+            )
+        return items[0] if items else text
 
     def _split(self, text: str) -> list[str]:
         """In the first way that gives only known labels, or else in the likeliest way."""

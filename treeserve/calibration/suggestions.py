@@ -7,11 +7,12 @@ import numpy as np
 
 from decision.schema.field import Field
 from treeserve.calibration.dataset import SUGGESTED_COLUMN, Dataset, Record, identify
-from treeserve.calibration.labels import UNKNOWN
+from treeserve.calibration.label_lists import UNKNOWN
 from treeserve.calibration.scores import Embedded
 from treeserve.calibration.split import Split
 from treeserve.cells import find_column, is_same_name
 from treeserve.files.formats import FileFormat
+from treeserve.files.replacing import replacing
 from treeserve.files.source import Source
 from treeserve.files.table import FileError, Row
 from treeserve.files.writing import RowFormat
@@ -61,7 +62,8 @@ class SuggestionFile:
         found, align = self._dataset.find_rows(rows), self._dataset.sources.align
         cells = {n: align(source, row.cells) | self._added for n, source, row in found}
         body = self._format.write_rows((cells[n] for n in rows), are_first=True)
-        self._path.write_bytes(self._format.write_header() + body + self._format.write_footer())
+        with replacing(self._path) as file:
+            file.write(self._format.write_header() + body + self._format.write_footer())
 
 
 def _is_nested(source: Source, row: Row) -> bool:

@@ -1,5 +1,7 @@
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from decision.schema.parse import parse_schema
@@ -22,7 +24,11 @@ def read(tmp_path):
     """Gives each row's labels as values."""
 
     def read(content, suffix="csv", schema=SCHEMA):
-        (path := tmp_path / f"in.{suffix}").write_bytes(content.encode())
+        path = tmp_path / f"in.{suffix}"
+        if suffix == "parquet":
+            pq.write_table(content, path)
+        else:
+            path.write_bytes(content.encode())
         fields = {field.name: field for field in parse_schema(schema)}
         rows = read_labels(Sources([path]).each[0], [*fields.values()])
         return [
@@ -79,6 +85,8 @@ def test_an_absent_object_needs_no_labels_for_its_members(read):
         ("text,plan\na,\nb,Pro", "line 2: 'plan' is empty, which could mean null or no label"),
         ("text,tags\na,app\nb,", r"line 3: 'tags' is empty, which could mean \[\] or no label"),
         ('text,share\na,"1,000"', "'1,000', which is none of"),
+        ("text,team,team\na,billing,=sales", "'team' has 'billing', '=sales', but takes one"),
+        ("text,tags,tags\na,app,\nb,,", r"line 3: 'tags' is empty, which could mean \[\]"),
     ],
 )
 def test_a_label_in_doubt_is_named(read, content, cause):
@@ -123,3 +131,55 @@ def test_a_list_is_read_however_it_was_written(read, cell, labels):
 def test_a_wrong_label_in_a_list_is_named(read):
     with pytest.raises(FileError, match="has 'cart', which is none of"):
         read("text\ttags\na\t['app', 'cart']", "tsv")
+
+
+@pytest.mark.parametrize(
+    "write", [lambda cell: cell, json.dumps, str], ids=["json", "csv", "pandas"]
+)
+def test_label_studios_export_is_read(read, write):
+    cells = {
+        "team": {"choices": ["billing"]},
+        "tags": {"choices": ["card", "app"]},
+        "stars": [{"rating": 4}],
+        "share": [{"number": 0.5}],
+    }
+    line = json.dumps({"text": "x"} | {name: write(cell) for name, cell in cells.items()})
+    schema = SCHEMA | {"stars": {"type": "integer", "minimum": 1, "maximum": 5}}
+    [row] = read(line, "jsonl", schema)
+    assert [row[name] for name in cells] == [["billing"], ["card", "app"], [4], [0.5]]
+
+
+def class_label(*names):
+    return {"_type": "ClassLabel", "names": names}
+
+
+def as_dataset(cells, feature):
+    metadata = {"huggingface": json.dumps({"info": {"features": {"label": feature}}})}
+    return pa.table({"text": ["x"] * len(cells), "label": cells}, metadata=metadata)
+
+
+STARS = {"type": "integer", "minimum": 1, "maximum": 3}
+TAGS = class_label("app", "card")
+
+
+@pytest.mark.parametrize(
+    ("field", "feature", "cells", "labels"),
+    [
+        ({"choices": ["card", "app"]}, TAGS, [0, 1, -1], [["app"], ["card"], None]),
+        (SCHEMA["tags"], {"_type": "List", "feature": TAGS}, [[0], []], [["app"], []]),
+        (SCHEMA["tags"], [TAGS], [[0, 1]], [["card", "app"]]),
+        (STARS, class_label("1", "2", "3"), [1, 2], [[2], [3]]),
+        (SCHEMA["urgent"], class_label("yes", "no"), [0, 1], [[True], [False]]),
+        (SCHEMA["urgent"], class_label("ham", "spam"), [0, 1, -1], [[False], [True], None]),
+        (STARS | {"minimum": -1}, {"_type": "Value", "dtype": "int64"}, [-1, 2], [[-1], [2]]),
+    ],
+)
+def test_hugging_faces_class_numbers_are_read_by_their_names(read, field, feature, cells, labels):
+    rows = read(as_dataset(cells, feature), "parquet", {"label": field})
+    assert [row.get("label") for row in rows] == labels
+
+
+def test_a_class_number_is_not_taken_for_a_rating_that_starts_at_one(read):
+    table = as_dataset([1, 2], class_label("1 star", "2 stars", "3 stars"))
+    with pytest.raises(FileError, match="row 1: 'label' has '2 stars', which is none of"):
+        read(table, "parquet", {"label": STARS})
