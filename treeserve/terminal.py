@@ -8,9 +8,24 @@ from typing import NoReturn
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+_transcripts: list[list[str]] = []
+
 
 def warn(message: str) -> None:
-    print(f"treeserve: {' '.join(message.splitlines())}", file=sys.stderr)
+    line = " ".join(message.splitlines()).encode(errors="backslashreplace").decode()
+    print(f"treeserve: {line}", file=sys.stderr)
+    for transcript in _transcripts:
+        transcript.append(line)
+
+
+@contextmanager
+def recording_warnings() -> Iterator[list[str]]:
+    """For a report, which is read by people who never saw the terminal."""
+    _transcripts.append([])
+    try:
+        yield _transcripts[-1]
+    finally:
+        _transcripts.pop()
 
 
 def fail(message: str, status: int = 2) -> NoReturn:

@@ -44,6 +44,8 @@ class Record(NamedTuple):
     text: RowText
     labels: Labels
     is_suggested: bool = False
+    is_broken: bool = False
+    """Its cells could not be read, so nobody knows whether it has labels."""
 
 
 class Dataset:
@@ -101,7 +103,9 @@ class Dataset:
             labels = read_labels(source, self.fields)
         for row, own in zip(source.read_rows(), labels, strict=True):
             place, text = self.sources.locate(source, row), _shrink(source.read_context(row))
-            yield Record(place, row.number, text, own, is_suggested(row))
+            yield Record(
+                place, row.number, text, own, is_suggested(row), is_broken=bool(row.problem)
+            )
 
 
 def identify(text: RowText) -> object:

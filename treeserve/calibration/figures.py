@@ -1,7 +1,7 @@
 """What `treeserve evaluate` reports. Its JSON is these models."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from statistics import fmean
 
@@ -32,6 +32,14 @@ class Confusion(BaseModel):
     rows: int
 
 
+class Recall(BaseModel):
+    value: Value
+    rows: int
+    """That have it as their label, or among their labels."""
+    recall: float
+    """The share of those that were answered with it."""
+
+
 class WrongAnswer(BaseModel):
     line: int
     place: str
@@ -48,6 +56,8 @@ class Figures(BaseModel):
     rows: int
     accuracy: float
     accuracy_interval: tuple[float, float]
+    majority_accuracy: float
+    """Of always giving the commonest label."""
     uncorrected_accuracy: float | None = None
     """The model's own, where `calibrate` shows it."""
     calibration_error: float
@@ -57,6 +67,8 @@ class Figures(BaseModel):
     reliability: list[Bin]
     risk_coverage: list[tuple[float, float]]
     """A share of the rows, surest first, and the error among them."""
+    recalls: list[Recall] = []
+    """Of each value that is some row's label, lowest first."""
     confusions: list[Confusion] = []
     f1: float | None = None
     mean_error: float | None = None
@@ -71,6 +83,7 @@ class Figures(BaseModel):
 
 class Evaluation(BaseModel):
     model: str | None = None
+    warnings: list[str] = []
     max_error: float
     confidence: float
     rows_needed: int
@@ -89,12 +102,13 @@ class Evaluation(BaseModel):
 
 
 def evaluate(marks: Marks, max_error: float, confidence: float) -> Evaluation:
+    measure = partial(_measure, max_error=max_error, confidence=confidence)
     fields = {
-        field.name: _measure(own, max_error, confidence).model_copy(update=_detail(field, own))
+        field.name: measure(own, [m.label for m in own]).model_copy(update=_detail(field, own))
         for field in marks.fields
         if (own := marks.by_field[field.name])
     }
-    decision = _measure(marks.decisions, max_error, confidence) if marks.decisions else None
+    decision = measure(marks.decisions, marks.decision_labels) if marks.decisions else None
     return Evaluation(
         max_error=max_error,
         confidence=confidence,
@@ -125,7 +139,9 @@ def list_wrong_answers(marks: Marks, records: Mapping[int, Record]) -> list[Wron
     return sorted(wrong, key=lambda own: -own.probability)
 
 
-def _measure(marks: list[Mark], max_error: float, confidence: float) -> Figures:
+def _measure(
+    marks: list[Mark], labels: Sequence[Hashable], max_error: float, confidence: float
+) -> Figures:
     probabilities, are_right = [m.probability for m in marks], [m.is_right for m in marks]
     low, high = binomtest(sum(are_right), len(marks)).proportion_ci(0.95, "wilson")
     bins, curve = _bin(marks), _trace_risk(marks)
@@ -135,6 +151,7 @@ def _measure(marks: list[Mark], max_error: float, confidence: float) -> Figures:
         rows=len(marks),
         accuracy=fmean(are_right),
         accuracy_interval=(low, high),
+        majority_accuracy=max(Counter(labels).values()) / len(marks),
         calibration_error=sum(b.rows * abs(b.accuracy - b.probability) for b in bins) / len(marks),
         automatable=fmean(probability > floor for probability in probabilities),
         automatable_in_hindsight=max(
@@ -173,10 +190,11 @@ def _detail(field: Field, marks: list[Mark]) -> dict[str, object]:
     show = partial(as_value, field)
     wrong = Counter((mark.label, mark.reported) for mark in marks if not mark.is_right)
     details: dict[str, object] = {
+        "recalls": _list_recalls(field, marks),
         "confusions": [
             Confusion(label=show(label), answer=show(reported), rows=count)
             for (label, reported), count in wrong.most_common(_NUM_CONFUSIONS)
-        ]
+        ],
     }
     if field.label_counts and (total := sum(len(m.label) + len(m.reported) for m in marks)):
         details["f1"] = 2 * sum(len(mark.label & mark.reported) for mark in marks) / total
@@ -184,6 +202,16 @@ def _detail(field: Field, marks: list[Mark]) -> dict[str, object]:
         details["coverage"] = fmean(label <= values for label, values in sets)
         details["set_size"] = fmean(len(values) for _, values in sets)
     return details | _compare_numbers(field, marks)
+
+
+def _list_recalls(field: Field, marks: list[Mark]) -> list[Recall]:
+    labelled = Counter(index for mark in marks for index in mark.label)
+    found = Counter(index for mark in marks for index in mark.label & mark.reported)
+    recalls = [
+        Recall(value=field.values[index], rows=count, recall=found[index] / count)
+        for index, count in sorted(labelled.items())
+    ]
+    return sorted(recalls, key=lambda own: own.recall)
 
 
 def _compare_numbers(field: Field, marks: list[Mark]) -> dict[str, float]:

@@ -29,6 +29,7 @@ class Marks:
         self.fields = fields
         self.by_field: dict[str, list[Mark]] = {field.name: [] for field in fields}
         self.decisions: list[Mark] = []
+        self.decision_labels: list[frozenset[tuple[str, Label]]] = []
 
     def add(self, answers: Mapping[str, FieldAnswer], labels: Labels, row: int = 0) -> None:
         """`answers` have all their probabilities."""
@@ -44,6 +45,7 @@ class Marks:
             flags = [answer.abstain for answer in answers.values()]
             abstain = None if None in flags else any(flags)
             self.decisions.append(Mark(weigh_decision(answers), is_right, abstain, row=row))
+            self.decision_labels.append(frozenset(labels.by_field.items()))
 
     def to_holdout(self) -> Holdout:
         fields = {

@@ -4,31 +4,33 @@ import json
 from importlib import resources
 
 import jinja2
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from treeserve.calibration.figures import Confusion, Evaluation, Figures
+from treeserve.calibration.figures import Confusion, Evaluation, Figures, Recall
 from treewire.errors import quote
 
 _DECISION = "(all fields)"
-_NUM_WRONG_PRINTED, _NUM_WRONG_ON_PAGE = 10, 1000
+_PADDING = 2
+_NUM_WRONG_PRINTED, _MAX_LINES_ON_PAGE = 10, 1000
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     sections = _list_sections(evaluation)
     rows = [{"Field": name} | _format(figures, evaluation) for name, figures in sections]
-    headers = list({header: None for row in rows for header in row})
-    table = Table(box=None, pad_edge=False)
-    for header in headers:
-        table.add_column(header, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(row.get(header, "")) for header in headers))
-    console.print(table)
+    for table in _make_tables(rows, console.width):
+        console.print(table)
+        console.line()
     for note in _list_notes(evaluation):
         console.print(note, soft_wrap=True)
     for name, figures in sections:
+        if figures.recalls:
+            console.print(f"\nRecall in {name}, lowest first:")
+            for recall in figures.recalls:
+                console.print(f"  {_describe_recall(recall)}")
         if figures.confusions:
             console.print(f"\nCommonest confusions in {name}:")
             for confusion in figures.confusions:
@@ -52,10 +54,30 @@ def write_page(evaluation: Evaluation, title: str) -> str:
         sections=sections,
         notes=_list_notes(evaluation),
         evaluation=evaluation,
-        wrong=evaluation.wrong[:_NUM_WRONG_ON_PAGE],
+        wrong=evaluation.wrong[:_MAX_LINES_ON_PAGE],
+        warnings=evaluation.warnings[:_MAX_LINES_ON_PAGE],
         show=_show,
     )
     return page
+
+
+def _make_tables(rows: list[dict[str, str]], width: int) -> list[Table]:
+    """One with a column for each figure or, if that is too wide, one for each field."""
+    headers = list({header: None for row in rows for header in row})
+    columns = [[header, *(row.get(header, "") for row in rows)] for header in headers]
+    if sum(max(map(cell_len, column)) + _PADDING for column in columns) <= width:
+        return [_make_table(columns)]
+    return [_make_table([[*row], [*row.values()]]) for row in rows]
+
+
+def _make_table(columns: list[list[str]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    headers, *rows = zip(*columns, strict=True)
+    for header in headers:
+        table.add_column(Text(header), overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return table
 
 
 def _list_notes(evaluation: Evaluation) -> list[str]:
@@ -92,6 +114,7 @@ def _format(figures: Figures, evaluation: Evaluation) -> dict[str, str]:
     cells = {
         "Rows": f"{figures.rows:,}",
         "Accuracy (95%)": f"{figures.accuracy:.1%} ({low:.1%} to {high:.1%})",
+        "Majority": f"{figures.majority_accuracy:.1%}",
     }
     if figures.uncorrected_accuracy is not None:
         cells["Uncorrected"] = f"{figures.uncorrected_accuracy:.1%}"
@@ -117,6 +140,10 @@ def _format(figures: Figures, evaluation: Evaluation) -> dict[str, str]:
 
 def _describe(confusion: Confusion) -> str:
     return f"{_show(confusion.label)} answered as {_show(confusion.answer)}: {confusion.rows:,}"
+
+
+def _describe_recall(recall: Recall) -> str:
+    return f"{_show(recall.value)}: {recall.recall:.1%} of {recall.rows:,}"
 
 
 def _show(value: object) -> str:

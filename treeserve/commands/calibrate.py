@@ -13,6 +13,7 @@ from treeserve.commands.flags import with_flags
 from treeserve.commands.models import NO_EMBEDDER, ModelFlags
 from treeserve.commands.rows import RowFlags
 from treeserve.commands.schemas import locate_schema
+from treeserve.files.replacing import replacing
 from treeserve.files.source import Sources, blaming
 from treeserve.terminal import fail, warn
 from treeserve_client.options import PromptOptions
@@ -80,7 +81,8 @@ def calibrate(
     with blaming(dataset.name):
         split = calibrator.split(held_out)
         profile, trials = calibrator.calibrate(split, sources.digest())
-    output.write_text(profile.model_dump_json(), "utf-8")
+    with replacing(output) as file:
+        file.write(profile.model_dump_json().encode())
 
     if dataset.num_examples:
         typer.echo(f"Rows left out because they are examples: {dataset.num_examples:,}")

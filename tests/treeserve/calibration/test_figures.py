@@ -1,17 +1,31 @@
 import json
+import shutil
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 from decision.answers.fields import VariableScores, answer_fields
 from decision.schema.parse import parse_schema
 from tests.support.command import treeserve
 from tests.support.hash_server import serving_hashes
-from treeserve.calibration.figures import evaluate
+from treeserve.calibration.figures import WrongAnswer, evaluate
 from treeserve.calibration.labels import Labels
 from treeserve.calibration.marks import Marks
 from treeserve.calibration.report import print_evaluation, write_page
 
 NAME, VALUE = "<b>[red]team", "<script>[/x]"
+LIST_SPLIT_WORDS = """() => {
+  const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), split = [];
+  while (walker.nextNode()) {
+    for (const word of walker.currentNode.data.matchAll(/\\w+/g)) {
+      const range = new Range();
+      range.setStart(walker.currentNode, word.index);
+      range.setEnd(walker.currentNode, word.index + word[0].length);
+      if (range.getClientRects().length > 1) split.push(word[0]);
+    }
+  }
+  return split;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +45,11 @@ def test_figures_are_those_worked_out_by_hand(evaluation):
     figures = evaluation.fields[NAME]
     assert (figures.rows, figures.accuracy) == (100, 0.8)
     assert figures.accuracy_interval == pytest.approx((0.7112, 0.8666), abs=1e-4)
+    assert figures.majority_accuracy == evaluation.decision.majority_accuracy == 0.8
+    assert [tuple(dict(r).values()) for r in figures.recalls] == [
+        (VALUE, 20, 0),
+        ("billing", 80, 1),
+    ]
     assert figures.calibration_error == pytest.approx(0.6 * 0.05 + 0.4 * 0.15)
     assert figures.automatable == figures.automatable_in_hindsight == 0.6
     assert figures.risk_coverage == [(0.6, 0), (1, 0.2)]
@@ -46,6 +65,50 @@ def test_names_stay_text_in_the_terminal_and_the_page(evaluation, capsys):
     assert VALUE in printed
     assert "&lt;script&gt;" in page
     assert not any(tag in page for tag in ("<b>", "<i>", "<script>"))
+
+
+@pytest.mark.parametrize("width", [40, 200])
+def test_a_field_that_has_one_answer_shows_as_such(evaluation, capsys, monkeypatch, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    print_evaluation(evaluation)
+    printed, page = capsys.readouterr().out, write_page(evaluation, "in.csv")
+    assert {"Majority", "Calibration", "Automatable"} <= set(printed.split())
+    assert printed.count("80.0%") == 2
+    assert f'"{VALUE}": 0.0% of 20' in printed
+    assert "<th>Majority</th><td>80.0%</td>" in page
+    assert "<td>0.0%</td><td>20</td>" in page
+
+
+def test_a_lists_recall_is_by_label_and_its_majority_by_whole_list():
+    fields = parse_schema({"tags": {"multi": True, "choices": ["a", "b"]}})
+    chances = zip(fields[0].variables, [[0.9, 0.1], [0.1, 0.9]], strict=True)
+    answers = answer_fields(fields, {v.id: VariableScores(p, None, 0) for v, p in chances}, {})
+    marks = Marks(fields)
+    for label in [[0, 1], [0, 1], [0], []]:
+        marks.add(answers, Labels({"tags": frozenset(label)}, True))
+    figures = evaluate(marks, 0.05, 0.95).fields["tags"]
+    assert (figures.accuracy, figures.majority_accuracy) == (0.25, 0.5)
+    assert [(r.value, r.rows, r.recall) for r in figures.recalls] == [("b", 2, 0), ("a", 3, 1)]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_the_page_fits_a_phone_and_splits_no_word(evaluation):
+    wrong = WrongAnswer(
+        line=1204,
+        place="line 1204 of conversations.csv",
+        field="responsible_department",
+        label="international_transfers",
+        answer="subscription_cancellation",
+        probability=0.9,
+        abstain=None,
+        text="Unfortunately my reimbursement never arrived. " * 6,
+    )
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 320, "height": 640})
+        page.set_content(write_page(evaluation.model_copy(update={"wrong": [wrong]}), "in.csv"))
+        assert page.evaluate(LIST_SPLIT_WORDS) == []
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
 
 
 def test_the_report_says_what_it_leaves_out_and_how_many_rows_a_proof_takes(tmp_path):

@@ -1,12 +1,17 @@
 """`evaluate`, `calibrate`, `suggest` and `--examples` read rows as `decide` does."""
 
+import errno
 import io
 import json
+import os
 import sys
+from functools import partial
 
 import pandas as pd
+import pytest
 
 from tests.support.topics import draw_rows
+from treeserve.terminal import show_progress
 
 TEAMS = {"billing": "billing", "technical": "technical", "shipping": None}
 FRAME = pd.DataFrame(
@@ -71,3 +76,70 @@ def test_a_workers_adapter_answers_the_lines_that_name_none(run, service, monkey
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
     run("decide --worker --adapter legal")
     assert [request.model for request in service.requests] == ["legal", "medical"]
+
+
+def test_repeated_columns_are_one_list_of_labels(run, service, folder):
+    schema = {"labels": {"multi": True, "choices": ["bug", "ui", "api"]}}
+    (folder / "schema.json").write_text(json.dumps(schema))
+    cells = {"bug,ui": ["bug", "ui"], ",api": ["api"], "ui,": ["ui"], "[],": [], "?,": None}
+    rows = [(f"Issue {n}", *pair) for n, pair in enumerate([*cells.items()] * 5)]
+    lines = ["text,Labels,Labels", *(f"{text},{written}" for text, written, _ in rows)]
+    (folder / "jira.csv").write_text("\n".join(lines))
+    pd.DataFrame({"text": text, "labels": own} for text, _, own in rows).to_json("clean.json")
+    made = []
+    for name in ["jira.csv", "clean.json"]:
+        run(f"evaluate schema.json {name} --json out.json")
+        run(f"calibrate schema.json {name} -o profile.json")
+        figures, profile = (
+            json.loads((folder / f"{n}.json").read_text()) for n in ("out", "profile")
+        )
+        made.append((figures["fields"], profile["target"]))
+    assert made[0] == made[1]
+
+    (folder / "shown.csv").write_text("\n".join(lines[:3]))
+    run("decide schema.json clean.json --examples shown.csv --limit 1")
+    shown = [example.decision["labels"] for example in service.requests[0].examples]
+    assert shown == [["bug", "ui"], ["api"]]
+
+
+def test_a_broken_line_is_a_failed_row(run, folder):
+    lines = [
+        '{"text": "a", "stars": 1}',
+        '{"text": "b", "stars": 2',
+        '{"text": "c"}',
+        '{"text": ""}',
+    ]
+    (folder / "in.jsonl").write_text("\n".join(lines))
+    said = run("evaluate schema.json in.jsonl --json out.json", status=1).err
+    assert "line 2 is left out: the row is not a JSON object" in said
+    figures = json.loads((folder / "out.json").read_text())
+    assert (figures["failed_rows"], figures["unlabelled_rows"]) == (1, 2)
+
+
+def test_the_reports_have_the_terminals_warnings(run, folder):
+    FRAME.assign(text=[*FRAME.body[:-1], ""]).fillna({"team": "billing"}).to_csv("in.csv")
+    run("calibrate schema.json in.csv -o profile.json", status=1)
+    options = "--calibration profile.json --json out.json --html out.html"
+    said = run(f"evaluate schema.json in.csv {options}", status=1).err
+    warnings = json.loads((folder / "out.json").read_text())["warnings"]
+    assert warnings == [
+        "the profile was made from this file, so these figures flatter it",
+        "line 41 is left out: the text is empty",
+    ]
+    assert all(own in said and own in (folder / "out.html").read_text() for own in warnings)
+
+
+@pytest.mark.parametrize(
+    "command", ["calibrate -o", "evaluate --json", "evaluate --html", "suggest --overwrite -o"]
+)
+def test_an_old_file_stays_when_the_disk_is_full(run, folder, monkeypatch, command):
+    def refuse(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    FRAME.to_csv("in.csv"), (folder / "old.json").write_text("old")
+    monkeypatch.setattr(os, "fsync", refuse)
+    monkeypatch.setattr("treeserve.calibration.scorer.show_progress", partial(show_progress, False))
+    said = run(f"{command} old.json schema.json in.csv {RECORD}", status=2).err
+    assert "No space left on device" in said
+    assert (folder / "old.json").read_text() == "old"
+    assert not [*folder.glob(".*.new")]
