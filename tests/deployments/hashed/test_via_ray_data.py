@@ -4,6 +4,7 @@ It runs last in this folder. It leaves the application idle for a minute, and th
 that may all go to one replica, which the tests of survival do not expect.
 """
 
+import time
 from typing import Literal
 
 import psutil
@@ -95,14 +96,29 @@ def test_a_killed_actor_loses_and_doubles_no_row(app, hash_model):
     assert rows["stars"] == [result["decision"]["stars"] for result in app.decide(texts)["results"]]
 
 
-def test_a_pool_runs_a_real_engine_and_replaces_one_that_dies(cluster, tiny_model):
-    texts = make_contexts(100) * 4
+def hold_second_half(texts, gate):
+    """A dataset whose later rows come only once the file `gate` exists."""
+    half = len(texts) // 2
+    table = pa.table({"id": range(len(texts)), "text": texts})
+
+    def hold(batch):
+        while batch["id"][0].as_py() >= half and not gate.exists():
+            time.sleep(0.1)
+        return batch
+
+    halves = ray.data.from_arrow([table[:half], table[half:]])
+    return halves.map_batches(hold, batch_size=None, batch_format="pyarrow")
+
+
+def test_a_pool_runs_a_real_engine_and_replaces_one_that_dies(cluster, tiny_model, tmp_path):
+    texts, gate = make_contexts(100) * 4, tmp_path / "gate"
     keys = model_args(tiny_model("qwen3")) | {"concurrency": 1, "batch_size": 50}
-    batches = read_batches(decide(make_dataset(texts), SCHEMA, **keys))
+    batches = read_batches(decide(hold_second_half(texts, gate), SCHEMA, **keys))
     first = next(batches)
     [engine] = find_processes("VLLM::EngineCore")
     engine.kill()
-    wait_for(lambda: set(find_processes("VLLM::EngineCore")) - {engine})
+    wait_for(lambda: not is_alive(engine))
+    gate.touch()
     chances = assert_whole([first, *batches], len(texts))["stars_probability"]
     assert chances == pytest.approx(chances[:100] * 4, abs=2e-4)
     assert len(set(chances)) > 20
