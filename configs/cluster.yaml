@@ -1,5 +1,5 @@
 # An autoscaling Ray cluster, for `serve deploy`. Set RAY_AUTH_TOKEN on every node, and also
-# TREESERVE_API_KEY, as this listens on every interface. docs/deploy.md has the commands.
+# TREESERVE_API_KEY, without which this does not start. docs/deploy.md has the commands.
 http_options:
   host: 0.0.0.0
   port: 8000

@@ -8,18 +8,26 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from decision.embedding import Embeddings
 from treewire.errors import InvalidRequestError, explain
+from treewire.input_model import RequestModel
 from treewire.limits import MAX_CONTEXTS
 from treewire.profile import EmbedderPrompt, Weights
 from treewire.request import Text
 
 
-class EmbeddingRequest(BaseModel):
+def _list_texts(given: object) -> object:
+    if isinstance(given, list) and given and isinstance(given[0], int | list):
+        raise ValueError(
+            "must be text, as token ids belong to another model's tokenizer."
+            " In LangChain, set check_embedding_ctx_length=False"
+        )
+    return [given] if isinstance(given, str) else given
+
+
+class EmbeddingRequest(RequestModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     input: Annotated[
-        list[Text],
-        Field(min_length=1, max_length=MAX_CONTEXTS, fail_fast=True),
-        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+        list[Text], Field(min_length=1, max_length=MAX_CONTEXTS), BeforeValidator(_list_texts)
     ]
     encoding_format: Literal["float", "base64"] = "float"
     model: str | None = None

@@ -16,9 +16,6 @@ from deployments.router.placement import PrefixRouter
 from deployments.router.router import Router
 
 _REPLICA_OPTIONS: dict[str, Any] = {
-    "health_check_period_s": 2,
-    # Three misses mark a frozen replica dead. A working one never blocks its event loop.
-    "health_check_timeout_s": 10,
     # The router logs each request; this would be a line for each shard.
     "logging_config": {"enable_access_log": False},
 }
@@ -96,6 +93,9 @@ def _shared_options(config: AppConfig) -> dict[str, Any]:
     return {
         # Work is bounded in tokens, by the router's queue and the target's budget.
         "max_ongoing_requests": 2 * MAX_REQUESTS,
+        "health_check_period_s": 2,
+        # Three misses mark a frozen replica dead. A working one never blocks its event loop.
+        "health_check_timeout_s": 10,
         # A replica that is being stopped has as long as its requests do.
         "graceful_shutdown_timeout_s": config.timeout_ms / 1000,
     }

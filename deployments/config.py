@@ -188,6 +188,8 @@ class AppConfig(_Section):
     limits: Limits = Limits()
     timeout_ms: int = Field(600_000, gt=0, le=MAX_TIMEOUT_MS)
     cors_origins: list[str] = []
+    allow_anonymous: bool = False
+    """Serve other hosts even without an API key."""
 
     @classmethod
     def from_args(cls, args: Mapping[str, Any]) -> Self:

@@ -1,9 +1,13 @@
 """An OpenAI request, as far as treeserve reads it. The rest is vLLM's to check."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from treewire.input_model import InputModel, RequestModel
+from treewire.request import CacheKey
 
 MAX_SEQUENCES = 1024
 """Of one request: its prompts, times `n`."""
@@ -14,14 +18,15 @@ _ENGINE_KEYS = (
     "prompt_embeds",
     "mm_payload",
 )
+_OWN_KEYS = ("speculation", "prediction", "prompt_cache_key")
 _TOOL_ROLES = ("tool", "function")
 
 
-class _Open(BaseModel):
+class _Open(InputModel):
     model_config = ConfigDict(extra="allow", strict=True)
 
 
-class _Part(BaseModel):
+class _Part(RequestModel):
     """Another type or key could send it to vLLM's multimodal parser, which fetches URLs."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
@@ -72,7 +77,7 @@ class _Message(_Open):
         return self
 
 
-class _Envelope(_Open):
+class _Envelope(_Open, RequestModel):
     model: str | None = None
     stream: bool | None = None
     n: int | None = Field(None, ge=1, le=128)
@@ -80,8 +85,9 @@ class _Envelope(_Open):
     structured_outputs: dict[str, Any] | None = None
     speculation: bool | None = None
     prediction: _Prediction | None = None
-    messages: list[_Message] = Field([], fail_fast=True)
+    messages: list[_Message] = Field([])
     prompt: Any = None
+    prompt_cache_key: CacheKey | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -96,9 +102,15 @@ class _Envelope(_Open):
         return self
 
 
-def _drop_nulls(message: dict[str, Any]) -> dict[str, Any]:
-    """SDKs write null for every key that a reply lacks, and vLLM refuses it for most."""
-    given = {key: value for key, value in message.items() if value is not None}
+def _drop_nulls(data: dict[str, Any]) -> dict[str, Any]:
+    """SDKs write null for every key that is unset, and vLLM refuses it for many."""
+    return {key: value for key, value in data.items() if value is not None}
+
+
+def _write_message(message: dict[str, Any]) -> dict[str, Any]:
+    given = _drop_nulls(message)
+    if isinstance(given.get("content"), list):
+        given["content"] = list(map(_drop_nulls, given["content"]))
     return {"content": ""} | given if given["role"] in _TOOL_ROLES else given
 
 
@@ -115,9 +127,13 @@ class Generation:
         """Raises pydantic's `ValidationError`."""
         envelope = _Envelope.model_validate(data)
         assert isinstance(data, dict)
-        body = {key: data[key] for key in data.keys() - {"speculation", "prediction"}}
+        body = {key: value for key, value in _drop_nulls(data).items() if key not in _OWN_KEYS}
+        if envelope.prompt_cache_key:
+            # vLLM's salt takes only some characters, and the caller may have given one too.
+            salts = ascii([envelope.prompt_cache_key, body.get("cache_salt")])
+            body["cache_salt"] = hashlib.sha256(salts.encode()).hexdigest()
         if envelope.messages:
-            body["messages"] = list(map(_drop_nulls, data["messages"]))
+            body["messages"] = list(map(_write_message, data["messages"]))
         parts = envelope.prediction.content if envelope.prediction else []
         prediction = "".join(part.text or "" for part in parts)
         return cls(is_chat, body, envelope.speculation, prediction or None)

@@ -1,23 +1,23 @@
 """The request and response of `/v1/verify`."""
 
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from treewire.input_model import RequestModel
 
 MAX_DRAFT_TOKENS = 1024
 MAX_BATCH = 256
 
-TokenIds: TypeAlias = Annotated[list[int], Field(fail_fast=True)]
 
-
-class VerifyRequest(BaseModel):
+class VerifyRequest(RequestModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
     )
 
-    prompt_token_ids: TokenIds = Field(min_length=1)
+    prompt_token_ids: list[int] = Field(min_length=1)
     """The text so far."""
-    paths: list[TokenIds] = Field(min_length=1, max_length=MAX_DRAFT_TOKENS, fail_fast=True)
+    paths: list[list[int]] = Field(min_length=1, max_length=MAX_DRAFT_TOKENS)
     """Candidate continuations, of any lengths."""
     temperature: float = Field(1.0, ge=0, allow_inf_nan=False)
     top_k: int = Field(0, ge=-1)

@@ -1,7 +1,6 @@
 import os
 from collections.abc import Mapping
 from importlib import resources
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -10,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from deployments.config import AppConfig, ConfigError, TargetConfig
-from deployments.http.guards import API_KEY_VARIABLE
+from deployments.http.guards import API_KEY_VARIABLE, check_access
 from treepass.cards import has_only_small_cards
 from treeserve.environment import Device
 from treeserve.terminal import warn
@@ -27,6 +26,7 @@ class Overrides(TypedDict, total=False):
     port: int | None
     device: Device | None
     engine_args: Mapping[str, Any]
+    allow_anonymous: bool
 
 
 def load_config(path: Path, **overrides: Unpack[Overrides]) -> ServeDeploySchema:
@@ -56,12 +56,16 @@ def load_config(path: Path, **overrides: Unpack[Overrides]) -> ServeDeploySchema
             _choose_device(application.args, device)
         if engine_args := overrides.get("engine_args"):
             _add_engine_args(application.args["target"], engine_args)
+        if overrides.get("allow_anonymous"):
+            application.args["allow_anonymous"] = True
     http = config.http_options
     # Serve's default is every interface.
     own_host = http.host if "host" in http.model_fields_set else "127.0.0.1"
     http.host, http.port = overrides.get("host") or own_host, overrides.get("port") or http.port
-    if not _is_loopback(http.host) and not all(map(_has_key, ours)):
-        warn(f"{API_KEY_VARIABLE} is not set, so anyone who reaches {http.host} can use the server")
+    for application in ours:
+        variables = os.environ | application.runtime_env.get("env_vars", {})
+        key = variables.get(API_KEY_VARIABLE)
+        check_access(http.host, key, AppConfig.from_args(application.args))
     return config
 
 
@@ -111,17 +115,6 @@ def _merge(own: Any, given: Any) -> Any:
     if not (isinstance(own, Mapping) and isinstance(given, Mapping)):
         return given
     return {**own, **{key: _merge(own.get(key), value) for key, value in given.items()}}
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _has_key(application: ServeApplicationSchema) -> bool:
-    return API_KEY_VARIABLE in {*os.environ, *application.runtime_env.get("env_vars", {})}
 
 
 def _refuse_unknown_keys(section: dict[str, Any], model: type[BaseModel], prefix: str) -> None:

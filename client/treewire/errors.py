@@ -1,11 +1,13 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 SHOULD_RETRY_HEADER = "X-Should-Retry"
 """OpenAI's SDKs obey it, and so does our client."""
+# Pydantic lists all of its errors or none, at a kilobyte each.
+_MAX_LISTED_ERRORS = 10_000
 
 
 class ErrorDetail(BaseModel):
@@ -52,6 +54,13 @@ class BodyTooLargeError(InvalidRequestError):
 
 class NotFoundError(InvalidRequestError):
     code = 404
+
+
+class UnknownModelError(NotFoundError):
+    @classmethod
+    def among(cls, models: Sequence[str], name: str) -> Self:
+        served = ", ".join(map(repr, models))
+        return cls(f"the model {quote(name)} does not exist; this server has {served}")
 
 
 class BodyTimeoutError(InvalidRequestError):
@@ -109,6 +118,8 @@ def explain(error: ValidationError, max_problems: int = 5, data: object = None) 
 
     Given the `data` that failed, paths lose the names that pydantic gives to a union's members.
     """
+    if error.error_count() > _MAX_LISTED_ERRORS:
+        return f"{error.error_count():,} keys or values are wrong"
     problems = []
     for problem in error.errors(include_url=False, include_input=False):
         keys = problem["loc"] if data is None else _find_path(data, problem)

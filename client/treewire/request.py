@@ -3,7 +3,6 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     ConfigDict,
     Field,
     PlainValidator,
@@ -13,6 +12,7 @@ from pydantic import (
 
 from treewire.contexts import Context, ContextError, mend_surrogates, write_text
 from treewire.errors import InvalidRequestError, explain
+from treewire.input_model import RequestModel
 from treewire.json_input import Integer, is_deeper, parse_json
 from treewire.limits import (
     MAX_CONTEXTS,
@@ -62,12 +62,13 @@ def _check_example(context: Context) -> Context:
 
 
 Text: TypeAlias = Annotated[str, AfterValidator(mend_surrogates)]
+CacheKey: TypeAlias = Annotated[str, Field(max_length=1024)]
 _Context: TypeAlias = Annotated[
     Context, PlainValidator(_check_context, json_schema_input_type=Context)
 ]
 
 
-class Example(BaseModel):
+class Example(RequestModel):
     """A context with its right answer."""
 
     model_config = ConfigDict(
@@ -79,7 +80,7 @@ class Example(BaseModel):
     """As in a result. It may leave fields out."""
 
 
-class DecisionRequest(BaseModel):
+class DecisionRequest(RequestModel):
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -89,13 +90,13 @@ class DecisionRequest(BaseModel):
         use_attribute_docstrings=True,
     )
 
-    contexts: list[_Context] = Field(min_length=1, max_length=MAX_CONTEXTS, fail_fast=True)
+    contexts: list[_Context] = Field(min_length=1, max_length=MAX_CONTEXTS)
     """Texts, records, chats or content parts to decide on. Results keep their order."""
     schema_: Annotated[dict[str, Any], AfterValidator(_check_nesting)] = Field(alias="schema")
     """Compact `{name: spec}`, or a JSON Schema object."""
     instructions: Text = ""
     """Shown to the model with the fields, and cached with them."""
-    examples: list[Example] = Field([], max_length=MAX_EXAMPLES, fail_fast=True)
+    examples: list[Example] = Field([], max_length=MAX_EXAMPLES)
     """Shown to the model before each context, and cached with the fields."""
     demonstrations: bool | None = None
     """Show each value in an example made from its description. By default, if there is room."""
@@ -111,8 +112,10 @@ class DecisionRequest(BaseModel):
     """In `auto`, fields with more values than this are greedy."""
     cache_prompt: bool = True
     """False reads nothing that another request left in the prefix cache."""
+    prompt_cache_key: CacheKey | None = None
+    """Only requests with the same key share what is in the prefix cache."""
     model: str | None = None
-    """The name of a LoRA adapter. Any other name is ignored."""
+    """The served model's name, or a LoRA adapter's. A server without adapters ignores it."""
     trace: bool = False
     """Return the tokens that were scored."""
     on_error: Literal["request", "item"] = "request"

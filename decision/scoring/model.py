@@ -3,6 +3,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from decision.scoring.compiler import Compiler
+from treewire.errors import UnknownModelError
 from treewire.profile import Weights
 
 
@@ -25,8 +26,10 @@ class Model:
     """The one that it has taken."""
 
     def select(self, name: str | None) -> Self:
-        """With the adapter of this name, if there is one."""
-        if name is None or name not in self.adapters:
+        """With the adapter of this name. Where there are none, any name can only mean the model."""
+        if not (name and self.adapters) or name == self.name:
             return self
+        if name not in self.adapters:
+            raise UnknownModelError.among([self.name, *self.adapters], name)
         weights = self.weights.model_copy(update={"adapter": self.adapters[name]})
         return replace(self, name=name, weights=weights, adapter=name)

@@ -3,7 +3,6 @@
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -25,6 +24,8 @@ from deployments.formats.questions import (
 )
 from treewire.contexts import ImageUrl, Piece, write_value
 from treewire.errors import InvalidRequestError, explain, quote
+from treewire.input_model import RequestModel
+from treewire.request import CacheKey
 
 _PART_KEYS = {
     "input_text": "text",
@@ -69,7 +70,7 @@ _Text: TypeAlias = Annotated[
 ]
 
 
-class _Item(BaseModel):
+class _Item(RequestModel):
     """A message, a tool call or a tool's output."""
 
     model_config = ConfigDict(strict=True)
@@ -82,11 +83,11 @@ class _Item(BaseModel):
         "custom_tool_call_output",
     ] = "message"
     role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: _Content = []
+    content: _Content = Field([])
     name: str = ""
     arguments: str = ""
     input: str = ""
-    output: _Content = []
+    output: _Content = Field([])
 
     @model_validator(mode="after")
     def _check_instructions(self) -> Self:
@@ -99,7 +100,7 @@ class _Item(BaseModel):
         return [f"{speaker}: ", *self.content, self.arguments, self.input, *self.output]
 
 
-class _Model(BaseModel):
+class _Model(RequestModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
@@ -174,7 +175,7 @@ class OpenAIDecisionRequest(_Model):
         min_length=1, max_length=MAX_QUESTIONS
     )
     model: str | None = None
-    prompt_cache_key: str | None = None
+    prompt_cache_key: CacheKey | None = None
     prompt_cache_options: dict[str, Any] | None = None
     safety_identifier: str | None = None
 
@@ -197,9 +198,12 @@ async def answer_openai(data: object, decide: Decide) -> dict[str, Any]:
         f"questions[{n}]": Question(question.instructions, question.list_options())
         for n, question in enumerate(request.questions)
     }
-    answers = await ask(
-        decide, "input", pieces, questions, request.model, "\n\n".join(instructions)
-    )
+    options = {
+        "model": request.model,
+        "instructions": "\n\n".join(instructions),
+        "prompt_cache_key": request.prompt_cache_key,
+    }
+    answers = await ask(decide, "input", pieces, questions, options)
     pairs = zip(request.questions, answers.probabilities, strict=True)
     cache = {"cached_tokens": answers.cached_tokens, "cache_write_tokens": 0}
     return {

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from decision import DecisionRequest, DecisionResponse, InvalidRequestError
+from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
 from tokentree.tasks import map_concurrently
 from treewire.contexts import Context, ImageUrl, Piece, join_texts
 from treewire.limits import MAX_FIELDS, MAX_IMAGES
@@ -37,18 +37,12 @@ async def ask(
     key: str,
     pieces: Sequence[Piece],
     questions: Mapping[str, Question],
-    model: str | None,
-    instructions: str = "",
+    options: Mapping[str, Any],
 ) -> Answers:
-    """Errors call the context by `key`, and each question by its own."""
+    """`options` are keys of a decision. Errors call the context `key`, and questions by theirs."""
     specs = [(name, _write_spec(question)) for name, question in questions.items()]
     context = _write_context(key, pieces)
-    body = {
-        "contexts": [context],
-        "instructions": instructions,
-        "layout": "question",
-        "model": model,
-    }
+    body = {"contexts": [context], "layout": "question", **options}
     requests = [
         DecisionRequest.from_data(body | {"schema": dict(specs[first : first + MAX_FIELDS])})
         for first in range(0, len(specs), MAX_FIELDS)
@@ -57,7 +51,7 @@ async def ask(
         responses = await map_concurrently(decide, requests, len(requests))
     except InvalidRequestError as error:
         message = error.message.replace("contexts[0]", key, 1).removeprefix("schema field ")
-        raise InvalidRequestError(message.removesuffix(" or set truncate")) from None
+        raise DecisionError.of(error.code, message.removesuffix(" or set truncate")) from None
     results = [result for r in responses for result in r.results if isinstance(result, Result)]
     fields = [field for result in results for field in result.fields.values()]
     return Answers(
@@ -66,6 +60,11 @@ async def ask(
         sum(r.usage.prompt_tokens + r.usage.scored_rows for r in responses),
         sum(r.usage.cached_tokens for r in responses),
     )
+
+
+def is_vendors_model(name: str) -> bool:
+    """What the SDKs send by default, or must be given. It stands for the served model."""
+    return name == "any" or name.startswith(("jev", "gpt-"))
 
 
 def number_if_repeated(labels: Sequence[str]) -> list[str]:

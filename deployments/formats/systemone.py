@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from deployments.formats.questions import (
     MAX_OPTIONS,
@@ -18,6 +18,7 @@ from deployments.formats.questions import (
 )
 from treewire.contexts import ImageUrl, Piece, write_value
 from treewire.errors import DecisionError, InvalidRequestError, explain, quote
+from treewire.input_model import RequestModel
 from treewire.limits import MAX_IMAGES
 
 PATH = "/v1/systemone"
@@ -29,7 +30,7 @@ class MalformedBodyError(InvalidRequestError):
     code = 422
 
 
-class _Question(BaseModel):
+class _Question(RequestModel):
     model_config = ConfigDict(strict=True)
 
     instructions: _Content | None = None
@@ -85,7 +86,7 @@ class _Score(_Question):
         }
 
 
-class _Asset(BaseModel):
+class _Asset(RequestModel):
     model_config = ConfigDict(strict=True)
 
     type: Literal["image"] | None = None
@@ -95,7 +96,7 @@ class _Asset(BaseModel):
         return ImageUrl(f"data:;base64,{self.data_base64}")
 
 
-class SystemOneRequest(BaseModel):
+class SystemOneRequest(RequestModel):
     """Unknown keys are ignored, as the format asks."""
 
     model_config = ConfigDict(strict=True)
@@ -133,7 +134,7 @@ async def answer_system_one(data: object, decide: Decide) -> dict[str, Any]:
         f"questions.{id_}": Question(write_value(question.instructions), question.list_options())
         for id_, question in request.questions.items()
     }
-    answers = await ask(decide, "state", request.list_pieces(), questions, request.model)
+    answers = await ask(decide, "state", request.list_pieces(), questions, {"model": request.model})
     pairs = zip(request.questions.items(), answers.probabilities, strict=True)
     return {
         "model": answers.model,

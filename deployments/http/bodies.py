@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Mapping
 
-from backports.zstd import ZstdDecompressor, ZstdError
 from fastapi import Request, Response
 from pydantic import BaseModel
 from starlette._utils import get_route_path
@@ -12,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from deployments.formats import systemone
+from deployments.http.compression import decompress
 from treewire.errors import BodyTimeoutError, BodyTooLargeError, DecisionError, InvalidRequestError
 from treewire.limits import MAX_BODY_BYTES
 
@@ -27,13 +27,10 @@ async def read_body(request: Request, takes_form: bool = False) -> bytes | bytea
     body = await _receive(request)
     if is_form(request) and not takes_form:
         raise InvalidRequestError("the body must be JSON, with any image as a data: URL")
-    # TypeSafe's SDK compresses its requests wherever it finds the library.
-    if request.headers.get("content-encoding") != "zstd":
+    encoding = request.headers.get("content-encoding", "").lower()
+    if encoding in ("", "identity"):
         return body
-    try:
-        plain = ZstdDecompressor().decompress(body, MAX_BODY_BYTES + 1)
-    except ZstdError as error:
-        raise InvalidRequestError(f"the body is not valid zstd: {error}") from None
+    plain = await asyncio.to_thread(decompress, bytes(body), encoding, MAX_BODY_BYTES + 1)
     _check_size(len(plain))
     return plain
 

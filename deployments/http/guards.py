@@ -3,6 +3,7 @@
 import os
 import secrets
 from dataclasses import dataclass
+from ipaddress import ip_address
 
 from fastapi import FastAPI
 from starlette._utils import get_route_path
@@ -10,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments.config import ConfigError
+from deployments.config import AppConfig, ConfigError
 from deployments.http.bodies import send_error
 from deployments.http.openapi import DOCS_PATHS
 from deployments.page import PAGE_FILES
@@ -20,20 +21,38 @@ API_KEY_VARIABLE = "TREESERVE_API_KEY"
 _OPEN_PATHS = {"/health", *DOCS_PATHS, *PAGE_FILES}
 
 
-def add_guards(api: FastAPI, cors_origins: list[str]) -> None:
-    if (key := os.environ.get(API_KEY_VARIABLE)) is not None:
-        if not key.strip():
-            raise ConfigError(f"{API_KEY_VARIABLE} is empty; give it a key, or unset it")
+def check_access(host: str | None, key: str | None, config: AppConfig) -> None:
+    """Raises `ConfigError` if a server on `host` would be open to all, unasked."""
+    if key is not None and not key.strip():
+        raise ConfigError(f"{API_KEY_VARIABLE} is empty; give it a key, or unset it")
+    if host and not (_is_loopback(host) or key or config.allow_anonymous):
+        raise ConfigError(
+            f"anyone who reaches {host} could use the server. Set {API_KEY_VARIABLE}, or choose"
+            " to go without: --allow-anonymous, or allow_anonymous in the application's args"
+        )
+
+
+def add_guards(api: FastAPI, host: str | None, config: AppConfig) -> None:
+    key = os.environ.get(API_KEY_VARIABLE)
+    check_access(host, key, config)
+    if key:
         api.add_middleware(_KeyGuard, key=key.strip().encode())
-    if cors_origins:
+    if config.cors_origins:
         # Added last, so it runs first: a browser's preflight carries no key.
         api.add_middleware(
             CORSMiddleware,
-            allow_origins=cors_origins,
+            allow_origins=config.cors_origins,
             allow_methods=["GET", "HEAD", "POST"],
             allow_headers=["*"],
             expose_headers=["Retry-After", "X-Request-Id", SHOULD_RETRY_HEADER],
         )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 @dataclass

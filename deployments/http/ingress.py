@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from deployments.http.guards import add_guards
 from deployments.http.routes import Health, ModelCard, build_api
@@ -21,8 +22,9 @@ class Ingress(Router):
     """A router with HTTP routes."""
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        api = build_api(self)
-        add_guards(api, self._config.cors_origins)
+        api, client = build_api(self), _get_global_client()
+        assert client is not None
+        add_guards(api, client.http_config.host, self._config)
         return api
 
     async def check_ready(self) -> Health:

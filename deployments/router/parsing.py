@@ -9,7 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from speculative.generation import Generation
 from speculative.request import MAX_BATCH, VerifyRequest
-from treewire.errors import InvalidRequestError, NotFoundError, explain, quote
+from treewire.errors import InvalidRequestError, UnknownModelError, explain
+from treewire.input_model import InputModel
 from treewire.json_input import as_integer, is_deeper
 
 VerifyInput: TypeAlias = VerifyRequest | dict[str, Any]
@@ -29,14 +30,14 @@ def read_generation(data: object, models: Sequence[str], is_chat: bool, stream: 
     if not isinstance(data, dict):
         raise InvalidRequestError("the request must be a JSON object")
     check_nesting(data)
-    data = {key: _read_value(key, value) for key, value in data.items()}
     try:
+        InputModel.model_validate(data)  # counts the keys, before each is read
+        data = {key: _read_value(key, value) for key, value in data.items()}
         generation = Generation.from_data(data, is_chat)
     except ValidationError as error:
         raise InvalidRequestError(explain(error)) from None
     if (wanted := data.get("model")) and wanted not in models:
-        served = ", ".join(map(repr, models))
-        raise NotFoundError(f"the model {quote(wanted)} does not exist; this server has {served}")
+        raise UnknownModelError.among(models, wanted)
     generation.body["stream"] = stream
     return generation
 

@@ -15,6 +15,7 @@ from decision.embedding_api import EmbeddingRequest, EmbeddingResponse
 from deployments.cluster.process import prepare_process
 from deployments.config import AppConfig
 from deployments.formats.openai_decisions import answer_openai
+from deployments.formats.questions import is_vendors_model
 from deployments.formats.systemone import answer_system_one
 from deployments.messages import GenerationWork, VerifyWork
 from deployments.metrics import DriftMetrics, RouterMetrics, count
@@ -97,11 +98,11 @@ class Router:
     async def system_one(self, request: JsonObject) -> JsonObject:
         """TypeSafe's format, as dicts."""
         check_nesting(request)
-        return await answer_system_one(request, self.decide)
+        return await answer_system_one(request, self._decide_for_sdk)
 
     async def openai_decisions(self, request: JsonObject) -> JsonObject:
         check_nesting(request)
-        return await answer_openai(request, self.decide)
+        return await answer_openai(request, self._decide_for_sdk)
 
     async def complete(self, request: JsonObject) -> JsonObject:
         """OpenAI's completions, as dicts."""
@@ -158,6 +159,12 @@ class Router:
                 async with self._deadline(time.monotonic()):
                     responses = await map_concurrently(verify_one, [*enumerate(batch)], len(batch))
             return responses if isinstance(request, list) else responses[0]
+
+    async def _decide_for_sdk(self, request: DecisionRequest) -> DecisionResponse:
+        name = request.model or ""
+        if is_vendors_model(name) and name not in self._config.target.adapters:
+            request = request.model_copy(update={"model": None})
+        return await self.decide(request)
 
     def _count_results(self, request: DecisionRequest, response: DecisionResponse) -> None:
         results = [result for result in response.results if isinstance(result, Result)]

@@ -21,6 +21,12 @@ def test_half_an_emoji_is_mended():
     assert (request.contexts, request.instructions) == (["cut \ufffd", "🙂"], "\ufffd")
 
 
+def test_an_optional_key_that_is_null_is_unset():
+    keys = {field.alias or name for name, field in DecisionRequest.model_fields.items()}
+    nulls = dict.fromkeys(keys - GOOD.keys())
+    assert DecisionRequest.from_body(body(**nulls)) == DecisionRequest.from_body(body())
+
+
 def test_nesting_up_to_the_limit_is_read():
     assert DecisionRequest.from_body(body(schema=nested(31))).schema_ == nested(31)
 

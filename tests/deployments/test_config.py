@@ -30,7 +30,8 @@ def nodes(monkeypatch):
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name
 )
-def test_every_shipped_config_builds(path, tmp_path, nodes):
+def test_every_shipped_config_builds(path, tmp_path, nodes, monkeypatch):
+    monkeypatch.setenv("TREESERVE_API_KEY", "k")
     if spec := yaml.safe_load(path.read_text()).get("spec"):
         path = tmp_path / "embedded.yaml"
         path.write_text(spec["serveConfigV2"])
@@ -39,6 +40,16 @@ def test_every_shipped_config_builds(path, tmp_path, nodes):
     config = AppConfig.from_args(application.args)
     engine_args = config.target.engine_args | config.draft.engine_args
     assert engine_args.keys() <= {field.name for field in fields(AsyncEngineArgs)}
+
+
+def test_a_frozen_router_is_found_as_soon_as_a_frozen_target(nodes):
+    router = build_app({"target": {"model": "m"}})._bound_deployment
+    deployments = router, router.init_args[1]._bound_deployment
+    checks = {
+        (config.health_check_period_s, config.health_check_timeout_s)
+        for config in (deployment._deployment_config for deployment in deployments)
+    }
+    assert checks == {(2, 10)}
 
 
 def test_left_to_themselves_target_and_draft_share_a_device(nodes):

@@ -63,15 +63,19 @@ def test_the_host_is_loopback_unless_the_config_names_one(tmp_path):
     ],
     ids=range(9),
 )
-def test_a_host_beyond_loopback_without_a_key_gets_a_warning(
-    tmp_path, monkeypatch, capsys, text, host, key, is_open
+def test_a_host_beyond_loopback_needs_a_key_or_the_choice_to_go_without(
+    tmp_path, monkeypatch, text, host, key, is_open
 ):
     monkeypatch.delenv("TREESERVE_API_KEY", raising=False)
     if key:
         monkeypatch.setenv("TREESERVE_API_KEY", key)
-    assert load_config(write(tmp_path, text), host=host).http_options.host == (host or "0.0.0.0")
-    lines = capsys.readouterr().err.splitlines()
-    assert ["TREESERVE_API_KEY is not set" in line for line in lines] == [True] * is_open
+    path = write(tmp_path, text)
+    if is_open:
+        with pytest.raises(ConfigError, match=r"Set TREESERVE_API_KEY, or .* --allow-anonymous"):
+            load_config(path, host=host)
+    config = load_config(path, host=host, allow_anonymous=is_open)
+    assert config.http_options.host == (host or "0.0.0.0")
+    assert config.applications[0].args.get("allow_anonymous", False) == is_open
 
 
 def test_engine_args_are_merged_over_the_targets_own_and_no_others(tmp_path):

@@ -30,6 +30,9 @@ def serve(
     host: Annotated[
         str | None, typer.Option(help="In place of the config's host. 0.0.0.0 is every interface.")
     ] = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Serve other hosts without an API key.")
+    ] = False,
     engine_args: Annotated[
         str | None, typer.Option(help="vLLM's, as JSON, merged over the target's own.")
     ] = None,
@@ -53,8 +56,16 @@ def serve(
     load = partial(load_config, config) if config else load_default_config
     echo = partial(typer.echo, file=sys.stdout)  # the server redirects sys.stdout
     try:
+        loaded = load(
+            model=model,
+            host=host,
+            port=port,
+            device=device,
+            engine_args=args,
+            allow_anonymous=allow_anonymous,
+        )
         run_server(
-            load(model=model, host=host, port=port, device=device, engine_args=args),
+            loaded,
             metrics_port,
             on_ready=lambda url: echo(f"treeserve is ready at {url} (API docs: {url}/docs)"),
             needs_gpu=device == "gpu",

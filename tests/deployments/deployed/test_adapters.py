@@ -16,11 +16,24 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the app has n
 
 def test_a_decision_takes_the_adapter_that_it_names(app, model, adapted):
     contexts = make_contexts(3)
-    for name, own in [("legal", adapted), ("any other", model), ("legal", adapted)]:
+    for name, own in [("legal", adapted), ("tiny", model), ("legal", adapted)]:
         response = app.decide(contexts, model=name, trace=True)
         assert_replays(response, own.next_logprobs, 1e-4)
         assert response["model"] == ("legal" if own is adapted else "tiny")
         assert ("adapter" in response["weights"]["target"]) == (own is adapted)
+
+
+def test_a_misspelt_adapter_is_not_found_but_the_sdks_keep_their_vendors_names(app):
+    state = {"state": "a", "questions": {"late": {"type": "noul"}}}
+    input_ = {"input": "a", "questions": [{"type": "predicate", "instructions": "Late?"}]}
+    decision = {"contexts": ["a"], "schema": SCHEMA}
+    bodies = {"/v1/decision": decision, "/v1/systemone": state, "/v1/decisions": input_}
+    for path, body in bodies.items():
+        response = app.http.post(path, json=body | {"model": "legl"})
+        assert response.status_code == 404
+        assert "has 'tiny', 'legal'" in response.text
+    for path, name in [("/v1/systemone", "jev-latest"), ("/v1/decisions", "gpt-6-luna")]:
+        assert app.http.post(path, json=bodies[path] | {"model": name}).json()["model"] == "tiny"
 
 
 def test_a_drafted_text_is_the_adapters(app, adapted):

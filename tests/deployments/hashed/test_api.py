@@ -23,6 +23,17 @@ def test_the_short_route_takes_half_an_emoji(app):
     assert "urgent" in app.http.post("/decision", content=body).json()["results"][0]["decision"]
 
 
+def test_a_cache_key_partitions_the_cache(app):
+    def count_cached(key):
+        question = {"type": "predicate", "instructions": "Is it late?"}
+        body = {"input": "It is late.", "instructions": None, "questions": [question]}
+        reply = app.http.post("/v1/decisions", json=body | {"prompt_cache_key": key})
+        return reply.json()["usage"]["input_tokens_details"]["cached_tokens"]
+
+    wait_for(lambda: count_cached("first") and count_cached(None), seconds=60)
+    assert count_cached("second") == 0
+
+
 def test_models_and_health(app):
     assert [card["id"] for card in app.http.get("/v1/models").json()["data"]] == ["tiny"]
     assert app.http.get("/health").json() == {"status": "ok"}

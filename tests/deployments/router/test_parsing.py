@@ -53,6 +53,29 @@ def test_what_sdks_send_is_taken():
     assert read_chat(logit_bias={"5": -math.inf}).body["logit_bias"] == {"5": -math.inf}
 
 
+def test_a_null_key_is_unset():
+    plain = read_chat([TEXT]).body
+    assert read_chat([TEXT | {"image_url": None}], echo=None, prediction=None).body == plain
+    [request] = read_verify_batch({"prompt_token_ids": [1], "paths": [[3]], "temperature": None})
+    assert request.temperature == 1
+
+
+def test_a_cache_key_becomes_a_salt_that_vllm_takes():
+    def find_salt(**keys):
+        return read_chat(**keys).body.get("cache_salt")
+
+    key = "a@b/" * 100
+    assert find_salt(prompt_cache_key=key) == find_salt(prompt_cache_key=key)
+    salts = {
+        find_salt(),
+        find_salt(prompt_cache_key="other"),
+        find_salt(prompt_cache_key=key),
+        find_salt(prompt_cache_key=key, cache_salt="own"),
+    }
+    assert len(salts) == 4
+    assert re.fullmatch(r"\w{64}", find_salt(prompt_cache_key=key))
+
+
 def test_whole_floats_are_integers():
     assert repr(read_chat(n=2.0).body["n"]) == "2"
     [request] = read_verify_batch({"prompt_token_ids": [1.0, 2], "paths": [[3.0]], "seed": 4.0})

@@ -1,0 +1,47 @@
+"""Compressed bodies. TypeSafe's SDK sends zstd wherever it finds the library."""
+
+import zlib
+from collections.abc import Callable
+from typing import Protocol
+
+from backports.zstd import ZstdDecompressor, ZstdError
+
+from treewire.errors import InvalidRequestError, quote
+
+# Enough for the largest body in blocks of 64 KiB, as parallel compressors write it.
+_MAX_FRAMES = 512
+
+
+class _Decompressor(Protocol):
+    """Of one frame, which gzip calls a member."""
+
+    @property
+    def eof(self) -> bool: ...
+    @property
+    def unused_data(self) -> bytes: ...
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
+
+
+_DECOMPRESSORS: dict[str, Callable[[], _Decompressor]] = {
+    "gzip": lambda: zlib.decompressobj(wbits=16 + zlib.MAX_WBITS),
+    "zstd": ZstdDecompressor,
+}
+
+
+def decompress(body: bytes, encoding: str, max_bytes: int) -> bytearray:
+    """Stops at `max_bytes`. Raises `InvalidRequestError`."""
+    if encoding not in _DECOMPRESSORS:
+        raise InvalidRequestError(f"Content-Encoding is {quote(encoding)}; send gzip, zstd or none")
+    plain = bytearray()
+    for _ in range(_MAX_FRAMES):
+        frame = _DECOMPRESSORS[encoding]()
+        try:
+            plain += frame.decompress(body, max_bytes - len(plain))
+        except (zlib.error, ZstdError) as error:
+            raise InvalidRequestError(f"the body is not valid {encoding}: {error}") from None
+        if len(plain) == max_bytes or (frame.eof and not frame.unused_data):
+            return plain
+        if not frame.eof:
+            raise InvalidRequestError(f"the body is not valid {encoding}: it is cut short")
+        body = frame.unused_data
+    raise InvalidRequestError(f"the body has more than {_MAX_FRAMES} frames of {encoding}")
