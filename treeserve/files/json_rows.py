@@ -1,7 +1,9 @@
 """JSON Lines, and a JSON document that holds rows."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -31,7 +33,7 @@ def open_json_lines(file: InputFile, options: ReadOptions) -> Table:
 def open_json(file: InputFile, options: ReadOptions) -> Table:
     if _has_json_lines(file, options.encoding):
         return open_json_lines(file, options)
-    items = find_rows(_load(file, options.encoding), options.key_column, options.sheet)
+    items, names = find_rows(_load(file, options.encoding), options.key_column, options.sheet)
 
     def read_rows(column: str) -> Iterator[Row]:
         for number, item in enumerate(items, 1):
@@ -40,7 +42,9 @@ def open_json(file: InputFile, options: ReadOptions) -> Table:
             else:
                 yield Row({column: item}, number, _NOT_AN_OBJECT, "row")
 
-    return _make_table(read_rows, options, "row")
+    table = _make_table(read_rows, options, "row")
+    header = [names.get(column, column) for column in table.columns]
+    return replace(table, header=header) if names else table
 
 
 def _make_table(
@@ -68,7 +72,7 @@ def _has_json_lines(file: InputFile, encoding: str) -> bool:
 
 def _parse_line(line: str) -> object:
     try:
-        return json.loads(line)
+        return _DECODER.decode(line)
     except (ValueError, RecursionError):
         return None
 
@@ -82,6 +86,19 @@ def _load(file: InputFile, encoding: str) -> Any:
             " Parquet, which have no limit."
         )
     try:
-        return json.loads(document)
+        return _DECODER.decode(document)
     except (ValueError, RecursionError) as error:
         raise FileError(f"is not valid JSON: {error}") from None
+
+
+def _gather_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A database writes a key twice for a join. Its values become one list, and none is lost."""
+    if len(members := dict(pairs)) == len(pairs):
+        return members
+    values = defaultdict(list)
+    for key, value in pairs:
+        values[key].append(value)
+    return {key: own if len(own) > 1 else own[0] for key, own in values.items()}
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_gather_repeated_keys)

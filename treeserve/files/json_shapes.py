@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from treeserve.cells import CellPath, MissingColumnError
+from treeserve.cells import CellPath, MissingColumnError, is_same_name
+from treeserve.files.header import name_columns
 from treeserve.files.table import Cells, FileError
 from treeserve.row_context import DEFAULT_COLUMN
 from treewire.errors import quote, quote_first
@@ -11,25 +12,42 @@ from treewire.errors import quote, quote_first
 _INDEX = "index"
 
 
-def find_rows(document: Any, column: str, key: str | None) -> list[Any]:
-    """Those that have `column`. `key` chooses among an object's arrays."""
+def find_rows(document: Any, column: str, key: str | None) -> tuple[list[Any], dict[str, str]]:
+    """Those that have `column`, and each column's name as a header wrote it.
+
+    `key` chooses among an object's arrays.
+    """
+    if not (isinstance(document, dict) and _is_split(document)):
+        return _find_objects(document, column, key), {}
+    names = list(map(str, document["columns"]))
+    columns = name_columns(names)
+    rows = [dict(zip(columns, cells, strict=True)) for cells in document["data"]]
+    return _keep_index(document.get("index", []), rows), dict(zip(columns, names, strict=True))
+
+
+def _find_objects(document: Any, column: str, key: str | None) -> list[Any]:
     if isinstance(document, list):
         return _read_array(document)
     if not isinstance(document, dict):
         raise FileError("holds neither an array nor an object")
-    if _is_split(document):
-        rows = [dict(zip(map(str, document["columns"]), r, strict=True)) for r in document["data"]]
-        return _keep_index(document.get("index", []), rows)
     arrays = {name: value for name, value in document.items() if isinstance(value, list)}
     if key is not None:
         if key not in arrays:
             raise FileError(f"has no array named {quote(key)}, but {quote_first([*arrays])}")
-        return _read_array(arrays[key])
+        return _read_array(arrays[key], key if is_same_name(key, column) else DEFAULT_COLUMN)
     tables = [name for name, items in arrays.items() if _has(_list_keys(items), column)]
     if _has(document, column):
-        if tables and not _is_columnar(document):
-            raise FileError(f"could be one row, or hold them in {quote(tables[0])}. Give --sheet.")
-        return _read_columns(document) if _is_columnar(document) else [document]
+        if _is_columnar(document):
+            return _read_columns(document)
+        tables += [
+            n for n, own in arrays.items() if is_same_name(n, column) and not _is_context(own)
+        ]
+        if tables:
+            raise FileError(
+                f"could be one row, or hold the rows in {quote(tables[0])}. Put it in [ ] for the"
+                " one, or give that key as --sheet for the other."
+            )
+        return [document]
     if len(tables) > 1:
         raise FileError(f"has rows in each of {quote_first(tables)}. Choose with --sheet.")
     if tables or len(arrays) == 1:
@@ -41,13 +59,13 @@ def find_rows(document: Any, column: str, key: str | None) -> list[Any]:
     raise MissingColumnError.among(document, column)
 
 
-def _read_array(items: list[Any]) -> list[Any]:
+def _read_array(items: list[Any], column: str = DEFAULT_COLUMN) -> list[Any]:
     """Without any object, each item is a context: a text, or a chat."""
     if any(isinstance(item, dict) for item in items):
         return items
     if any(isinstance(item, list) and item and not _list_keys(item) for item in items):
         raise FileError("has arrays for rows, and so no names for its columns. Save objects.")
-    return [{DEFAULT_COLUMN: item} for item in items]
+    return [{column: item} for item in items]
 
 
 def _is_split(document: Cells) -> bool:
@@ -61,10 +79,20 @@ def _is_columnar(document: Cells) -> bool:
     """Whether each value is a column, and not a cell of the only row."""
     first, *others = columns = document.values()
     if all(isinstance(own, list) and len(own) == len(first) for own in columns):
-        return not any({"role", "content"} <= set(_list_keys(own)) for own in columns)
+        return not any(map(_is_chat, columns))
     if all(isinstance(own, dict) and own.keys() == first.keys() for own in columns):
         return bool(others) or all(map(str.isdecimal, first))
     return False
+
+
+def _is_chat(items: list[Any]) -> bool:
+    return {"role", "content"} <= set(_list_keys(items))
+
+
+def _is_context(items: list[Any]) -> bool:
+    """Whether they are the messages or the parts of one."""
+    kinds = [item.get("type") if isinstance(item, dict) else None for item in items]
+    return _is_chat(items) or all(kind in ("text", "image_url") for kind in kinds)
 
 
 def _read_columns(document: Cells) -> list[Cells]:

@@ -6,7 +6,6 @@ from treeserve.files.delimited import open_delimited
 from treeserve.files.inputs import InputFile
 from treeserve.files.json_rows import open_json, open_json_lines
 from treeserve.files.table import FileError, ReadOptions, Row, Table
-from treeserve.files.workbook import open_workbook
 from treeserve.row_context import DEFAULT_COLUMN
 
 
@@ -18,6 +17,8 @@ def open_table(file: InputFile, options: ReadOptions) -> Table:
 
             return open_parquet(file)
         case "xlsx":
+            from treeserve.files.workbook import open_workbook  # and so is openpyxl
+
             return open_workbook(file, options)
         case "json":
             return open_json(file, options)

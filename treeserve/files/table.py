@@ -1,7 +1,9 @@
 """What every input format is read into."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from treeserve.row_context import ContextSpec
@@ -55,9 +57,37 @@ class Table:
     read_rows: Callable[[], Iterator[Row]]
     """From the start, each time. Empty rows of text files and sheets are left out."""
     columns: list[str]
+    """All different. A row's cells are under these names."""
     separator: str | None
     """To write it with. None if its cells may be nested, and so need JSON."""
-    interpret: Callable[[Cells], Cells] = lambda cells: cells
-    """From the cells as they were written, to the cells that a context is made of."""
+    respell: Callable[[Cells], Cells] = lambda cells: cells
+    """From the cells as they were written, to what they would be in any other format."""
     arrow: ArrowData | None = None
     """The same rows, if the file declares their types."""
+    header: Sequence[str] = ()
+    """Each column's name as it was written, in a format that lets names repeat."""
+    num_subheaders: int = 0
+    """Of the rows below the header that describe its columns, and so are left out."""
+
+    def interpret(self, cells: Cells) -> Cells:
+        """The cells that a context is made of."""
+        return self.gather(self.respell(cells))
+
+    def gather(self, cells: Cells) -> Cells:
+        """Under a name that the header repeats, the list of its cells that are not empty."""
+        lists = {
+            columns[0]: [cells[own] for own in columns if not _is_empty(cells.get(own))]
+            for columns in self._repeats
+        }
+        return cells | lists if lists else cells
+
+    @cached_property
+    def _repeats(self) -> list[list[str]]:
+        by_name = defaultdict(list)
+        for name, column in zip(self.header, self.columns, strict=False):
+            by_name[name.strip()].append(column)
+        return [columns for name, columns in by_name.items() if name and len(columns) > 1]
+
+
+def _is_empty(cell: object) -> bool:
+    return not cell.strip() if isinstance(cell, str) else cell is None
