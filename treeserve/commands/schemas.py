@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,11 +17,12 @@ from pydantic import BaseModel
 from treeserve.files.table import FileError
 from treewire.errors import quote
 from treewire.json_input import parse_json
+from treewire.limits import MAX_BODY_BYTES
 
 _CLASS = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
 _YAML_TAG = "tag:yaml.org,2002:"
-# Aliases let a few lines stand for billions of values.
-_MAX_JSON_TOKENS = 1_000_000
+# Beside its text, so that a schema also has at most a million values.
+_BYTES_PER_VALUE = 16
 
 
 def load_schema(argument: str) -> Any:
@@ -50,6 +50,26 @@ class _Loader(yaml.SafeLoader):
 
     yaml_implicit_resolvers = {}  # noqa: RUF012
 
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._num_bytes, self._sizes = 0, dict[yaml.Node | None, int]()
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        """Counts an alias as all that it stands for, which a few lines can make gigabytes."""
+        before, is_alias = self._num_bytes, self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        if not is_alias:
+            text = node.value if isinstance(node, yaml.ScalarNode) else ""
+            self._num_bytes += _BYTES_PER_VALUE + len(text)
+            self._sizes[node] = self._num_bytes - before
+        elif node in self._sizes:
+            self._num_bytes += self._sizes[node]
+        else:
+            raise ValueError("an alias stands within its own anchor")
+        if self._num_bytes > MAX_BODY_BYTES:
+            raise FileError("the schema is too large once its aliases are written out")
+        return node
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, keys = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
@@ -74,16 +94,12 @@ for _name, _pattern in {
 
 def _parse_yaml(data: bytes) -> Any:
     try:
-        schema = yaml.load(data, _Loader)
-        tokens = list(islice(json.JSONEncoder().iterencode(schema), _MAX_JSON_TOKENS))
+        return json.loads(json.dumps(yaml.load(data, _Loader), ensure_ascii=False))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise FileError(f"the schema is not valid YAML: {line}{error.problem}") from None
     except (yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
         raise FileError(f"the schema is not YAML that JSON can hold: {error}") from None
-    if len(tokens) == _MAX_JSON_TOKENS:
-        raise FileError("the schema is too large once its aliases are written out")
-    return json.loads("".join(tokens))
 
 
 def _load_model(module_name: str, class_name: str) -> dict[str, Any]:

@@ -2,6 +2,11 @@ import sys
 
 import pytest
 
+from tests.support.caps import run_capped
+from treeserve.commands.schemas import load_schema
+from treeserve.files.table import FileError
+from treewire.limits import MAX_FIELDS, MAX_VALUES
+
 YAML = """
 answer: &shared
   choices: [yes, no, on, 2024-03-01, 1:30, 010, =]
@@ -51,7 +56,23 @@ def test_a_pydantic_model_is_a_schema(run, folder, argument):
     assert sys.path == before
 
 
-BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(20))
+@pytest.mark.parametrize(
+    ("first", "link"),
+    [("[1]", "[*{0}, *{0}]"), ("x" * 9000, "[*{0}, *{0}]"), ("{k: 1}", "{{<<: [*{0}, *{0}]}}")],
+    ids=["many values", "a long text", "merges"],
+)
+def test_aliases_are_counted_before_they_are_written_out(folder, first, link):
+    links = "".join(f"a{n + 1}: &a{n + 1} {link.format(f'a{n}')}\n" for n in range(40))
+    (folder / "a.yaml").write_text(f"a0: &a0 {first}\n{links}")
+    with pytest.raises(FileError, match="too large once its aliases are written out"):
+        run_capped(load_schema, "a.yaml", megabytes=50, cpu_seconds=5)
+
+
+def test_the_largest_list_of_choices_may_be_shared_by_every_field(folder):
+    choices = [f"product number {n}" for n in range(MAX_VALUES)]
+    aliases = "".join(f"f{n}: *field\n" for n in range(1, MAX_FIELDS))
+    (folder / "a.yaml").write_text(f"f0: &field {{choices: {choices}}}\n{aliases}")
+    assert list(load_schema("a.yaml").values()) == [{"choices": choices}] * MAX_FIELDS
 
 
 @pytest.mark.parametrize(
@@ -61,7 +82,6 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n i
         ("a.yaml", "a: [", "not valid YAML: line 1"),
         ("a.yaml", "a: !!python/name:len ''", "not valid YAML"),
         ("a.yaml", "a: &a [*a]", "not YAML that JSON can hold"),
-        pytest.param("a.yaml", BOMB, "too large", id="aliases"),
         ("a.yaml", "", "a.yaml: schema"),
         ("a.py", "", "as in a.py:Ticket"),
         ("a.py:Ticket", "Ticket = 1", "has no pydantic model named 'Ticket'"),
