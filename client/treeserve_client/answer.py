@@ -18,6 +18,8 @@ class Answer(Generic[Instance]):
     """With `cascade`, the one that answered."""
     reasoning: str | None = None
     """With `reasoning_tokens`, what the model wrote first."""
+    truncated: bool = False
+    """With `truncate`: whether the model read only a part of the text."""
 
     @property
     def error(self) -> DecisionError | None:
@@ -41,4 +43,5 @@ class Answer(Generic[Instance]):
         return self.error is not None or any(field.abstain for field in self.fields.values())
 
     def __repr__(self) -> str:
-        return f"Answer({self._outcome!r}, probabilities={self.probabilities})"
+        mark = ", truncated=True" if self.truncated else ""
+        return f"Answer({self._outcome!r}, probabilities={self.probabilities}{mark})"

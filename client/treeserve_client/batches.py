@@ -21,11 +21,20 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from anyio.from_thread import BlockingPortal
 
+from treeserve_client.connection import MAX_RETRIES, draw_wait
 from treeserve_client.cutting import Cutter
 from treeserve_client.repeats import ItemReply, Repeats, ReplySlot
 from treewire import DecisionError, DecisionResponse, InvalidRequestError
 from treewire.contexts import Context
-from treewire.errors import BodyTooLargeError, DeadlineError
+from treewire.errors import (
+    BodyTooLargeError,
+    DeadlineError,
+    ErrorResponse,
+    FatalInputError,
+    NotFoundError,
+    OverloadedError,
+    UnavailableError,
+)
 from treewire.response import Result
 
 Item = TypeVar("Item")
@@ -42,6 +51,7 @@ _MAX_IN_FLIGHT = 4
 _FIRST_SIZE = 8
 # Long enough to fill a GPU, and short enough to show progress and to lose little to an interrupt.
 _WANTED_SECONDS = 4
+_OUTAGE_TYPES = {UnavailableError.type, OverloadedError.type, DeadlineError.type}
 
 
 class _Entry(NamedTuple, Generic[Item]):
@@ -57,8 +67,11 @@ _Batch: TypeAlias = list[_Entry[Item]]
 class _Run(Generic[Item]):
     """The batches of one run. They are settled in order, so a copy finds its slot filled."""
 
-    def __init__(self, get_size: Callable[[], int]) -> None:
+    def __init__(
+        self, get_size: Callable[[], int], measure: Callable[[Item], int] | None = None
+    ) -> None:
         self._cutter, self._repeats = Cutter[_Entry[Item]](get_size), Repeats()
+        self._measure = measure
 
     def cut(self, items: Iterable[tuple[Item, ContextOrError]]) -> Iterator[_Batch[Item]]:
         for item, context in items:
@@ -79,14 +92,15 @@ class _Run(Generic[Item]):
         return [(entry.item, self._find_outcome(entry, unread)) for entry in batch]
 
     def _add(self, item: Item, context: ContextOrError) -> Iterator[_Batch[Item]]:
+        num_bytes = self._measure(item) if self._measure else 0
         if isinstance(context, DecisionError):
-            return self._cutter.add(_Entry(item, context), 0, needs_model=False)
+            return self._cutter.add(_Entry(item, context), num_bytes, needs_model=False)
         data = json.dumps(context).encode()
-        digest = hashlib.sha256(data).digest()
+        digest, num_bytes = hashlib.sha256(data).digest(), num_bytes + len(data)
         if slot := self._repeats.find(digest):
             # Its bytes count all the same, as its item may hold them.
-            return self._cutter.add(_Entry(item, slot), len(data), needs_model=False)
-        return self._cutter.add(_Entry(item, self._repeats.expect(digest), context), len(data))
+            return self._cutter.add(_Entry(item, slot), num_bytes, needs_model=False)
+        return self._cutter.add(_Entry(item, self._repeats.expect(digest), context), num_bytes)
 
     def _find_outcome(self, entry: _Entry[Item], unread: Iterator[ItemReply]) -> Outcome:
         if isinstance(entry.source, DecisionError):
@@ -95,20 +109,26 @@ class _Run(Generic[Item]):
             reply = entry.source.read()
         else:
             self._repeats.fill(entry.source, reply := next(unread))
-        if isinstance(reply, Result):
-            return reply
-        return DecisionError.of(reply.error.code, _drop_index(reply.error.message))
+        return reply if isinstance(reply, Result) else _to_error(reply)
 
 
 class Batcher:
-    def __init__(self, send: Send, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, send: Send, warn: Callable[[str], None], max_retries: int = MAX_RETRIES
+    ) -> None:
         """`warn` hears each of the server's warnings once."""
         self._send, self._warn, self._size = send, warn, _FIRST_SIZE
+        self._max_retries = max_retries
         self._warnings: set[str] = set()
 
-    async def run(self, items: _Items[Item]) -> AsyncGenerator[list[tuple[Item, Outcome]]]:
-        """Reads only a few batches ahead. Raises what is no fault of one context."""
-        run = _Run[Item](lambda: self._size)
+    async def run(
+        self, items: _Items[Item], *, measure: Callable[[Item], int] | None = None
+    ) -> AsyncGenerator[list[tuple[Item, Outcome]]]:
+        """Reads only a few batches ahead. Raises what is no fault of one context.
+
+        `measure` gives the bytes that an item holds, which count towards its batch's size.
+        """
+        run = _Run[Item](lambda: self._size, measure)
         sent: deque[tuple[_Batch[Item], asyncio.Task[list[ItemReply]]]] = deque()
 
         async def settle_first() -> list[tuple[Item, Outcome]]:
@@ -152,12 +172,37 @@ class Batcher:
 
     async def _answer(self, batch: _Batch[Item]) -> list[ItemReply]:
         contexts = [entry.context for entry in batch if entry.context is not None]
-        return await self._decide(contexts) if contexts else []
+        if not contexts:
+            return []
+        replies = await self._outlast_outage(contexts)
+        fatal = _find_errors(replies, {FatalInputError.type})
+        if len(fatal) > 1:
+            # A replica's death fails its whole shard. Alone, each shows whether it is the cause.
+            for index in fatal:
+                [replies[index]] = await self._outlast_outage([contexts[index]])
+            if not any(isinstance(reply, Result) for reply in replies):
+                raise UnavailableError("replicas die under every text; see the server's log")
+        return replies
+
+    async def _outlast_outage(self, contexts: list[Context]) -> list[ItemReply]:
+        """Sends again those that the model was not there for. Raises if it does not come back."""
+        replies, num_tries = await self._decide(contexts), 1
+        while unanswered := _find_errors(replies, _OUTAGE_TYPES):
+            if num_tries > self._max_retries:
+                raise _to_error(next(iter(unanswered.values())))
+            await asyncio.sleep(draw_wait(num_tries))
+            again = await self._decide([contexts[index] for index in unanswered])
+            for index, reply in zip(unanswered, again, strict=True):
+                replies[index] = reply
+            num_tries += 1
+        return replies
 
     async def _decide(self, contexts: list[Context]) -> list[ItemReply]:
         started = time.monotonic()
         try:
             response = await self._send(contexts)
+        except NotFoundError:
+            raise
         except (InvalidRequestError, DeadlineError) as error:
             # The server's limits are its own, so smaller requests find them.
             if half := len(contexts) // 2:
@@ -169,8 +214,9 @@ class Batcher:
             if warning not in self._warnings:
                 self._warnings.add(warning)
                 self._warn(warning)
-        growth = min(4, _WANTED_SECONDS / (time.monotonic() - started))
-        self._size = max(1, int(len(contexts) * growth))
+        if not _find_errors(response.results, _OUTAGE_TYPES):  # which fail at no cost
+            growth = min(4, _WANTED_SECONDS / (time.monotonic() - started))
+            self._size = max(1, int(len(contexts) * growth))
         return response.results
 
 
@@ -184,6 +230,16 @@ def cut_batches(
     yield from cutter.flush()
 
 
-def _drop_index(message: str) -> str:
-    """An index within a batch would mean nothing to the caller."""
-    return re.sub(r"^contexts\[\d+\]", "the text", message)
+def _find_errors(replies: list[ItemReply], types: set[str]) -> dict[int, ErrorResponse]:
+    """By index."""
+    return {
+        index: reply
+        for index, reply in enumerate(replies)
+        if isinstance(reply, ErrorResponse) and reply.error.type in types
+    }
+
+
+def _to_error(reply: ErrorResponse) -> DecisionError:
+    # An index within a batch would mean nothing to the caller.
+    message = re.sub(r"^contexts\[\d+\]", "the text", reply.error.message)
+    return DecisionError.of(reply.error.code, message)

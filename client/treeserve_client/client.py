@@ -1,28 +1,28 @@
 """The Python client."""
 
-import json
 import warnings
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
 from contextlib import ExitStack, aclosing, closing
+from enum import Enum
 from functools import partial
 from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from anyio.from_thread import start_blocking_portal
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from treeserve_client.answer import Answer
 from treeserve_client.batches import Batcher, ContextOrError, Outcome
 from treeserve_client.collection import ArrowTable, iter_items
-from treeserve_client.connection import DEFAULT_URL, Connection
+from treeserve_client.connection import DEFAULT_URL, MAX_RETRIES, Connection, check_model
 from treeserve_client.contexts import to_context
-from treeserve_client.options import Options, Schema, write_options, write_schema
+from treeserve_client.options import Options, write_options
 from treeserve_client.progress import Progress, report_progress
-from treewire import DecisionError, InvalidRequestError
-from treewire.contexts import ContextError
-from treewire.errors import explain
+from treeserve_client.schemas import Schema, SchemaAdapter
+from treewire import DecisionError, DecisionResponse, InvalidRequestError
+from treewire.contexts import Context, ContextError
 
-Instance = TypeVar("Instance", bound=BaseModel)
+Instance = TypeVar("Instance", bound=BaseModel | Enum)
 _Plain: TypeAlias = Answer[dict[str, Any]]
 _Texts: TypeAlias = Iterable[object] | ArrowTable
 _AsyncTexts: TypeAlias = _Texts | AsyncIterable[object]
@@ -32,7 +32,7 @@ class AsyncClient:
     """`api_key` defaults to `TREESERVE_API_KEY`. `max_retries` is for each request."""
 
     def __init__(
-        self, url: str = DEFAULT_URL, *, api_key: str | None = None, max_retries: int = 10
+        self, url: str = DEFAULT_URL, *, api_key: str | None = None, max_retries: int = MAX_RETRIES
     ) -> None:
         self._connection = Connection(url, api_key, max_retries)
 
@@ -54,6 +54,15 @@ class AsyncClient:
         progress: Progress = False,
         **options: Unpack[Options],
     ) -> list[_Plain]: ...
+    @overload
+    async def decide(
+        self,
+        schema: Schema,
+        texts: _AsyncTexts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
+    ) -> list[Answer[Any]]: ...
     async def decide(
         self,
         schema: Schema,
@@ -86,6 +95,15 @@ class AsyncClient:
         progress: Progress = False,
         **options: Unpack[Options],
     ) -> AsyncGenerator[_Plain]: ...
+    @overload
+    def iter_answers(
+        self,
+        schema: Schema,
+        texts: _AsyncTexts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[Answer[Any]]: ...
     def iter_answers(
         self,
         schema: Schema,
@@ -95,7 +113,8 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> AsyncGenerator[Answer[Any]]:
         """As `decide`, but reads only a few batches ahead. Closing it stops its requests."""
-        batcher = _make_batcher(self._connection, schema, options)
+        adapter = SchemaAdapter(schema)
+        batcher = _make_batcher(self._connection, adapter, options)
         items = (
             (_read(item) async for item in texts)
             if isinstance(texts, AsyncIterable)
@@ -108,7 +127,7 @@ class AsyncClient:
                     async for batch in batches:
                         advance(len(batch))
                         for _, outcome in batch:
-                            yield _build_answer(schema, outcome)
+                            yield _build_answer(adapter, outcome)
 
         return generate()
 
@@ -126,7 +145,7 @@ class Client:
     """Sends from a thread of its own, so it also works under a running event loop."""
 
     def __init__(
-        self, url: str = DEFAULT_URL, *, api_key: str | None = None, max_retries: int = 10
+        self, url: str = DEFAULT_URL, *, api_key: str | None = None, max_retries: int = MAX_RETRIES
     ) -> None:
         self._connection = Connection(url, api_key, max_retries)
         resources = ExitStack()
@@ -154,6 +173,15 @@ class Client:
         progress: Progress = False,
         **options: Unpack[Options],
     ) -> list[_Plain]: ...
+    @overload
+    def decide(
+        self,
+        schema: Schema,
+        texts: _Texts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
+    ) -> list[Answer[Any]]: ...
     def decide(
         self,
         schema: Schema,
@@ -184,6 +212,15 @@ class Client:
         progress: Progress = False,
         **options: Unpack[Options],
     ) -> Generator[_Plain]: ...
+    @overload
+    def iter_answers(
+        self,
+        schema: Schema,
+        texts: _Texts,
+        *,
+        progress: Progress = False,
+        **options: Unpack[Options],
+    ) -> Generator[Answer[Any]]: ...
     def iter_answers(
         self,
         schema: Schema,
@@ -193,7 +230,8 @@ class Client:
         **options: Unpack[Options],
     ) -> Generator[Answer[Any]]:
         """As `decide`, but reads only a few batches ahead. Closing it stops its requests."""
-        batcher = _make_batcher(self._connection, schema, options)
+        adapter = SchemaAdapter(schema)
+        batcher = _make_batcher(self._connection, adapter, options)
         items = map(_read, iter_items(texts))
 
         def generate() -> Generator[Answer[Any]]:
@@ -203,7 +241,7 @@ class Client:
             ):
                 for batch in batches:
                     advance(len(batch))
-                    yield from (_build_answer(schema, outcome) for _, outcome in batch)
+                    yield from (_build_answer(adapter, outcome) for _, outcome in batch)
 
         return generate()
 
@@ -217,9 +255,17 @@ class Client:
         self.close()
 
 
-def _make_batcher(connection: Connection, schema: Schema, options: Options) -> Batcher:
-    request = write_options(options) | {"schema": write_schema(schema)}
-    return Batcher(lambda batch: connection.decide(request | {"contexts": batch}), warnings.warn)
+def _make_batcher(connection: Connection, adapter: SchemaAdapter, options: Options) -> Batcher:
+    if examples := options.get("examples"):
+        options = options | {"examples": [adapter.write_example(own) for own in examples]}
+    request = write_options(options) | {"schema": adapter.json_schema}
+
+    async def send(contexts: list[Context]) -> DecisionResponse:
+        response = await connection.decide(request | {"contexts": contexts})
+        check_model(request, response)
+        return response
+
+    return Batcher(send, warnings.warn, connection.max_retries)
 
 
 def _read(item: object) -> tuple[None, ContextOrError]:
@@ -229,16 +275,8 @@ def _read(item: object) -> tuple[None, ContextOrError]:
         return None, InvalidRequestError(f"the text {error}")
 
 
-def _build_answer(schema: Schema, outcome: Outcome) -> Answer[Any]:
+def _build_answer(adapter: SchemaAdapter, outcome: Outcome) -> Answer[Any]:
     if isinstance(outcome, DecisionError):
         return Answer(outcome, {})
-    details = outcome.fields, outcome.model, outcome.reasoning
-    if isinstance(schema, Mapping):
-        return Answer(outcome.decision, *details)
-    try:
-        # As JSON, in which even a strict model takes an enum by its value.
-        instance = schema.model_validate_json(json.dumps(outcome.decision))
-    except ValidationError as error:
-        problem = DecisionError(f"{schema.__name__} refused the answer: {explain(error)}")
-        return Answer(problem, *details)
-    return Answer(instance, *details)
+    value, truncated = adapter.read(outcome.decision), bool(outcome.usage.truncated_tokens)
+    return Answer(value, outcome.fields, outcome.model, outcome.reasoning, truncated)

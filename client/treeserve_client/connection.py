@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from treewire.errors import (
     SHOULD_RETRY_HEADER,
     BodyTooLargeError,
     ErrorResponse,
+    NotFoundError,
     UnavailableError,
     quote,
 )
@@ -22,15 +24,18 @@ from treewire.limits import MAX_BODY_BYTES
 Reply = TypeVar("Reply", bound=BaseModel)
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+MAX_RETRIES = 10
 _PASSING_CODES = (408, 429, 503)
 _PROXY_CODES = (500, 502)
 _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
-_BACK_OFF = tenacity.wait_random_exponential(multiplier=0.5, max=20)
+_FIRST_WAIT_S, _MAX_WAIT_S = 0.5, 20
 _MAX_RETRY_AFTER_S = 60
 
 
 class Connection:
-    def __init__(self, url: str, api_key: str | None = None, max_retries: int = 10) -> None:
+    def __init__(
+        self, url: str, api_key: str | None = None, max_retries: int = MAX_RETRIES
+    ) -> None:
         if not url.lower().startswith(("http://", "https://")):
             raise ValueError(f"the URL {quote(url)} must begin with http:// or https://")
         key = (api_key or os.environ.get("TREESERVE_API_KEY", "")).strip()
@@ -43,7 +48,7 @@ class Connection:
             )
         except httpx.InvalidURL as error:
             raise ValueError(f"the URL {quote(url)} is not valid: {error}") from None
-        self._max_retries = max_retries
+        self.max_retries = max_retries
         self._has_answered = False
 
     async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
@@ -68,7 +73,7 @@ class Connection:
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_result(_may_pass) | tenacity.retry_if_exception(self._was_cut),
             wait=_choose_wait,
-            stop=tenacity.stop_after_attempt(1 + self._max_retries),
+            stop=tenacity.stop_after_attempt(1 + self.max_retries),
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),
         )
         try:
@@ -89,6 +94,20 @@ class Connection:
         return self._has_answered if is_refused else isinstance(error, _DROPPED)
 
 
+def check_model(request: Mapping[str, Any], response: DecisionResponse) -> None:
+    """A server without adapters ignores `model`, for the sake of other SDKs' requests."""
+    name = request.get("model")
+    if name and "target" in response.weights and response.model != name:
+        raise NotFoundError(
+            f"the model {quote(name)} does not exist; {quote(response.model)} would answer"
+        )
+
+
+def draw_wait(num_tries: int) -> float:
+    """Its bound doubles with each try. It is random, so that callers do not all return at once."""
+    return random.uniform(0, min(_MAX_WAIT_S, _FIRST_WAIT_S * 2 ** min(num_tries - 1, 16)))
+
+
 def _may_pass(response: httpx.Response) -> bool:
     if response.headers.get(SHOULD_RETRY_HEADER) == "false":
         return False
@@ -107,4 +126,5 @@ def _find_message(response: httpx.Response) -> str | None:
 def _choose_wait(state: tenacity.RetryCallState) -> float:
     assert state.outcome
     asked = "" if state.outcome.failed else state.outcome.result().headers.get("retry-after", "")
-    return _BACK_OFF(state) + (min(int(asked), _MAX_RETRY_AFTER_S) if asked.isdecimal() else 0)
+    least = min(int(asked), _MAX_RETRY_AFTER_S) if asked.isdecimal() else 0
+    return least + draw_wait(state.attempt_number)

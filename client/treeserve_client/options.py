@@ -5,18 +5,17 @@ Their defaults and descriptions are the request's own.
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypedDict
 
-from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from treeserve_client.contexts import to_context
+from treeserve_client.schemas import Schema as Schema
+from treeserve_client.schemas import SchemaAdapter
 from treewire.contexts import ContextError
 from treewire.errors import InvalidRequestError
 from treewire.profile import Profile
 from treewire.request import ErrorScope, Example, Layout, Mode, Scoring, Truncation
-
-Schema: TypeAlias = type[BaseModel] | Mapping[str, Any]
 
 
 class PromptOptions(TypedDict, total=False):
@@ -51,12 +50,13 @@ class Options(ProfileOptions, total=False):
     mode: Mode
     tree_max: int
     cache_prompt: bool
+    prompt_cache_key: str
     top_probabilities: int
     timeout_ms: int
 
 
 def write_schema(schema: Schema) -> dict[str, Any]:
-    return dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema()
+    return SchemaAdapter(schema).json_schema
 
 
 def write_options(options: Mapping[str, Any]) -> dict[str, Any]:

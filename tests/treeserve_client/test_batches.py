@@ -9,12 +9,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from treeserve_client import cutting, repeats
+from treeserve_client import connection, cutting, repeats
 from treeserve_client.batches import Batcher
 from treewire.contexts import make_image_part
-from treewire.errors import InvalidRequestError, UnavailableError
+from treewire.errors import (
+    DeadlineError,
+    DecisionError,
+    FatalInputError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
 from treewire.limits import MAX_BODY_BYTES, MAX_IMAGE_BYTES
 from treewire.response import Result, ResultUsage
+
+pytestmark = pytest.mark.usefixtures("no_waits")
 
 
 class Echo:
@@ -69,7 +78,7 @@ async def test_copies_do_not_share_what_a_caller_may_change():
     assert third.decision == {"echo": "a"}
 
 
-@pytest.mark.parametrize(("kind", "num_tries"), [(InvalidRequestError, 1), (UnavailableError, 2)])
+@pytest.mark.parametrize(("kind", "num_tries"), [(InvalidRequestError, 1), (DecisionError, 2)])
 async def test_only_a_lasting_fault_is_remembered(kind, num_tries):
     echo = Echo(bad=kind("contexts[0] is bad"))
     first, second, *_, last = await echo.answer(["bad", "bad", *map(str, range(500)), "bad"])
@@ -119,3 +128,54 @@ async def test_batches_of_images_fit_in_a_body():
     await echo.answer([make_image_part(bytes(size))] for size in sizes)
     assert [len(request) for request in echo.requests] == [2, 1, 1, 1, 2]
     assert max(len(json.dumps(request)) for request in echo.requests) < MAX_BODY_BYTES
+
+
+class Outage(Echo):
+    """Every context but the first fails in the requests that `is_down` names by their number."""
+
+    def __init__(self, is_down, kind=UnavailableError):
+        super().__init__()
+        self.is_down, self.kind = is_down, kind
+
+    def _reply(self, context):
+        if context != "0" and self.is_down(len(self.requests)):
+            return self.kind("the model failed to start").to_response()
+        return super()._reply(context)
+
+
+@pytest.mark.parametrize("kind", [UnavailableError, OverloadedError, DeadlineError])
+async def test_an_outage_is_no_contexts_answer(kind):
+    echo, contexts = Outage(lambda number: number < 12, kind), [str(n % 150) for n in range(200)]
+    assert [result.decision["echo"] for result in await echo.answer(contexts)] == contexts
+    assert echo.scored.count("0") == 1
+
+
+async def test_an_outage_that_lasts_is_raised():
+    echo = Outage(lambda _: True)
+    with pytest.raises(UnavailableError, match="failed to start"):
+        await echo.answer(["0", "1"])
+    assert echo.requests == [["0", "1"], *[["1"]] * connection.MAX_RETRIES]
+
+
+class Poisoned(Echo):
+    """A context that has "poison" in it fails with the three others of its shard."""
+
+    async def send(self, contexts):
+        response = await super().send(contexts)
+        for start in range(0, len(contexts), 4):
+            if "poison" in "".join(shard := contexts[start : start + 4]):
+                error = FatalInputError("3 replicas died").to_response()
+                response.results[start : start + 4] = [error] * len(shard)
+        return response
+
+
+async def test_only_the_context_that_kills_replicas_fails():
+    echo = Poisoned()
+    outcomes = await echo.answer(["a", "poison", *"bcdefg"])
+    assert [isinstance(own, Result) for own in outcomes] == [True, False, *[True] * 6]
+    assert echo.scored.count("poison") == 2
+
+
+async def test_replicas_that_die_under_every_context_are_an_outage():
+    with pytest.raises(UnavailableError, match="every text"):
+        await Poisoned().answer(f"poison {n}" for n in range(8))

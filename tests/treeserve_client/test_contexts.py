@@ -5,7 +5,7 @@ import os
 import sqlite3
 from collections import namedtuple
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -20,7 +20,8 @@ import pytest
 from PIL import Image
 from pydantic import BaseModel, SecretStr
 
-from treeserve_client import Client, Example, InvalidRequestError, image
+from tests.support.hash_server import HashService, serving_hashes
+from treeserve_client import Client, Example, InvalidRequestError, NotFoundError, image
 from treeserve_client.contexts import to_context
 from treewire.contexts import make_image_part
 from treewire.limits import MAX_IMAGE_BYTES
@@ -29,11 +30,11 @@ SCHEMA = {"kind": {"choices": ["a", "b", "c"]}}
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": None}]
 ROWS = [
     {"subject": "Bill", "seats": 3, "paid": 1.5, "day": date(2026, 1, 2), "tags": ["x", "y"]},
-    {"subject": None, "seats": None, "paid": None, "day": None, "tags": []},
+    {"subject": "Hi", "seats": None, "paid": None, "day": None, "tags": []},
 ]
 ROW_TEXTS = [
     'subject: Bill\nseats: 3\npaid: 1.5\nday: 2026-01-02\ntags: ["x", "y"]',
-    "subject:\nseats:\npaid:\nday:\ntags: []",
+    "subject: Hi\nseats:\npaid:\nday:\ntags: []",
 ]
 
 
@@ -271,4 +272,12 @@ def test_examples_take_the_same_contexts(client, score):
 
 
 def test_model_chooses_an_adapter(score):
-    assert score(["text"], model="legal") != score(["text"]) == score(["text"], model="other")
+    assert score(["text"], model="legal") != score(["text"]) == score(["text"], model="hash")
+
+
+@pytest.mark.parametrize("adapters", [{}, {"legal": "1"}])
+def test_a_misspelt_model_is_raised(adapters):
+    service = HashService()
+    service.model = replace(service.model, adapters=adapters)
+    with serving_hashes(service) as url, pytest.raises(NotFoundError, match="'legl' does not"):
+        Client(url).decide(SCHEMA, ["a", "b"], model="legl")

@@ -9,16 +9,11 @@ import httpx
 import pytest
 
 from tests.support.servers import free_port
-from treeserve import Client, DecisionError, OverloadedError, UnavailableError
-from treeserve_client import connection
+from treeserve import Client, DecisionError, NotFoundError, OverloadedError, UnavailableError
 from treeserve_client.connection import Connection
 
 SCHEMA = {"echo": {"type": "boolean"}}
-
-
-@pytest.fixture(autouse=True)
-def no_waits(monkeypatch):
-    monkeypatch.setattr(connection, "_BACK_OFF", lambda _: 0)
+pytestmark = pytest.mark.usefixtures("no_waits")
 
 
 def echo(contexts):
@@ -98,6 +93,13 @@ def test_batches_shrink_to_the_servers_limits(serve, status):
     texts = [str(n) for n in range(50)]
     answers = Client(serve(lambda c: 200 if len(c) <= 3 else status)).decide(SCHEMA, texts)
     assert [answer.value["echo"] for answer in answers] == texts
+
+
+def test_a_model_that_is_not_found_is_raised_at_once(serve):
+    calls = []
+    with pytest.raises(NotFoundError):
+        Client(serve(lambda c: calls.append(c) or 404)).decide(SCHEMA, list("abcd"), model="legl")
+    assert calls == [list("abcd")]
 
 
 def test_a_server_that_is_not_there_is_named():

@@ -106,3 +106,10 @@ def test_a_bar_is_shown_only_if_asked_for(url, capsys):
     list(Client(url).iter_answers(SCHEMA, TEXTS, progress=True))
     output, errors = capsys.readouterr()
     assert (output, "100/100" in errors) == ("", True)
+
+
+def test_an_answer_shows_that_its_text_was_cut(url):
+    with Client(url) as client:
+        answers = client.decide(SCHEMA, ["short", "long " * 1000], truncate="head")
+    assert [answer.truncated for answer in answers] == [False, True]
+    assert ["truncated" in repr(answer) for answer in answers] == [False, True]
