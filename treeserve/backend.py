@@ -17,10 +17,11 @@ class Backend(Protocol):
     async def embed(self, texts: Sequence[str], prompt: str | None = None) -> Embeddings:
         """Raises `NoEmbedderError` if there is none."""
 
-    async def find_model(self) -> str: ...
+    async def find_name(self) -> str:
+        """What the target is called. Only a response's `weights` say which model it is."""
 
     async def find_fingerprint(self, request: Mapping[str, Any], role: Role) -> str:
-        """It changes with all that moves this model's scores for a request."""
+        """A key for cached scores. It changes with the weights, and with the engine's settings."""
 
     async def start(self) -> None:
         """Raises now what the first request for the target would."""

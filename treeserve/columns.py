@@ -23,7 +23,7 @@ class _Column(NamedTuple):
     field: Field | None
     """None for the whole row."""
     part: str
-    """The attribute of the field's answer or of the result, or else `error`."""
+    """The attribute of the field's answer or of the result, or else `truncated` or `error`."""
 
     @property
     def name(self) -> str:
@@ -88,12 +88,16 @@ def _list_columns(request: Mapping[str, Any], probabilities: bool) -> Iterable[_
         yield from (_Column(field, part) for part, is_wanted in wanted.items() if is_wanted)
     if request.get("reasoning_tokens"):
         yield _Column(None, "reasoning")
+    if request.get("truncate"):
+        yield _Column(None, "truncated")
     if request.get("cascade", False) is not False:
         yield _Column(None, "model")
     yield _Column(None, "error")
 
 
 def _read_cell(column: _Column, result: Result) -> Any:
+    if column.part == "truncated":
+        return bool(result.usage.truncated_tokens)
     if column.field is None:
         return (result.reasoning or "") if column.part == "reasoning" else result.model
     cell = getattr(result.fields[column.field.name], column.part)
@@ -106,7 +110,7 @@ def _choose_type(column: _Column) -> "pa.DataType":
     import pyarrow as pa
 
     if (field := column.field) is None:
-        return pa.string()
+        return pa.bool_() if column.part == "truncated" else pa.string()
     if column.part == "probabilities":
         # pandas reads a struct as a dict, but a map as a list of pairs.
         return pa.struct(dict.fromkeys(field.keys, pa.float64()))

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from contextlib import AbstractContextManager, aclosing, nullcontext
-from dataclasses import astuple
+from contextlib import aclosing, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,14 +11,17 @@ from decision import DecisionError, DecisionRequest, DecisionResponse
 from treeserve.backend import Backend
 from treeserve.calibration.drift import DriftMonitor
 from treeserve.columns import AnswerColumns
+from treeserve.files.checkpoint import Checkpoint
 from treeserve.files.formats import FileFormat
-from treeserve.files.output import Checkpoint, Output, open_output
+from treeserve.files.output import Output, OutputFile
 from treeserve.files.source import Source, Sources
 from treeserve.files.table import Cells, FileError, Row
-from treeserve.files.writing import RowFormat
+from treeserve.files.writing import RowFormat, measure_cells
+from treeserve.identity import pin_weights
 from treeserve.terminal import show_progress, warn
 from treeserve_client.batches import Batcher
 from treewire.contexts import Context
+from treewire.errors import DeadlineError, OverloadedError, UnavailableError
 
 
 class Labelling:
@@ -34,34 +36,62 @@ class Labelling:
     ) -> None:
         self._request, self._sources, self._path = request, sources, output_path
         self._has_probabilities, self._escapes_formulas = probabilities, escapes_formulas
-        self._answers = AnswerColumns(request, sources.columns, probabilities=probabilities)
-        self._parquet = None
+        self._is_parquet = False
         if output_path:
             _check_apart(output_path, sources)
-        if output_path and FileFormat.of(output_path.name) == FileFormat("parquet"):
-            from treeserve.files.parquet_output import ParquetOutput  # pyarrow is slow to import
-
-            self._parquet = ParquetOutput(output_path, sources, self._answers)
-            self._format = RowFormat(self._answers.names)
-        else:
-            columns = [*sources.columns, *self._answers.names]
-            self._format = RowFormat.like(sources, columns, output_path, escapes_formulas)
+            self._is_parquet = FileFormat.of(output_path.name) == FileFormat("parquet")
+        self._lay_out(marks_truncation=True)
         parsed = DecisionRequest.from_data(request | {"contexts": [""]})
         self._may_spare_target = parsed.first_role == "embedder"
         self._drift = DriftMonitor(parsed)
 
     async def run(self, backend: Backend, stdout: BinaryIO, overwrite: bool) -> Checkpoint:
-        with self._open_output(await backend.find_model(), stdout, overwrite) as output:
+        job = self._describe_job(await backend.find_name()) if self._file else {}
+        fresh = Checkpoint(job=job, prompt_version=self._request.get("prompt_version"))
+        # Before any wait for the model, as most refusals need none.
+        begun = self._file.find_checkpoint(fresh, overwrite) if self._file else fresh
+        if begun.version == 1 and any(map(_was_counted_otherwise, self._sources.each)):
+            warn(f"{self._path}: beginning anew, as this release finds other rows in its input")
+            begun, overwrite = fresh, True
+        elif begun.version == 1:
+            self._lay_out(marks_truncation=False)
+        if not self._may_spare_target:
+            await backend.start()
+        # An empty text costs no pass. Yet the request is checked, and its models are named.
+        probe = {"contexts": [""], "prompt_version": begun.prompt_version}
+        fresh.weights = (await backend.decide(self._request | probe)).weights
+
+        to_stdout = nullcontext(Output(stdout, fresh))
+        with self._file.open(fresh, overwrite) if self._file else to_stdout as output:
             done = output.checkpoint
-            if not self._may_spare_target:
-                await backend.start()
             if not done.num_bytes:
                 output.append(self._format.write_header())
-            await self._label_rest(backend, output, not (output.file is stdout and stdout.isatty()))
+            try:
+                await self._label_rest(backend, output, bool(self._file) or not stdout.isatty())
+            except (UnavailableError, OverloadedError, DeadlineError) as error:
+                advice = ". The same command resumes." if self._file and done.num_rows else ""
+                raise UnavailableError(error.message + advice) from None
             output.end(self._format.write_footer())
         if warning := self._drift.write_warning():
             warn(f"{self._sources.name}: {warning}")
         return done
+
+    def _lay_out(self, *, marks_truncation: bool) -> None:
+        """A job keeps the columns that it began with."""
+        sources, path = self._sources, self._path
+        request = self._request if marks_truncation else self._request | {"truncate": None}
+        answers = AnswerColumns(request, sources.columns, probabilities=self._has_probabilities)
+        self._answers = answers
+        self._file: OutputFile | None
+        if path and self._is_parquet:
+            from treeserve.files.parquet_output import ParquetOutput  # pyarrow is slow to import
+
+            self._file = ParquetOutput(path, sources, answers)
+            self._format = RowFormat(answers.names)
+        else:
+            self._file = OutputFile(path) if path else None
+            columns = [*sources.columns, *answers.names]
+            self._format = RowFormat.like(sources, columns, path, self._escapes_formulas)
 
     async def _label_rest(self, backend: Backend, output: Output, shows_progress: bool) -> None:
         request, done = self._request | self._answers.request_keys, output.checkpoint
@@ -69,6 +99,7 @@ class Labelling:
         async def send(contexts: list[Context]) -> DecisionResponse:
             keys = {"contexts": contexts, "prompt_version": done.prompt_version}
             response = await backend.decide(request | keys)
+            pin_weights(done.weights, response.weights)
             done.prompt_version = response.prompt_version
             return response
 
@@ -76,7 +107,8 @@ class Labelling:
         items = ((self._keep(source, row), source.read_context(row)) for source, row in rows)
         with show_progress(shows_progress) as bar:
             task = bar.add_task("Labelling", total=self._sources.num_rows, completed=done.num_rows)
-            async with aclosing(Batcher(send, warn).run(items)) as batches:
+            batches = Batcher(send, warn).run(items, measure=lambda kept: measure_cells(kept[0]))
+            async with aclosing(batches):
                 async for batch in batches:
                     labelled = (cells | self._answers.fill(own, at) for (cells, at), own in batch)
                     data = self._format.write_rows(labelled, are_first=not done.num_rows)
@@ -87,19 +119,8 @@ class Labelling:
 
     def _keep(self, source: Source, row: Row) -> tuple[Cells, str]:
         """The cells to copy, and the row's place. Parquet reads the input again at its end."""
-        cells = {} if self._parquet else self._sources.align(source, row.cells)
+        cells = {} if self._is_parquet else self._sources.align(source, row.cells)
         return cells, self._sources.locate(source, row)
-
-    def _open_output(
-        self, model: str, stdout: BinaryIO, overwrite: bool
-    ) -> AbstractContextManager[Output]:
-        version = self._request.get("prompt_version")
-        if self._path is None:
-            return nullcontext(Output(stdout, Checkpoint(job={}, prompt_version=version)))
-        checkpoint = Checkpoint(job=self._describe_job(model), prompt_version=version)
-        if self._parquet:
-            return self._parquet.open(checkpoint, overwrite)
-        return open_output(self._path, checkpoint, overwrite)
 
     def _describe_job(self, model: str) -> dict[str, str]:
         """A key that older checkpoints lack is empty by default, so that those still resume."""
@@ -108,9 +129,10 @@ class Labelling:
         examples, spec = keys.pop("examples", None), reading.context
         first, *others = self._sources.each[0].reader.paths.values()
         is_plain = not (others or first.keys or spec.template or spec.image_columns)
+        whole_spec = [spec.columns, spec.template, spec.image_columns]
         return {
             "input": f"{self._sources.digest()} {reading.encoding}",
-            "column": first.column if is_plain else json.dumps(astuple(spec)),
+            "column": first.column if is_plain else json.dumps(whole_spec),
             "--format": reading.format or "",
             "--sheet": reading.sheet or "",
             "--limit": str(reading.limit or ""),
@@ -131,6 +153,11 @@ def _check_apart(output: Path, sources: Sources) -> None:
         raise FileError(f"{output}: is the input; choose another name for the output")
     if output.parent.exists() and any(map(output.parent.samefile, sources.folders)):
         raise FileError(f"{output}: is in the input's folder, so it would become an input")
+
+
+def _was_counted_otherwise(source: Source) -> bool:
+    """By version 1 checkpoints, which missed a sheet's rows of errors and counted subheaders."""
+    return source.file.format.kind == "xlsx" or source.table.num_subheaders > 0
 
 
 def _digest(data: object) -> str:

@@ -150,7 +150,7 @@ class LocalModels:
         asked = EmbeddingRequest.from_data({"input": [*texts], "prompt": prompt})
         return await self.embedder.embed(asked.input, asked.prompt)
 
-    async def find_model(self) -> str:
+    async def find_name(self) -> str:
         return self.target.name
 
     async def find_fingerprint(self, request: Mapping[str, Any], role: Role) -> str:

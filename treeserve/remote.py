@@ -6,7 +6,7 @@ from typing import Any
 from decision.embedding import Embeddings, NoEmbedderError
 from decision.embedding_api import EmbeddingResponse
 from treeserve_client.connection import Connection
-from treewire.errors import DecisionError, InvalidRequestError, quote, quote_first
+from treewire.errors import DecisionError, NotFoundError, quote, quote_first
 from treewire.response import Role
 
 
@@ -30,12 +30,12 @@ class RemoteModels(Connection):
             raise
 
     async def find_fingerprint(self, request: Mapping[str, Any], role: Role) -> str:
-        await self.find_model()
+        await self.find_name()
         response = await self.decide({**request, "contexts": ["-"]})
         return repr([response.weights.get(role), response.fingerprints.get(role)])
 
-    async def find_model(self) -> str:
-        """Also checks the adapter's name, as a decision would ignore a wrong one."""
+    async def find_name(self) -> str:
+        """Also checks the adapter's name, as a server that has none would ignore it."""
         response = await self._call("GET", "/v1/models")
         try:
             model, *adapters = (str(card["id"]) for card in response.json()["data"])
@@ -43,11 +43,11 @@ class RemoteModels(Connection):
             raise DecisionError(f"{response.url} does not answer as treeserve does") from None
         if self._adapter and self._adapter not in adapters:
             known = quote_first(adapters) or "none"
-            raise InvalidRequestError(
+            raise NotFoundError(
                 f"no adapter is named {quote(self._adapter)}; the server has {known}"
             )
         return model
 
     async def start(self) -> None:
         """Raises `DecisionError` unless the server is there and takes the key."""
-        await self.find_model()
+        await self.find_name()

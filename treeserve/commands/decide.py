@@ -43,7 +43,9 @@ def decide(
         ),
     ] = False,
     escape_formulas: options.EscapesFormulas = True,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Begin the output anew.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the output, once the new one is whole.")
+    ] = False,
     worker: Annotated[
         bool, typer.Option("--worker", help="Answer a JSON request a line on standard input.")
     ] = False,

@@ -1,7 +1,7 @@
 """What each of a job's actors reserves, and where it gets its answers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import ray
@@ -11,10 +11,14 @@ from ray.serve.handle import DeploymentHandle
 
 from treeserve.backend import DEFAULT_MODEL
 from treeserve.environment import Device
+from treeserve.identity import pin_weights
 from treeserve.local import LocalModels, LocalTarget, choose_embedder
 from treeserve.remote import RemoteModels
+from treeserve_client.connection import check_model
 from treewire import DecisionRequest, DecisionResponse
 from treewire.errors import FatalInputError, OverloadedError, UnavailableError
+from treewire.profile import Weights
+from treewire.response import Role
 
 # Each keeps eight requests open, so these fill several replicas.
 _MAX_CALLERS = 4
@@ -91,11 +95,28 @@ class ApplicationPool:
 
     async def connect(self, request: DecisionRequest) -> Decider:
         if self.handle:
-            return _HandleDecider(self.handle)
+            return _PinnedDecider(_HandleDecider(self.handle))
         assert self.url
         server = RemoteModels(self.url, self.api_key, request.model)
         await server.start()
-        return server
+        return _PinnedDecider(server)
+
+
+@dataclass(frozen=True)
+class _PinnedDecider:
+    """Fails the job if another model answers than was asked for, or than answered before."""
+
+    decider: Decider
+    weights: dict[Role, Weights] = field(default_factory=dict)
+
+    async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
+        response = await self.decider.decide(request)
+        check_model(request, response)
+        pin_weights(self.weights, response.weights)
+        return response
+
+    async def close(self) -> None:
+        await self.decider.close()
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ class RecordingService(HashService):
     @property
     def contexts(self):
         """Of the last command, without its probes."""
-        return [own for request in self.requests for own in request.contexts if own != "-"]
+        sent = [own for request in self.requests for own in request.contexts]
+        return [own for own in sent if own not in ("-", "")]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def folder(tmp_path, monkeypatch):
 def run(service, folder, monkeypatch, capfd):
     """Runs the command in this process. `more` are arguments that have spaces."""
 
-    def run(arguments, *more, status=0):
+    def run(arguments, *more, status=0, cause=None):
         service.requests = []
         capfd.readouterr()
         argv = ["treeserve", *arguments.split(), *more, "--url", service.url]
@@ -58,7 +59,10 @@ def run(service, folder, monkeypatch, capfd):
             main()
         out, err = capfd.readouterr()
         assert (caught.value.code or 0) == status, err
-        assert status != 2 or len(err.splitlines()) == 1
+        if cause:  # a progress bar may come before it
+            assert cause in err.splitlines()[-1]
+        else:
+            assert status != 2 or len(err.splitlines()) == 1
         return SimpleNamespace(out=out, err=err)
 
     handler = signal.getsignal(signal.SIGTERM)

@@ -107,6 +107,13 @@ def test_cells_are_copied_as_they_were_unless_formulas_are_escaped(run, folder):
     assert escaped == plain | {name: f"'{plain[name]}" for name in ["text", "sign"]}
 
 
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_a_column_shows_which_rows_were_cut(run, folder, name):
+    (folder / "in.txt").write_text("short\n" + "long " * 1000)
+    run(f"decide schema.json in.txt -o {name} --truncate ends")
+    assert READERS[name](name)["truncated"].tolist() == [False, True]
+
+
 @pytest.mark.parametrize("step", ["append", "end"])
 @pytest.mark.parametrize("name", READERS)
 def test_every_format_resumes_to_the_whole_file(run, service, folder, monkeypatch, name, step):
@@ -137,7 +144,7 @@ def test_parquet_survives_a_kill_and_refuses_another_job(run, service, folder):
     checkpoint = folder / "out.parquet.answers.resume"
     command = [SCRIPTS / "treeserve", *arguments.split(), "--url", service.url]
     with subprocess.Popen(command) as process:
-        wait_for(lambda: len(service.requests) > 4, seconds=60)
+        wait_for(lambda: len(service.requests) > 5, seconds=60)
         process.kill()
     assert json.loads(checkpoint.read_text())["num_rows"]
     assert not (folder / "out.parquet").exists()

@@ -1,0 +1,26 @@
+"""Whether two answers came from one model. Its `Weights` say which it is, here as in a profile."""
+
+from collections.abc import Mapping
+
+from treewire.errors import DecisionError, quote
+from treewire.profile import Weights
+from treewire.response import Role
+
+
+def describe_change(before: Mapping[Role, Weights], now: Mapping[Role, Weights]) -> str | None:
+    """A role that only one of them has is no change, as a cascade may not need each model."""
+    changes = [
+        f"the {role}'s {key} was {quote(value, 80)}, and is {quote(getattr(now[role], key), 80)}"
+        for role, weights in before.items()
+        if role in now
+        for key, value in weights
+        if value != getattr(now[role], key)
+    ]
+    return changes[0] if changes else None
+
+
+def pin_weights(pinned: dict[Role, Weights], found: Mapping[Role, Weights]) -> None:
+    """Adds a response's weights to those of its run. Raises `DecisionError` if they differ."""
+    if change := describe_change(pinned, found):
+        raise DecisionError(f"the model was replaced during the run: {change}")
+    pinned.update(found)
