@@ -13,9 +13,10 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from treeserve_client.images import ImageSource
 from treewire.contexts import ContextError
-from treewire.limits import MAX_DIGITS, MAX_NESTING
+from treewire.limits import MAX_NESTING
 
 _MAX_LEVELS = MAX_NESTING - 2  # the body and its list of contexts are two
+_MAX_EXACT_INTEGER = 2**53  # in a double
 
 
 def to_plain(value: Any, levels_left: int = _MAX_LEVELS) -> Any:
@@ -50,10 +51,18 @@ def unwrap(value: Any) -> Any:
         return value.as_py()
     if hasattr(kind, "to_list"):  # polars
         return value.to_list()
-    if hasattr(kind, "tolist"):  # NumPy, whose times in nanoseconds would become integers
-        unit = str(getattr(value, "dtype", ""))
-        return (value.astype(unit.replace("[ns]", "[us]")) if "[ns]" in unit else value).tolist()
+    if hasattr(kind, "tolist"):
+        return _unwrap_numpy(value)
     return value
+
+
+def _unwrap_numpy(value: Any) -> Any:
+    dtype = str(getattr(value, "dtype", ""))
+    if "[ns]" in dtype:  # which would become an integer
+        value = value.astype(dtype.replace("[ns]", "[us]"))
+    elif dtype == "float32":  # by its digits, or 19.99 would be 19.989999771118164
+        value = value.astype(str).astype(float)
+    return value.tolist()
 
 
 def _write_scalar(value: Any) -> Any:
@@ -62,13 +71,16 @@ def _write_scalar(value: Any) -> Any:
         return value
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
-    if isinstance(value, Decimal) and len(value.as_tuple().digits) <= MAX_DIGITS:
-        value = math.nan if value.is_nan() else float(value)
+    if isinstance(value, Decimal):
+        number = math.nan if value.is_nan() else float(value)
+        # It stays text only if a double would change its digits.
+        is_exact = abs(number) < _MAX_EXACT_INTEGER and Decimal(repr(number)) == value
+        value = number if is_exact or not value.is_finite() else value
     if isinstance(value, float):
         if not math.isfinite(value):
             return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
         # pandas turns integers into floats if one of their column is missing.
-        return int(value) if value.is_integer() and abs(value) < 10**MAX_DIGITS else value
+        return int(value) if value.is_integer() and abs(value) < _MAX_EXACT_INTEGER else value
     if isinstance(value, datetime) and value.timetz() == time():
         value = value.date()  # pandas keeps a date as its midnight
     if isinstance(value, date | time):

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 from anyio.from_thread import start_blocking_portal
 
+from treeserve.arrow_cells import read_cells
 from treeserve.columns import AnswerColumns
 from treeserve.data.pools import ApplicationPool, EnginePool
 from treeserve.local import EngineDiedError
@@ -61,7 +62,7 @@ class Labeller:
     def __call__(self, batch: pa.Table) -> pa.Table:
         names = batch.column_names
         reader = make_reader(self._spec, names, self._image_folder)
-        items = ((None, reader.read(cells)) for cells in batch.select(reader.columns).to_pylist())
+        items = ((None, reader.read(cells)) for cells in read_cells(batch.select(reader.columns)))
         columns = AnswerColumns(self._request, names, probabilities=self._has_probabilities)
         parts = self._batcher.run_blocking(items, self._portal)
         answers = columns.to_arrow([columns.fill(outcome) for part in parts for _, outcome in part])

@@ -1,22 +1,24 @@
 """The rows of any files as Arrow batches of one schema."""
 
 import io
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from treeserve.arrow_cells import read_values
 from treeserve.files.source import Source, Sources
-from treeserve.files.writing import write_cell
+from treeserve.files.table import Cells, Row
+from treeserve.files.writing import measure_cells, write_cell
 from treewire.contexts import mend_surrogates
 
 _Values: TypeAlias = pa.Array | list[Any]
 
-_BATCH_ROWS = 1024
-_MISFITS = (pa.ArrowException, OverflowError, UnicodeError, RecursionError)
+_BATCH_ROWS, _BATCH_BYTES = 1024, 2**22
+_MISFITS = (pa.ArrowException, OverflowError, TypeError, ValueError, RecursionError)
 
 
 def find_schema(sources: Sources) -> pa.Schema:
@@ -27,7 +29,6 @@ def find_schema(sources: Sources) -> pa.Schema:
     types = dict.fromkeys(sources.columns, pa.null())
     for _, columns in _read_columns(sources):
         types |= {name: _unify([types[name], *_infer(own)]) for name, own in columns.items()}
-    # A wider type may still not hold every value: a double loses a long integer's last digits.
     for _, columns in _read_columns(sources):
         types |= {name: pa.string() for name, own in columns.items() if not _fits(own, types[name])}
     return pa.schema(
@@ -58,15 +59,26 @@ def _read_own_columns(source: Source) -> Iterator[tuple[int, dict[str, _Values]]
             left -= len(batch)
             yield len(batch), dict(zip(batch.column_names, batch.columns, strict=True))
         return
-    rows = source.read_rows()
-    while cells := [row.cells for row in islice(rows, _BATCH_ROWS)]:
+    for cells in _cut_batches(source.read_rows()):
         yield len(cells), {name: [own.get(name) for own in cells] for name in source.table.columns}
+
+
+def _cut_batches(rows: Iterable[Row]) -> Iterator[list[Cells]]:
+    batch, num_bytes = [], 0
+    for row in rows:
+        batch.append(row.cells)
+        num_bytes += measure_cells(row.cells)
+        if len(batch) == _BATCH_ROWS or num_bytes >= _BATCH_BYTES:
+            yield batch
+            batch, num_bytes = [], 0
+    if batch:
+        yield batch
 
 
 def _infer(values: _Values) -> list[pa.DataType]:
     if not isinstance(values, list):
         return [values.type]
-    # Kind by kind, or Arrow would take a boolean among numbers for a number.
+    # Kind by kind, or Arrow would take a time among dates for a date.
     kinds = dict.fromkeys(map(type, values))
     try:
         return [pa.array([own for own in values if type(own) is kind]).type for kind in kinds]
@@ -83,10 +95,23 @@ def _unify(types: Iterable[pa.DataType]) -> pa.DataType:
 
 
 def _fits(values: _Values, kind: pa.DataType) -> bool:
-    with suppress(*_MISFITS):
-        _convert(values, kind)
+    """Whether they read back as they were. Arrow would store a nested `true` as 1.0 in silence."""
+    if kind == pa.string() or (not isinstance(values, list) and values.type == kind):
         return True
+    with suppress(*_MISFITS):
+        stored = read_values(_convert(values, kind))
+        return all(map(_is_same, _list_values(values), stored))
     return False
+
+
+def _is_same(value: Any, stored: Any) -> bool:
+    if isinstance(value, dict) and isinstance(stored, dict):
+        return all(_is_same(value.get(key), stored.get(key)) for key in value | stored)
+    if isinstance(value, list) and isinstance(stored, list):
+        return len(value) == len(stored) and all(map(_is_same, value, stored))
+    if isinstance(value, float) and math.isnan(value):
+        return isinstance(stored, float) and math.isnan(stored)
+    return isinstance(value, bool) == isinstance(stored, bool) and bool(value == stored)
 
 
 def _is_storable(kind: pa.DataType) -> bool:
@@ -99,10 +124,13 @@ def _is_storable(kind: pa.DataType) -> bool:
 
 
 def _convert(values: _Values, kind: pa.DataType) -> pa.Array:
-    if not isinstance(values, list):
-        if values.type == kind:
-            return values
-        values = values.to_pylist()
+    if not isinstance(values, list) and values.type == kind:
+        return values
+    values = _list_values(values)
     if kind == pa.string():
         values = [None if own is None else mend_surrogates(write_cell(own)) for own in values]
     return pa.array(values, kind)
+
+
+def _list_values(values: _Values) -> list[Any]:
+    return values if isinstance(values, list) else list(read_values(values))

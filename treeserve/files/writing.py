@@ -7,9 +7,10 @@ import json
 import math
 import re
 from base64 import b64encode
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from datetime import date, time
+from decimal import Decimal
 from pathlib import Path
 from typing import Self
 
@@ -34,6 +35,8 @@ class RowFormat:
     escapes_formulas: bool = True
     blank_if_null: Collection[str] = ()
     """The columns in which a null is an empty cell, and no value."""
+    titles: Mapping[str, str] = field(default_factory=dict)
+    """A column's name in the input's header, which may repeat in CSV and TSV."""
 
     @classmethod
     def like(
@@ -55,12 +58,19 @@ class RowFormat:
             has_byte_order_mark=not is_plain or first.file.has_byte_order_mark(),
             escapes_formulas=escapes_formulas,
             blank_if_null=set(sources.columns) if is_typed else (),
+            titles={
+                column: title
+                for source in sources.each
+                for column, title in zip(source.table.columns, source.table.header, strict=False)
+                if title.strip() and title != column
+            },
         )
 
     def write_header(self) -> bytes:
         if self.separator is None:
             return self._encode("[" if self.is_array else "")
-        header = self._write_delimited([{column: column for column in self.columns}])
+        titles = {column: self.titles.get(column, column) for column in self.columns}
+        header = self._write_delimited([titles])
         return self._encode("\ufeff" * self.has_byte_order_mark + header)
 
     def write_rows(self, rows: Iterable[Cells], *, are_first: bool = False) -> bytes:
@@ -96,9 +106,20 @@ class RowFormat:
         return gzip.compress(data, 6, mtime=0) if self.is_gzip and data else data
 
 
+def measure_cells(cell: object) -> int:
+    """Roughly the bytes that a row or a cell takes, both to hold and to write."""
+    if isinstance(cell, dict):
+        return sum(map(measure_cells, cell.values()))
+    if isinstance(cell, list):
+        return sum(map(measure_cells, cell))
+    return len(cell) if isinstance(cell, str | bytes) else 8
+
+
 def write_cell(cell: object) -> str:
     if cell is None or isinstance(cell, int | float | list | dict):
         return write_json(cell)
+    if isinstance(cell, Decimal):
+        return f"{cell:f}"  # or a zero with eight places would be 0E-8
     return b64encode(cell).decode() if isinstance(cell, bytes) else str(cell)
 
 
