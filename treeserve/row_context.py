@@ -14,7 +14,7 @@ from treeserve_client.batches import ContextOrError
 from treewire.contexts import (
     Context,
     ContextError,
-    list_pieces,
+    read_context,
     write_record,
     write_value,
 )
@@ -36,6 +36,8 @@ class ContextSpec:
     template: str | None = None
     """A text with columns' names in braces."""
     image_columns: Sequence[str] = ()
+    image_root: Path | None = None
+    """The folder that every image must be in. By default, the one that their paths start from."""
 
     def __post_init__(self) -> None:
         if self.template is None:
@@ -106,7 +108,8 @@ class ContextReader:
             return text
         if not isinstance(text, str):
             raise ContextError("has images of its own, so it takes no image column")
-        parts = [load_image(image, self._folder) for image in images]
+        root = self._spec.image_root or self._folder
+        parts = [load_image(image, self._folder, root) for image in images]
         return [*parts, {"type": "text", "text": text}] if text else parts
 
     def _write(self, values: dict[str, Any]) -> Context:
@@ -124,7 +127,7 @@ class ContextReader:
             return write_record({key: _respell(own) for key, own in value.items()})
         if not _is_chat_or_parts(value):
             return _unify_lines(write_value(value))
-        first, *others = list_pieces(value)
+        first, *others = read_context(value)
         return first if isinstance(first, str) and not others else list(value)
 
 

@@ -1,5 +1,6 @@
 """A cell's images as content parts. Nothing is fetched, and nothing but an image is sent."""
 
+import os
 import re
 import stat
 from base64 import b64decode
@@ -14,6 +15,7 @@ from treewire.contexts import ContextError, make_image_part
 from treewire.errors import InvalidRequestError, quote
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_ROOT_HINT = "name a folder that holds it with --image-root, or image_root in Ray Data"
 
 
 def list_images(cell: Any) -> list[str | bytes]:
@@ -32,11 +34,11 @@ def list_images(cell: Any) -> list[str | bytes]:
     return [path.strip()] if path and path.strip() else []
 
 
-def load_image(image: str | bytes, folder: Path) -> dict[str, Any]:
-    """Raises `InvalidRequestError`."""
+def load_image(image: str | bytes, folder: Path, root: Path) -> dict[str, Any]:
+    """A path starts from `folder`, and must end inside `root`. Raises `InvalidRequestError`."""
     name = f" {quote(image)}" if isinstance(image, str) else ""
     try:
-        data = image if isinstance(image, bytes) else _read(image, folder)
+        data = image if isinstance(image, bytes) else _read(image, folder, root)
         check_size(len(data))
         check_header(data)
     except ContextError as error:
@@ -47,13 +49,18 @@ def load_image(image: str | bytes, folder: Path) -> dict[str, Any]:
     return make_image_part(data)
 
 
-def _read(place: str, folder: Path) -> bytes:
+def _read(place: str, folder: Path, root: Path) -> bytes:
     if place.startswith("data:"):
         return b64decode(place.partition(",")[2])
     if _URL.match(place):
         raise ValueError("a URL is never fetched; download it, and give its path")
-    status = (folder / place).stat()
+    # Unlike `Path.resolve`, this leaves a loop of links for `stat` to report.
+    path, root = Path(os.path.realpath(folder / place)), root.resolve()
+    # Before anything else, so that a table cannot learn which files exist elsewhere.
+    if not path.is_relative_to(root):
+        raise ValueError(f"it is outside {root}; {_ROOT_HINT}")
+    status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is not a regular file")
     check_size(status.st_size)
-    return (folder / place).read_bytes()
+    return path.read_bytes()

@@ -59,6 +59,10 @@ def test_a_bad_template_is_refused_before_any_row(template, cause):
     ("text", "cells"),
     [
         ("3", [3, 3.0, np.int8(3), np.float32(3), Decimal("3.00"), b"3"]),
+        ("19.99", [19.99, np.float32(19.99), Decimal("19.990000000000000000")]),
+        ("0", [0.0, Decimal("0E-8")]),
+        ("4111111111111111", [4111111111111111.0, Decimal(4111111111111111)]),
+        ("12345678901234568", [12345678901234568, Decimal(12345678901234568)]),
         ("true", [True, np.True_]),
         ("", [None, float("nan"), pd.NA, pd.NaT, np.datetime64("NaT", "ns")]),
         ("2024-03-01", [date(2024, 3, 1), datetime(2024, 3, 1), "2024-03-01T00:00:00.000"]),
@@ -81,6 +85,7 @@ def test_a_value_reads_alike_in_every_type(text, cells):
 def test_a_row_without_words_fails():
     cells = {"a": " ", "b": None, "c": b"\xff"}
     assert str(read(cells, "a", "b")) == str(read(cells, template="A: {a}")) == "the text is empty"
+    assert str(read({"text": [{"role": "user", "content": " "}]})) == "the text is empty"
     assert str(read(cells, "c")) == "the text holds bytes that are not UTF-8"
 
 
@@ -110,6 +115,8 @@ def test_an_image_is_a_path_or_its_bytes(tmp_path):
         ("large.png", "the limit is 10,485,760"),
         ("wide.png", "pixels; the limit is 50,000,000"),
         ("http://images.invalid/a.png", "never fetched"),
+        ("loop", "Too many levels of symbolic links"),
+        ("../lost.png", "is outside"),
         ("a\0b", "null"),
         (3, "neither a path"),
         (np.zeros((2, 2)), "neither a path"),
@@ -122,5 +129,6 @@ def test_a_bad_image_is_the_rows_error(tmp_path, cell, cause):
     (tmp_path / "wide.png").write_bytes(draw((10_000, 5001)) if "pixels" in cause else b"")
     (tmp_path / "large.png").touch()
     os.truncate(tmp_path / "large.png", MAX_IMAGE_BYTES + 1)
+    (tmp_path / "loop").symlink_to("loop")
     os.mkfifo(tmp_path / "pipe")
     assert cause in read({"photo": cell}, image_columns=["photo"], folder=tmp_path).message

@@ -1,6 +1,7 @@
 """The options of every command that reads rows."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -25,6 +26,14 @@ class RowFlags:
     image_column: Annotated[
         list[str] | None, _option("Of images' paths or bytes. It may be repeated.")
     ] = None
+    image_root: Annotated[
+        Path | None,
+        _option(
+            "The folder that images must be in. By default, the table's.",
+            exists=True,
+            file_okay=False,
+        ),
+    ] = None
     limit: Annotated[int | None, _option("Read only the first rows.", min=1, max=2**62)] = None
     format: Annotated[
         str | None, _option("In place of the input's suffix, such as csv or jsonl.gz.")
@@ -39,5 +48,5 @@ class RowFlags:
     def to_options(self) -> ReadOptions:
         # A shell makes a real line break hard to type.
         template = self.template and self.template.replace(r"\n", "\n").replace(r"\t", "\t")
-        context = ContextSpec(self.column or (), template, self.image_column or ())
+        context = ContextSpec(self.column or (), template, self.image_column or (), self.image_root)
         return ReadOptions(context, self.encoding, self.format, self.sheet, self.quotes, self.limit)

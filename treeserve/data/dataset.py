@@ -29,6 +29,7 @@ def decide(
     column: str | Sequence[str] = (),
     template: str | None = None,
     image_column: str | Sequence[str] = (),
+    image_root: str | Path | None = None,
     probabilities: bool = False,
     adapter: str | None = None,
     url: str | None = None,
@@ -49,7 +50,8 @@ def decide(
     Raises `InvalidRequestError` at once for a mistake that needs no row and no model to find.
     """
     request = _write_request(schema, adapter, options)
-    spec = ContextSpec(_as_list(column), template, _as_list(image_column))
+    root = Path(image_root).absolute() if image_root else None  # an actor has its own folder
+    spec = ContextSpec(_as_list(column), template, _as_list(image_column), root)
     if known := dataset.schema(fetch_if_missing=False):
         make_reader(spec, known.names, Path.cwd())
 

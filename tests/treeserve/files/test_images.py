@@ -43,6 +43,25 @@ def test_a_bad_image_fails_its_row_alone_and_is_not_sent(decide, service, folder
     assert service.contexts == [[make_image_part(photos[n])] for n in (0, 3)]
 
 
+def test_an_image_outside_the_folder_is_sent_only_from_a_named_root(
+    decide, service, folder, photos
+):
+    (folder / "data/0.png").rename(private := folder / "private.png")
+    (folder / "data/link.png").symlink_to(private)
+    (folder / "data/up").symlink_to(folder)
+    (folder / "alias").symlink_to("data")
+    outside = ["../private.png", private, "link.png", "up/private.png"]
+    inside = ["../data/1.png", folder / "data/2.png"]
+    (folder / "data/in.csv").write_text("\n".join(map(str, ["photo", *outside, *inside])))
+
+    for table in ["data/in.csv", "alias/in.csv"]:
+        errors = [row.get("error", "") for row in decide(f"{table} {IMAGES}", status=1)]
+        assert ["--image-root" in error for error in errors] == [True] * 4 + [False] * 2
+        assert service.contexts == [[make_image_part(photos[n])] for n in (1, 2)]
+    decide(f"data/in.csv {IMAGES} --image-root .")
+    assert service.contexts == [[make_image_part(photos[n])] for n in (0, 1, 2)]
+
+
 def test_images_are_calibrated_on_the_models_scores_alone(run, service, folder, photos):
     said = run(f"calibrate schema.json data/in.csv {IMAGES} -o profile.json").err
     assert "on the model's scores alone: the embedder cannot read images" in said
