@@ -71,8 +71,6 @@ def _describe_fit(calibrator: Calibrator, field: Field, stage: Stage) -> str:
     how = "left as the model scores it"
     if "both" in methods:
         how = "learnt from its values' names and the model's answers"
-    elif any(any(stage.corrections[variable.id].bias) for variable in field.variables):
-        how = "corrected as if its values were equally common"
     return f"too few labels to fit, so {how}"
 
 

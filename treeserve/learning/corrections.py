@@ -11,11 +11,12 @@ from scipy.special import softmax
 from decision.calibration.correction import centre
 from decision.schema.field import Field, list_variables
 from treeserve.learning.blending import blend
+from treeserve.learning.evening import even_out, self_train
 from treeserve.learning.heads import fit_logistic, fit_prior, fit_prototypes
 from treeserve.learning.linear import Expert, Inputs, Linear, cross_validate, measure_log_loss
 from treeserve.learning.names import Names, arrange_names
 from treeserve.learning.rescaling import fit_rescaling
-from treeserve.learning.unlabelled import even_out, self_train
+from treeserve.learning.unlabelled import add_embedding
 from treewire.errors import InvalidRequestError
 from treewire.profile import Correction, Method
 
@@ -109,20 +110,19 @@ def _pose(field: Field, evidence: Evidence) -> Iterator[_Problem]:
 
 def _choose(problem: _Problem, allow_matrix: bool) -> _Choice:
     """Its expert has logits for every row, labelled or not."""
-    inputs, rows, _, evened, names = problem
-    taught = self_train(names, inputs, evened) if names and evened else None
+    inputs, rows, _, _, names = problem
     if len(rows):
-        (linear, unseen), method = _choose_by_labels(problem, taught, allow_matrix)
+        (linear, unseen), method = _choose_by_labels(problem, allow_matrix)
         logits = linear.predict(inputs)
         logits[rows] = unseen
         return _Choice(Expert(linear, logits), method)
-    if taught:
-        return _Choice(taught, "both")
-    assert evened
-    return _Choice(Expert(evened, evened.predict(inputs)), "label bias")
+    if names and (expert := add_embedding(names, inputs)):
+        return _Choice(expert, "both")
+    unchanged = Linear(np.zeros(inputs.logprobs.shape[1]), 1)
+    return _Choice(Expert(unchanged, inputs.logprobs), "label bias")
 
 
-def _choose_by_labels(problem: _Problem, taught: Expert | None, allow_matrix: bool) -> _Choice:
+def _choose_by_labels(problem: _Problem, allow_matrix: bool) -> _Choice:
     _, rows, labels, evened, names = problem
     inputs = problem.inputs.take(rows)
     if names is None:
@@ -134,7 +134,8 @@ def _choose_by_labels(problem: _Problem, taught: Expert | None, allow_matrix: bo
         return embedding
     model = _Choice(*fit_rescaling(inputs, labels, allow_matrix))
     experts = [*heads, model.expert, Expert(evened, evened.predict(inputs))]
-    experts += [Expert(taught.linear, taught.unseen[rows])] if taught else []
+    if taught := self_train(names, problem.inputs, evened):
+        experts.append(Expert(taught.linear, taught.unseen[rows]))
     both = _Choice(blend(experts, labels), "both")
 
     def measure(choice: _Choice) -> float:

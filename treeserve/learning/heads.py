@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from treeserve.learning.linear import Inputs, Linear
+from treeserve.learning.linear import Expert, Inputs, Linear, cross_validate
 from treeserve.learning.names import Names
 
 # Chosen on training rows. Blending sets each head's sharpness, so neither needs to be exact.
@@ -32,10 +32,23 @@ def fit_logistic(names: Names, inputs: Inputs, labels: np.ndarray) -> Linear:
 
 def fit_prototypes(names: Names, inputs: Inputs, labels: np.ndarray) -> Linear:
     """The better head with fewer."""
-    return find_prototypes(names, inputs.vectors, np.eye(inputs.logprobs.shape[1])[labels])
+    return _find_prototypes(names, inputs.vectors, np.eye(inputs.logprobs.shape[1])[labels])
 
 
-def find_prototypes(names: Names, vectors: np.ndarray, memberships: np.ndarray) -> Linear:
+def fit_guesses(names: Names, inputs: Inputs, guesses: np.ndarray) -> Expert:
+    """`guesses` has each row's probability of each value."""
+    return cross_validate(
+        lambda own, memberships: _find_prototypes(names, own.vectors, memberships), inputs, guesses
+    )
+
+
+def point_at_names(names: Names, size: int) -> np.ndarray:
+    """The weights that give a text's cosine with each value's name and description."""
+    directions = names.vectors.T @ np.eye(size)[names.labels]
+    return np.asarray(directions / np.linalg.norm(directions, axis=0).clip(1e-9))
+
+
+def _find_prototypes(names: Names, vectors: np.ndarray, memberships: np.ndarray) -> Linear:
     """The cosine with each value's mean, once the ways in which a value's rows differ are muted.
 
     `memberships` says how much each row belongs to each value.

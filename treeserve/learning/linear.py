@@ -97,3 +97,13 @@ def measure_log_loss(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.
     slopes = np.exp(logprobs)
     slopes[rows, labels] -= 1
     return -float(logprobs[rows, labels].sum()), slopes
+
+
+def deviate(logits: np.ndarray) -> np.ndarray:
+    """Without what all rows share, and what all of a row's values share."""
+    logits = logits - logits.mean(0)
+    return np.asarray(logits - logits.mean(1, keepdims=True))
+
+
+def measure_spread(logits: np.ndarray) -> float:
+    return max(1e-6, float(deviate(logits).std()))

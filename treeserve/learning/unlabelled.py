@@ -1,76 +1,72 @@
-"""What can be learnt with no labels. The constants were chosen on training rows."""
+"""What can be learnt with no labels, however common each value is.
+
+A model that leans to a value scores much like one that is right about a common value, so its
+scores alone justify no correction. The embedding is a second witness, which can be checked
+against the model's answers. The constants were chosen on simulations and on training rows.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logit, softmax
+from scipy.special import softmax
 
-from decision.calibration.correction import centre
-from decision.schema.field import Field
-from treeserve.learning.heads import find_prototypes
-from treeserve.learning.linear import Expert, Inputs, Linear, cross_validate
+from treeserve.learning.heads import fit_guesses, point_at_names
+from treeserve.learning.linear import Expert, Inputs, Linear, deviate, measure_spread
 from treeserve.learning.names import Names
 
-# The logits of a row's first guess, for each standard deviation of the two sources.
-_MODEL_WEIGHT, _NAME_WEIGHT = 0.8, 1.7
-_TRUST_FACTOR, _MIN_TRUST, _MAX_TRUST = 3.3, 0.05, 0.9
+_STANDARD_ERRORS = 2
+# Two witnesses that are misled by the same words agree about this much.
+_SHARED_ERROR = 0.4
+# A model that is less sure may still be right, so it is heard as if its logits spread this much.
+_MIN_SPREAD = 2
+# The model's own errors make the names look worse than they are. A guess can afford the risk.
+_BOLDNESS = 2
 
 
-def even_out(field: Field, logprobs: list[np.ndarray], has_lean: bool) -> list[Linear]:
-    """For each variable. Flags, labels and ratings are seldom even, so only a lean justifies it."""
-    if not has_lean and (field.is_boolean or field.label_counts or field.numbers):
-        return [Linear(np.zeros(rows.shape[1]), 1) for rows in logprobs]
-    if not field.label_counts:
-        return [_divide_by_mean(*logprobs)]
-    # Most labels apply to few rows, so each is brought to the mean of them all, not to a half.
-    means = np.array([softmax(rows, axis=1)[:, 0].mean() for rows in logprobs]).clip(1e-9, 1 - 1e-9)
-    return [Linear(np.array([shift, 0]), 1) for shift in logit(means.mean()) - logit(means)]
+class _Witness(NamedTuple):
+    """Scores of which the true value's is `separation` standard deviations above its background."""
+
+    separation: float
+    """A lower bound."""
+    background: np.ndarray
+    """Each value's mean score where it is not the answer."""
+    noise: float
 
 
-def self_train(names: Names, inputs: Inputs, evened: Linear) -> Expert | None:
-    """Guesses each row's value from the names and the model, and fits a head to those guesses.
+def add_embedding(names: Names, inputs: Inputs) -> Expert | None:
+    """The model's logits, plus the log-likelihood ratios of a head that is fitted to guesses.
 
-    The head counts for more the less sure the model is, and the more the names agree with it.
-    None if they do not agree at all, as in a task that no embedder can do.
+    None unless the names clearly agree with the model, as in a task that an embedder can do.
     """
-    model, size = evened.predict(inputs), inputs.logprobs.shape[1]
-    directions = names.vectors.T @ np.eye(size)[names.labels]
-    nearness = inputs.vectors @ (directions / np.linalg.norm(directions, axis=0).clip(1e-9))
-    correlation = np.mean(_standardise(nearness) * _standardise(model))
-    doubt = 1 - softmax(model, axis=1).max(1).mean()
-    if (trust := min(_MAX_TRUST, _TRUST_FACTOR * correlation * doubt)) < _MIN_TRUST:
+    model, size = inputs.logprobs, inputs.logprobs.shape[1]
+    answers = np.eye(size)[model.argmax(1)]
+    nearness = inputs.vectors @ point_at_names(names, size)
+    by_name = _examine(nearness, answers)
+    if by_name.separation <= _SHARED_ERROR:
         return None
 
-    balanced = _divide_by_mean(inputs.logprobs).predict(inputs)
-    guesses = _MODEL_WEIGHT * balanced / _spread(model) + _NAME_WEIGHT * _standardise(nearness)
-    head = cross_validate(
-        lambda own, memberships: find_prototypes(names, own.vectors, memberships),
-        inputs,
-        softmax(guesses, axis=1),
-    )
-    # The mix is as sharp as the model was, and says yes to a flag about as often.
-    mix = (1 - trust) * _standardise(model) + trust * _standardise(head.unseen)
-    sharpness = _spread(model) / _spread(mix)
-    level = model.mean(0) * (1 if size == 2 else 1 - trust)
-    on_model = sharpness * (1 - trust) / _spread(model)
-    on_head = sharpness * trust / _spread(head.unseen)
-    shift = level - on_model * model.mean(0) - on_head * head.unseen.mean(0)
-    linear = evened * on_model + head.linear * on_head + Linear(shift)
-    return Expert(linear, on_model * model + on_head * head.unseen + shift)
+    sharpness = max(1, _MIN_SPREAD / measure_spread(model))
+    ratios = by_name.separation * (nearness - by_name.background) / by_name.noise
+    head = fit_guesses(names, inputs, softmax(sharpness * model + _BOLDNESS * ratios, axis=1))
+    by_head = _examine(head.unseen, answers)
+    # The head has also learnt the model's errors, so it is trusted no more than the names.
+    separation = min(by_name.separation, by_head.separation) - _SHARED_ERROR
+    if separation <= 0:
+        return None
+    weight = separation / by_head.noise / sharpness
+    linear = Linear(-weight * by_head.background, 1) + head.linear * weight
+    return Expert(linear, model + weight * (head.unseen - by_head.background))
 
 
-def _divide_by_mean(logprobs: np.ndarray) -> Linear:
-    """As if the values were equally common."""
-    return Linear(-centre(softmax(logprobs, axis=1).mean(0)), 1)
-
-
-def _deviate(logits: np.ndarray) -> np.ndarray:
-    """Without what all rows share, and what all of a row's values share."""
-    logits = logits - logits.mean(0)
-    return np.asarray(logits - logits.mean(1, keepdims=True))
-
-
-def _spread(logits: np.ndarray) -> float:
-    return max(1e-6, float(_deviate(logits).std()))
-
-
-def _standardise(logits: np.ndarray) -> np.ndarray:
-    return np.asarray(_deviate(logits) / _spread(logits))
+def _examine(scores: np.ndarray, answers: np.ndarray) -> _Witness:
+    """By least squares on the one-hot answers. Wrong answers only make it look worse."""
+    (num_rows, size), shares = answers.shape, answers.mean(0)
+    deviations, contrasts = deviate(scores), answers - shares
+    variation = np.sum(contrasts**2)
+    if not variation:
+        return _Witness(0, scores.mean(0), 1)
+    lift = np.sum(contrasts * deviations) / variation
+    variance = np.sum((deviations - lift * contrasts) ** 2) / (num_rows * (size - 1))
+    noise = max(1e-6, np.sqrt(variance))
+    separation = lift / noise - _STANDARD_ERRORS / np.sqrt(variation)
+    return _Witness(separation, scores.mean(0) - lift * shares, noise)

@@ -57,14 +57,13 @@ def measure(results):
     return evaluate(marks, 0.05, 0.95)
 
 
-def test_unlabelled_rows_remove_a_bias_and_labels_the_undue_sureness(profile):
+def test_only_labels_remove_a_bias_and_the_undue_sureness(profile):
     unlabelled, _ = calibrate([UNLABELLED] * len(LABELS), SCORED)
-    plain, evened, fitted = (
+    plain, unchanged, fitted = (
         measure(answer(calibration=own)).fields for own in (None, unlabelled, profile)
     )
-    assert {c.method for c in unlabelled.target.corrections.values()} == {"label bias"}
-    assert evened["team"].accuracy > plain["team"].accuracy + 0.02
     for name in SCHEMA:
+        assert unchanged[name].accuracy == plain[name].accuracy
         assert fitted[name].accuracy > plain[name].accuracy + 0.1
         assert fitted[name].calibration_error < 0.03 < plain[name].calibration_error
 
