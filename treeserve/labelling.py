@@ -25,6 +25,9 @@ from treewire.errors import DeadlineError, OverloadedError, UnavailableError
 
 
 class Labelling:
+    _file: OutputFile | None
+    """None for standard output."""
+
     def __init__(
         self,
         request: dict[str, Any],
@@ -82,7 +85,6 @@ class Labelling:
         request = self._request if marks_truncation else self._request | {"truncate": None}
         answers = AnswerColumns(request, sources.columns, probabilities=self._has_probabilities)
         self._answers = answers
-        self._file: OutputFile | None
         if path and self._is_parquet:
             from treeserve.files.parquet_output import ParquetOutput  # pyarrow is slow to import
 

@@ -37,7 +37,8 @@ class Snapshot:
         with self._path.open("rb", buffering=0) as file:
             if self._size is None:
                 self._size = os.fstat(file.fileno()).st_size
-            with io.BufferedReader(_Reader(self, file.fileno(), self._size)) as reader:
+            reader: io.BufferedReader = io.BufferedReader(_Reader(self, file.fileno(), self._size))
+            with reader:
                 yield reader
 
     def read_block(self, descriptor: int, start: int, size: int) -> bytes:
