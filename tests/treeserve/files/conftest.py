@@ -18,7 +18,8 @@ SCHEMA = {
 
 class RecordingService(HashService):
     async def decide(self, request):
-        self.requests.append(request)
+        if request.contexts != [""]:  # which only checks the request
+            self.requests.append(request)
         return await super().decide(request)
 
     def list_models(self):
@@ -27,8 +28,7 @@ class RecordingService(HashService):
     @property
     def contexts(self):
         """Of the last command, without its probes."""
-        sent = [own for request in self.requests for own in request.contexts]
-        return [own for own in sent if own not in ("-", "")]
+        return [own for request in self.requests for own in request.contexts if own != "-"]
 
 
 @pytest.fixture(scope="module")

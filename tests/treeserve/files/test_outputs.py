@@ -144,7 +144,7 @@ def test_parquet_survives_a_kill_and_refuses_another_job(run, service, folder):
     checkpoint = folder / "out.parquet.answers.resume"
     command = [SCRIPTS / "treeserve", *arguments.split(), "--url", service.url]
     with subprocess.Popen(command) as process:
-        wait_for(lambda: len(service.requests) > 5, seconds=60)
+        wait_for(lambda: len(service.requests) > 4, seconds=60)
         process.kill()
     assert json.loads(checkpoint.read_text())["num_rows"]
     assert not (folder / "out.parquet").exists()
