@@ -8,9 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, ValidationError, model_validator
 
 from treewire.errors import InvalidRequestError, explain, quote
+from treewire.input_model import InputModel
 
 VERSIONS = (1, 2)
 MAX_HELD_OUT_ROWS = 5000
@@ -41,7 +42,7 @@ def _added_later(default: object) -> Any:
     return Field(default, exclude_if=lambda value: value == default)
 
 
-class _Model(BaseModel):
+class _Model(InputModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
     )
@@ -84,8 +85,8 @@ class Correction(_Model):
 
     method: Method
     scale: _Weight = 1.0
-    bias: list[_Weight] = Field(fail_fast=True)
-    matrix: list[Annotated[list[_Weight], Field(fail_fast=True)]] = Field([], fail_fast=True)
+    bias: list[_Weight]
+    matrix: list[list[_Weight]] = Field([])
     embedding: Packed = _added_later("")
     """A row for each of the embedder's dimensions."""
 
@@ -103,9 +104,9 @@ class Correction(_Model):
 class Outcomes(_Model):
     """How labelled rows that no fit has seen were answered."""
 
-    probabilities: list[Probability] = Field(max_length=MAX_HELD_OUT_ROWS, fail_fast=True)
+    probabilities: list[Probability] = Field(max_length=MAX_HELD_OUT_ROWS)
     """Of each reported value."""
-    are_right: list[bool] = Field(fail_fast=True)
+    are_right: list[bool]
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -115,7 +116,7 @@ class Outcomes(_Model):
 
 
 class FieldOutcomes(Outcomes):
-    truths: list[Probability] = Field(fail_fast=True)
+    truths: list[Probability]
     """The probability of each label, or the lowest of a row's labels."""
 
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from treeserve.backend import Backend
-from treeserve.calibration.dataset import RowText
 from treeserve.calibration.scores import Embedded
 from treeserve.terminal import show_progress
 from treeserve_client.batches import Item, cut_batches
@@ -16,37 +15,33 @@ from treewire.profile import EmbeddingSpace
 NO_IMAGES = "the embedder cannot read images"
 
 _BATCH_SIZE = 512
-# More than any embedder reads, and little enough for a request's body.
-_MAX_CHARACTERS = 2**19
 
 
 async def embed_rows(
     backend: Backend,
-    rows: Mapping[int, RowText],
+    rows: Mapping[int, str],
     names: Sequence[str] = (),
     space: EmbeddingSpace | None = None,
 ) -> Embedded:
-    """As a profile's `space` was made, or else for a new one. Rows with no text are left out."""
+    """As a profile's `space` was made, or else for a new one. Each text must fit the embedder."""
     probe = await backend.embed(["-"])  # so that its start is not timed
     prompt = space.prompt if space else probe.classification_prompt
 
-    async def embed(texts: Mapping[Item, RowText]) -> tuple[dict[Item, np.ndarray], int]:
-        heads = ((key, t[:_MAX_CHARACTERS]) for key, t in texts.items() if isinstance(t, str))
-        vectors, num_truncated = dict[Item, np.ndarray](), 0
+    async def embed(texts: Mapping[Item, str]) -> dict[Item, np.ndarray]:
+        vectors: dict[Item, np.ndarray] = {}
         with show_progress(is_wanted=len(texts) > _BATCH_SIZE) as bar:
             task = bar.add_task("Embedding", total=len(texts))
-            for batch in cut_batches(heads, lambda: _BATCH_SIZE):
+            for batch in cut_batches(texts.items(), lambda: _BATCH_SIZE):
                 embeddings = await backend.embed([str(text) for _, text in batch], prompt)
                 if embeddings.weights != probe.weights:
                     raise UnavailableError("the embedder was replaced midway; run this again")
                 vectors |= dict(zip((key for key, _ in batch), embeddings.vectors, strict=True))
-                num_truncated += sum(embeddings.are_truncated)
                 bar.advance(task, len(batch))
-        return vectors, num_truncated
+        return vectors
 
-    by_name, _ = await embed({name: name for name in names})
+    by_name = await embed({name: name for name in names})
     started = time.perf_counter()
-    vectors, num_truncated = await embed(rows)
+    vectors = await embed(rows)
     seconds = (time.perf_counter() - started) / max(1, len(vectors))
     width = probe.vectors.shape[1]
-    return Embedded(probe.weights, width, vectors, by_name, seconds, num_truncated, prompt)
+    return Embedded(probe.weights, width, vectors, by_name, seconds, prompt)

@@ -81,5 +81,4 @@ class Embedded:
     names: dict[str, np.ndarray] = field(default_factory=dict)
     """Of the schema's own texts."""
     seconds_per_row: float = 0
-    num_truncated: int = 0
     prompt: str | None = None

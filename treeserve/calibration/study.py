@@ -8,7 +8,7 @@ from decision.answers.fields import is_sure
 from decision.answers.reporter import Reporter
 from decision.calibration.compatibility import check_weights, describe_setup
 from decision.calibration.correction import make_even_scores
-from decision.embedding import explain_need
+from decision.embedding import cut_for_embedder, explain_need
 from decision.scoring.scores import ContextScores
 from treeserve.backend import Backend
 from treeserve.calibration.cache import ScoreCache
@@ -17,6 +17,7 @@ from treeserve.calibration.embedding import NO_IMAGES, embed_rows
 from treeserve.calibration.scorer import RowScorer
 from treeserve.calibration.scores import Answers, Embedded, Scored
 from treeserve.terminal import warn
+from treewire.contexts import ContextError
 from treewire.errors import DecisionError, InvalidRequestError
 from treewire.profile import Setup
 from treewire.response import ResultUsage, Role
@@ -53,7 +54,7 @@ class Study:
 
     async def score(self, role: Role, rows: Iterable[int]) -> Scored:
         scorer = await self.prepare(role)
-        scored = await scorer.score(self._dataset, rows)
+        scored = await scorer.score(self._dataset, (n for n in rows if n not in self.failed))
         if role == "target":
             for n in sorted(scorer.failures.keys() - self.failed):
                 self._leave_out(n, scorer.failures[n].message)
@@ -69,8 +70,19 @@ class Study:
     async def embed(self, rows: Iterable[int], names: Sequence[str] = ()) -> Embedded:
         if self._dataset.has_images:
             raise InvalidRequestError(NO_IMAGES)
-        texts, profile = {n: self._dataset.rows[n].text for n in rows}, self._request.calibration
-        return await embed_rows(self._backend, texts, names, profile.embedder if profile else None)
+        texts, problems, profile = {}, {}, self._request.calibration
+        for n in rows:
+            try:
+                if isinstance(text := self._dataset.rows[n].text, str):
+                    texts[n] = cut_for_embedder(text, self._request.truncate)
+            except ContextError as problem:
+                problems[n] = f"the text {problem}"
+        space = profile.embedder if profile else None
+        embedded = await embed_rows(self._backend, texts, names, space)
+        # Only now, as the target may read them if there is no embedder.
+        for n, cause in problems.items():
+            self._leave_out(n, cause)
+        return embedded
 
     async def answer(self, rows: set[int]) -> dict[int, Answers]:
         """As the request would be answered. The profile is applied here, to the cache's scores."""

@@ -80,8 +80,6 @@ def _describe_costs(
     embedded, goal, plain = calibrator.embedded, calibrator.goal, trials[-1]
     if embedded and profile.embedder:
         yield f"The profile needs the embedder {embedded.weights.model} wherever it is used."
-        if embedded.num_truncated:
-            yield f"Rows of which the embedder reads only the start: {embedded.num_truncated:,}"
     if not plain.fit.target.uses_model:
         yield "The embedder suffices, so a request without a guarantee never runs the target."
     if not (goal and (first := goal.draft or embedded)):

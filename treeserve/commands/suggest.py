@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from decision.embedding import cut_for_embedder
 from treeserve.calibration.dataset import SUGGESTED_COLUMN
 from treeserve.calibration.split import DEFAULT_HELD_OUT
 from treeserve.commands import options
@@ -54,7 +55,8 @@ def suggest(
         raise FileError(f"{dataset.name}: has no text without a label")
 
     backend = ModelFlags(url=url, embedder=embedder).choose_backend()
-    texts, names = {n: records[n].text for n in usable}, list_name_texts(dataset.fields)
+    texts = {n: cut_for_embedder(str(records[n].text), "ends") for n in usable}
+    names = list_name_texts(dataset.fields)
     with options.running(backend) as (runner, _):
         embedded = runner.run(embed_rows(backend, texts, names))
     file.write(chosen := suggest_rows(dataset.fields, records, embedded, num_rows))

@@ -143,3 +143,11 @@ def test_an_old_file_stays_when_the_disk_is_full(run, folder, monkeypatch, comma
     assert "No space left on device" in said
     assert (folder / "old.json").read_text() == "old"
     assert not [*folder.glob(".*.new")]
+
+
+def test_a_text_too_long_for_the_embedder_fails_unless_it_is_cut(run, monkeypatch):
+    monkeypatch.setattr("decision.embedding.MAX_EMBEDDED_CHARACTERS", 200)
+    FRAME.assign(text=[*FRAME.body[:-1], "a " * 150]).fillna({"team": "billing"}).to_csv("in.csv")
+    said = run("calibrate schema.json in.csv -o profile.json", status=1).err
+    assert "line 41 is left out: the text has 300 characters, but the embedder reads 200" in said
+    run("calibrate schema.json in.csv -o profile.json --truncate head")
