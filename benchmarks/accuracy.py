@@ -9,6 +9,7 @@ import hashlib
 import json
 import time
 from collections import defaultdict
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -202,6 +203,7 @@ def main(
     method: Annotated[list[str] | None, typer.Option(help=", ".join([*METHODS, *LEARNERS]))] = None,
     split: Literal["train", "test"] = "train",
     rows: Annotated[int | None, typer.Option(help="Only the first rows of each task.")] = None,
+    train_rows: Annotated[int | None, typer.Option(help="Only the first training rows.")] = None,
     labels: Annotated[
         list[int] | None, typer.Option(help="To learn from. With 0, all rows without their labels.")
     ] = None,
@@ -216,6 +218,7 @@ def main(
     if unknown := set(methods) - {*METHODS, *LEARNERS}:
         raise typer.BadParameter(f"{min(unknown)} is no method")
     loaded = [t for p in tasks for t in (load_tasks(p) if p.is_dir() else [Task.load_banking77(p)])]
+    loaded = [replace(task, train=task.train[:train_rows]) for task in loaded]
     runs = [(m, n) for m in methods for n in (labels if labels and m in LEARNERS else [None])]
     answerer = Answerer(model, json.loads(engine_args), folder)
     backend = LocalModels(answerer.target, LocalEmbedder(embedder))
