@@ -88,6 +88,7 @@ class UnavailableError(DecisionError):
 class FatalInputError(UnavailableError):
     """The input kills engines, so sending it again would only kill more."""
 
+    type = "fatal_input_error"
     headers: ClassVar = {SHOULD_RETRY_HEADER: "false"}
 
 
