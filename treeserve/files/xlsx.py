@@ -145,7 +145,9 @@ class Workbook:
         related = {}
         for relation in self._parse(posixpath.join(folder, "_rels", f"{name}.rels")):
             path = posixpath.normpath(posixpath.join(folder, relation.attrib["Target"])).lstrip("/")
-            if relation.attrib["Type"].endswith(f"/{kind}"):
+            # Some writers refer to strings or styles that they had no need to write.
+            is_unwritten = kind != "worksheet" and path.lower() not in self._members
+            if relation.attrib["Type"].endswith(f"/{kind}") and not is_unwritten:
                 related[relation.attrib["Id"]] = path
         return related
 

@@ -9,6 +9,7 @@ import openpyxl
 import pyarrow.parquet as pq
 import pytest
 from openpyxl.utils.datetime import MAC_EPOCH
+from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from tests.support.caps import run_capped
 from treeserve.files.source import Sources
@@ -95,6 +96,9 @@ def test_a_header_may_be_merged_down(tmp_path):
     rows = [["text", "Customer"], [None, "name", "tier"], ["a", "Acme", "gold"]]
     path = save(tmp_path / "in.xlsx", rows, merged=["A1:A2", "B1:C1"])
     assert read(path) == {3: {"text": "a", "name": "Acme", "tier": "gold"}}
+    rows = [["id", "Ticket"], [None, "text", "tier"], [1, "a", "gold"]]
+    path = save(tmp_path / "in.xlsx", rows, merged=["A1:A2", "B1:C1"])
+    assert read(path) == {3: {"id": 1, "text": "a", "tier": "gold"}}
 
 
 PHONE = r"[<=9999999]###\-####;\(###\)\ ###\-####"
@@ -161,6 +165,18 @@ def test_other_programs_workbooks_read_the_same(tmp_path, changes):
     rows = [["text", "due"], ["ab_x000D_\n_x005F_x0041_c", date(2024, 3, 1)]]
     path = respell(save(tmp_path / "in.xlsx", rows, epoch=MAC_EPOCH), changes)
     assert read(path) == {2: {"text": "ab\r\n_x0041_c", "due": date(2024, 3, 1)}}
+
+
+def test_texts_may_be_in_a_shared_table_as_excel_saves_them(tmp_path):
+    relation = '<Relationship Type="x/sharedStrings" Target="/xl/strings.xml" Id="s"/>'
+    path = save(tmp_path / "in.xlsx", [["text"], [1], [0]])
+    respell(path, {'Id="rId3" /></Relationships>': f'Id="rId3"/>{relation}</Relationships>'})
+    assert read(path) == {2: {"text": 1}, 3: {"text": 0}}
+
+    with ZipFile(respell(path, {'t="n"': 't="s"'}), "a") as archive:
+        strings = "<si><t>a</t></si><si><r><t>b </t></r><r><t>c</t></r></si>"
+        archive.writestr("xl/strings.xml", f'<sst xmlns="{SHEET_MAIN_NS}">{strings}</sst>')
+    assert read(path) == {2: {"text": "b c"}, 3: {"text": "a"}}
 
 
 def test_a_stray_cell_or_a_vast_merge_costs_nothing(tmp_path):
