@@ -111,6 +111,16 @@ def test_a_table_gives_a_record_for_each_row(score, table):
     assert score(table) == score(ROW_TEXTS)
 
 
+def test_a_tables_32_bit_floats_and_maps_read_as_a_files_do(score):
+    table = pa.table({"paid": pa.array([19.99, None], pa.float32()), "seats": [1, 2]})
+    frame = table.to_pandas()
+    frames = [frame, frame.astype({"paid": "Float32"}), table.to_pandas(types_mapper=pd.ArrowDtype)]
+    for own in (table, pl.from_arrow(table), *frames):
+        assert score(own) == score(["paid: 19.99\nseats: 1", "paid:\nseats: 2"])
+    sizes = pa.array([[("hat", 7)]], pa.map_(pa.string(), pa.int64()))
+    assert score(pa.table({"sizes": sizes})) == score([{"sizes": {"hat": 7}}])
+
+
 def test_a_table_keeps_its_columns_names_and_all_its_rows(client, score):
     assert score(pd.DataFrame({"the body": ["x"], 0: ["y"]})) == score(["the body: x\n0: y"])
     assert len(client.decide(SCHEMA, pa.table({"n": ["x"] * 700}))) == 700
