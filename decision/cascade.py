@@ -1,11 +1,10 @@
 """The draft model answers first, and the target only what the draft is unsure of."""
 
-import asyncio
-
 from decision.answers.fields import is_sure
 from decision.calibration.compatibility import MismatchError
 from decision.job import Job
 from decision.scoring.executor import Executor
+from tokentree.threads import run_in_thread
 from treewire.errors import DecisionError
 from treewire.limits import Limits
 from treewire.response import Result
@@ -18,7 +17,7 @@ async def answer_with_draft(job: Job, draft: Executor | None, limits: Limits) ->
         return
     request = job.request.model_copy(update={"on_error": "item"})
     try:
-        draft_job = await asyncio.to_thread(Job.compile, request, await draft.get_model(), "draft")
+        draft_job = await run_in_thread(Job.compile, request, await draft.get_model(), "draft")
         await draft_job.tokenize(limits)
         await draft_job.score(draft)
     except MismatchError:

@@ -1,12 +1,11 @@
 """One decision, from request to response. The server and the commands both run this."""
 
-import asyncio
-
 from decision.cascade import answer_with_draft
 from decision.embedder_job import EmbedderJob
 from decision.embedding import Embedder
 from decision.job import Job
 from decision.scoring.executor import Executor, QueueSlot
+from tokentree.threads import run_in_thread
 from treewire.limits import Limits
 from treewire.request import DecisionRequest
 from treewire.response import DecisionResponse
@@ -23,14 +22,14 @@ async def decide(
     """Raises `DecisionError`. Cancelling it stops its work, at any stage."""
     embedded, fault = None, None
     if request.uses_embedder:
-        embedded = await asyncio.to_thread(EmbedderJob.compile, request, limits)
+        embedded = await run_in_thread(EmbedderJob.compile, request, limits)
         if not (fault := await embedded.embed(embedder)):
             await embedded.answer()
             if embedded.is_complete:
                 return embedded.respond()
 
     model = await target.get_model()
-    job = await asyncio.to_thread(Job.compile, request, model)
+    job = await run_in_thread(Job.compile, request, model)
     if fault:
         await job.do_without_first_stage(fault.message)
     elif embedded:

@@ -5,6 +5,8 @@ from typing import Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentree.threads import with_checkpoints
+
 Path: TypeAlias = tuple[int, ...]
 Ints: TypeAlias = NDArray[np.int32]
 
@@ -35,7 +37,7 @@ class TokenTree:
         """Merge paths into a tree, and give each path's rows. Siblings keep their first order."""
         nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> node, numbered as first seen
         path_nodes: list[list[int]] = []
-        for path in paths:
+        for path in with_checkpoints(paths):
             node = -1
             path_nodes.append(
                 [node := nodes.setdefault((node, token), len(nodes)) for token in path]
@@ -49,7 +51,7 @@ class TokenTree:
         tokens, depths, subtree_ends = np.empty((3, len(nodes)), np.int32)
         rows: list[int] = []
         next_child_row = {-1: 0}
-        for (parent, token), node in nodes.items():
+        for (parent, token), node in with_checkpoints(nodes.items()):
             row = next_child_row[parent]
             next_child_row[parent] += sizes[node]
             next_child_row[node] = row + 1

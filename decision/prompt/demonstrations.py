@@ -10,6 +10,7 @@ from typing import TypeAlias
 from decision.schema.examples import Shot
 from decision.schema.field import Field, list_cases
 from decision.schema.order import scramble
+from tokentree.threads import with_checkpoints
 from treewire.response import Value
 
 # Past these, a demonstration adds to the prompt and no longer to the accuracy.
@@ -26,8 +27,13 @@ _Pair: TypeAlias = tuple[str, tuple[str, ...]]
 def make_demonstrations(fields: Sequence[Field]) -> dict[str, list[Shot]]:
     """By the name of a field. If there are too many, the fields that need the most go without."""
     flags = [_describe_flag(case) for case in list_cases(fields) if case.is_boolean]
+    distinct = set(flags)
     wanted = {
-        field.name: [shot for case in list_cases([field]) for shot in _demonstrate(case, flags)]
+        field.name: [
+            shot
+            for case in with_checkpoints(list_cases([field]))
+            for shot in _demonstrate(case, distinct)
+        ]
         for field in fields
         if _is_demonstrable(field)
     }
@@ -46,7 +52,7 @@ def _is_demonstrable(field: Field) -> bool:
     return len(field.texts) <= _MAX_VALUES and not has_bare_numbers
 
 
-def _demonstrate(field: Field, flags: list[str]) -> list[Shot]:
+def _demonstrate(field: Field, flags: set[str]) -> list[Shot]:
     notes = field.notes or [""] * len(field.texts)
     triples = zip(field.values, field.texts, notes, strict=True)
     pairs: list[_Pair] = [
@@ -60,10 +66,10 @@ def _demonstrate(field: Field, flags: list[str]) -> list[Shot]:
     return [Shot(context, given | {field.name: texts}) for context, texts in pairs]
 
 
-def _demonstrate_flag(field: Field, flags: list[str]) -> list[_Pair]:
+def _demonstrate_flag(field: Field, flags: set[str]) -> list[_Pair]:
     """Most flags are false for most texts, also for those that another flag describes."""
     own = _describe_flag(field)
-    others = sorted(set(flags) - {own}, key=lambda other: scramble(field.name, other))
+    others = sorted(flags - {own}, key=lambda other: scramble(field.name, other))
     true, false = [own], [_UNRELATED, *others][:_NUM_FALSE]
     if len(false) < _NUM_FALSE:
         true.append(_spell(field.name))

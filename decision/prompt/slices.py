@@ -1,10 +1,10 @@
-"""Tokenises off the event loop, a slice at a time, so that a cancelled request soon stops."""
+"""Tokenises off the event loop, a slice at a time, so that requests take turns."""
 
-import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 from decision.prompt.tokenize import Prompt, TokenizedContext
+from tokentree.threads import cut_slices, run_in_thread
 from treewire.contexts import measure
 from treewire.errors import InvalidRequestError
 from treewire.request import DecisionRequest
@@ -22,26 +22,11 @@ async def tokenize_contexts(
     request: DecisionRequest, prompt: Prompt, max_tokens: int
 ) -> AsyncIterator[tuple[int, TokenizedContext | InvalidRequestError]]:
     """Each context's index, with its tokens or the reason why it has none."""
-    loop, contexts = asyncio.get_running_loop(), request.contexts
+    contexts = request.contexts
     sizes = [measure(context) + _CHARACTERS_PER_QUESTION for context in contexts]
     threads = _BULK_THREADS if sum(sizes) > _SLICE_CHARACTERS else None
-    for first, stop in _cut(sizes):
-        outcomes = await loop.run_in_executor(
-            threads,
-            prompt.encode_contexts,
-            contexts[first:stop],
-            max_tokens,
-            request.truncate,
-            first,
-        )
-        for numbered in enumerate(outcomes, first):
+    for own in cut_slices(sizes, _SLICE_CHARACTERS):
+        arguments = contexts[own], max_tokens, request.truncate, own.start
+        outcomes = await run_in_thread(prompt.encode_contexts, *arguments, threads=threads)
+        for numbered in enumerate(outcomes, own.start):
             yield numbered
-
-
-def _cut(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
-    first = total = 0
-    for stop, size in enumerate(sizes, 1):
-        total += size
-        if total >= _SLICE_CHARACTERS or stop == len(sizes):
-            yield first, stop
-            first, total = stop, 0

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from decision.schema.field import Field, list_cases
 from decision.schema.order import scramble
+from tokentree.threads import with_checkpoints
 from treewire.contexts import write_text
 from treewire.errors import InvalidRequestError, quote, quote_first
 from treewire.request import Example
@@ -21,7 +22,7 @@ class Shot(NamedTuple):
 
 def read_examples(examples: Sequence[Example], fields: Sequence[Field]) -> list[Shot]:
     by_name, shots = {field.name: field for field in fields}, []
-    for index, example in enumerate(examples):
+    for index, example in enumerate(with_checkpoints(examples)):
         try:
             given = dict(_flatten(example.decision, "", by_name))
             shots.append(Shot(write_text(example.context), _read_answers(given, by_name)))

@@ -8,6 +8,7 @@ from referencing import Anchor, Registry, Specification
 from referencing.exceptions import Unresolvable
 
 from decision.schema.dialects import Spec, allows_nothing, list_types, translate
+from tokentree.threads import checkpoint
 from treewire.errors import quote
 from treewire.limits import MAX_NESTING
 
@@ -70,6 +71,7 @@ class Resolver:
         return merged | {"description": descriptions[0]} if descriptions else merged
 
     def spend(self, num_steps: int) -> None:
+        checkpoint()
         self._num_steps += num_steps
         if self._num_steps > _MAX_STEPS:
             raise ValueError(f"the schema's references expand to over {_MAX_STEPS:,} parts")
