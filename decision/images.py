@@ -1,4 +1,4 @@
-"""Checks a context's images, by their headers alone. Only an engine decodes them."""
+"""A context's images. A router checks their headers alone, and only an engine decodes them."""
 
 import warnings
 from base64 import b64decode
@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BytesIO
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
+from decision.image_metadata import strip_metadata
 from treewire.contexts import ContextError, ImageUrl
 from treewire.errors import InvalidRequestError
 from treewire.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
 
 # Pillow knows dozens more, and runs Ghostscript for some.
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+# As in a JPEG. Tags can point to the same bytes, so reading them takes the square of this.
+_MAX_EXIF_BYTES = 2**16
 
 # Our own limit is lower, and gives an error.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -54,7 +57,7 @@ def check_size(num_bytes: int) -> None:
 def check_header(file: bytes) -> None:
     too_large = f"pixels; the limit is {MAX_IMAGE_PIXELS:,}"
     try:
-        width, height = Image.open(BytesIO(file), formats=FORMATS).size
+        width, height = _open(file).size
     except UnidentifiedImageError:
         raise ContextError("has an image that is not PNG, JPEG, WebP or GIF") from None
     except Image.DecompressionBombError:
@@ -63,6 +66,20 @@ def check_header(file: bytes) -> None:
         raise ContextError(f"has an image that cannot be read: {error}") from None
     if width * height > MAX_IMAGE_PIXELS:
         raise ContextError(f"has an image of {width:,} by {height:,} {too_large}")
+
+
+def decode_upright(file: bytes) -> Image.Image:
+    """Raises whatever Pillow does."""
+    image = _open(file)
+    image.load()  # a PNG's EXIF data may follow its pixels
+    if "exif" in image.info:
+        image.info["exif"] = image.info["exif"][:_MAX_EXIF_BYTES]
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _open(file: bytes) -> Image.Image:
+    return Image.open(BytesIO(strip_metadata(file)), formats=_FORMATS)
 
 
 def _read_data_url(url: str) -> bytes:

@@ -7,10 +7,9 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from io import BytesIO
 from typing import Any, cast
 
-from PIL import Image, ImageOps
+from PIL import Image
 from vllm.exceptions import VLLMValidationError
 from vllm.inputs import MultiModalInput, TokensPrompt
 from vllm.model_executor.model_loader import get_model_cls
@@ -19,7 +18,7 @@ from vllm.multimodal.image import convert_image_mode
 from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from decision.images import FORMATS, ImageError, ImageSpec
+from decision.images import ImageError, ImageSpec, decode_upright
 from treepass.worker.layers.settings import has_bidirectional_images
 from treewire.limits import MAX_IMAGES
 
@@ -92,8 +91,7 @@ class ImageReader:
 def _decode(file: bytes) -> Image.Image:
     """As a viewer shows it: turned upright, and on white where it is transparent."""
     try:
-        image: Image.Image = Image.open(BytesIO(file), formats=FORMATS)
-        ImageOps.exif_transpose(image, in_place=True)
+        image = decode_upright(file)
         if image.mode.startswith("I"):  # of 16 bits, which a conversion would clip
             image = image.point(lambda level: level / 256)
         image = image.convert("RGBA") if image.has_transparency_data else image
