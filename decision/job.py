@@ -1,4 +1,3 @@
-import asyncio
 import secrets
 import time
 from collections import defaultdict
@@ -16,6 +15,7 @@ from decision.scoring.plan import Plan
 from decision.scoring.scores import ContextScores, average, count_reasoning_tokens
 from decision.scoring.sharding import TokenizedBatch
 from tokentree.tasks import map_concurrently
+from tokentree.threads import run_in_thread
 from treewire.errors import DecisionError, ErrorResponse
 from treewire.limits import Limits
 from treewire.request import DecisionRequest
@@ -57,10 +57,11 @@ class Job:
         """Also refuses a request that is past a limit, before the model has done any work."""
         request, plan = self.request, self._plan
         # A salt of its own hides the cache from a request, yet its contexts share their prefix.
-        cache_salt = None if request.cache_prompt else secrets.token_hex(16)
+        cache_key = request.prompt_cache_key or None
+        cache_salt = cache_key if request.cache_prompt else secrets.token_hex(16)
         for order in range(request.permutations):
             if order:
-                plan = await asyncio.to_thread(self._model.compiler.compile, request, order)
+                plan = await run_in_thread(self._model.compiler.compile, request, order)
             contexts = {}
             async for index, own in tokenize_contexts(request, plan.prompt, plan.max_prompt_tokens):
                 if index in self._results:
@@ -136,7 +137,7 @@ class Job:
         """The guarantees become those of the target alone."""
         who = "drafter" if self.request.first_role == "draft" else "embedder"
         self._warnings.append(f"cascade: the target answered every context. The {who}: {cause}")
-        self._reporter = await asyncio.to_thread(self._make_reporter, False)
+        self._reporter = await run_in_thread(self._make_reporter, False)
 
     def _make_reporter(self, is_cascaded: bool) -> Reporter:
         model, fields = self._model, self._plan.fields

@@ -28,23 +28,27 @@ class ContextError(ValueError):
     """Its message reads on from the context's name."""
 
 
-class HasImageError(ContextError):
-    pass
-
-
 def list_pieces(context: Context) -> list[Piece]:
     """Its texts and images, in order. A context with no image is one text."""
     if isinstance(context, str):
         found: Iterator[Piece] = iter([context])
     elif isinstance(context, dict):
         found = iter([write_record(context)])
-    elif any("role" in entry for entry in context):
+    elif _is_chat(context):
         found = _read_chat(context)
     else:
         found = _read_parts(context, "")
     if not (pieces := join_texts(found)):
         raise ContextError("is empty")
     return [mend_surrogates(piece) if isinstance(piece, str) else piece for piece in pieces]
+
+
+def read_context(context: Context) -> list[Piece]:
+    """The pieces of one that is to be decided on. Unlike an example, it may not be blank."""
+    pieces = list_pieces(context)
+    if _is_blank(context):
+        raise ContextError("is empty")
+    return pieces
 
 
 def join_texts(pieces: Iterable[Piece]) -> list[Piece]:
@@ -60,7 +64,7 @@ def write_text(context: Context) -> str:
     """Of a context that may hold no image."""
     first, *others = list_pieces(context)
     if others or not isinstance(first, str):
-        raise HasImageError("has an image")
+        raise ContextError("has an image")
     return first
 
 
@@ -95,6 +99,27 @@ def mend_surrogates(text: str) -> str:
     if text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _is_chat(entries: list[dict[str, Any]]) -> bool:
+    return any("role" in entry for entry in entries)
+
+
+def _is_blank(context: Context) -> bool:
+    """Whether it holds only whitespace, apart from its keys and speakers."""
+    if not isinstance(context, list):
+        return _is_blank_value(context)
+    if _is_chat(context):
+        pieces: Iterable[Piece] = (p for message in context for p in _read_message(message, ""))
+    else:
+        pieces = _read_parts(context, "")
+    return all(isinstance(piece, str) and not piece.strip() for piece in pieces)
+
+
+def _is_blank_value(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_blank_value, value.values()))
+    return not value.strip() if isinstance(value, str) else value in (None, [])
 
 
 def _indent(text: str) -> str:

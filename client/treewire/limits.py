@@ -9,10 +9,14 @@ MAX_IMAGES = 8
 """In one context."""
 MAX_IMAGE_BYTES = 10 * 2**20
 MAX_IMAGE_PIXELS = 50_000_000
+MAX_EMBEDDED_CHARACTERS = 2**18
+"""Of one text."""
 MAX_EXAMPLES = 1024
 MAX_REASONING_TOKENS = 8192
 MAX_FIELDS = 256
 MAX_VALUES = 1024
+MAX_QUESTIONS = 8192
+"""Of one schema: a field in each of its cases, and a list for each of its labels."""
 MAX_PERMUTATIONS = 16
 MAX_TIMEOUT_MS = 24 * 3600 * 1000
 # What a double holds exactly, and so what every JSON reader gets back.

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from tokenizers import AddedToken, Tokenizer
 
 from decision.prompt.tokenizer import TokenizerSpec
+from tokentree.threads import checkpoint, cut_slices, with_checkpoints
 
 # The tokenizer's own results take about 100 bytes a token, so only a batch of them is held.
-_BATCH_SIZE = 256
+_BATCH_CHARACTERS = 2**16
+# A long text is counted in blocks. In a run of one character, tokens hold three or a power of two,
+# so they begin at the same places in a block as in the whole text.
+_BLOCK_CHARACTERS = 3 * 2**14
 
 
 class Encoder:
@@ -62,12 +66,34 @@ class Encoder:
         encode = self._backend.encode_batch_fast
         return [
             self._restore_controls(encoding.ids)
-            for first in range(0, len(texts), _BATCH_SIZE)
-            for encoding in encode(texts[first : first + _BATCH_SIZE], add_special_tokens=False)
+            for batch in with_checkpoints(cut_slices([*map(len, texts)], _BATCH_CHARACTERS))
+            for encoding in encode(texts[batch], add_special_tokens=False)
         ]
+
+    def find_reach(self, text: str, max_tokens: int, *, from_end: bool = False) -> int:
+        """How many characters hold well over `max_tokens`, or else all. No more are tokenised.
+
+        A cut changes the tokens near it, so the reach leaves as many tokens again to spare.
+        """
+        starts, reach, num_tokens = range(0, len(text), _BLOCK_CHARACTERS), 0, 0
+        # The last block needs no counting, and most texts have no other.
+        for start in starts[:0:-1] if from_end else starts[:-1]:
+            block = text[start : start + _BLOCK_CHARACTERS]
+            reach += len(block)
+            num_tokens += len(self.encode(block))
+            if num_tokens > 2 * max_tokens and reach >= _BLOCK_CHARACTERS:
+                return reach
+        return len(text)
+
+    def is_far_longer(self, text: str, max_tokens: int) -> bool:
+        """If not, tokenising it whole costs little more than `max_tokens` do."""
+        if len(text.encode()) > max_tokens * self.max_token_bytes:
+            return True
+        return self.find_reach(text, max_tokens) < len(text)
 
     def find_token_starts(self, text: str) -> list[int]:
         """The index in `text` at which each of its tokens begins."""
+        checkpoint()
         [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
         return [start for start, _ in encoding.offsets]
 

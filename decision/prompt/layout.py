@@ -1,9 +1,9 @@
 """Where the fields' texts stand: together before the context, or each in a branch after it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from decision.schema.examples import Shot
 from decision.schema.field import Field
 from decision.schema.parse import field_error, find_description
 from tokentree import Path, Reasoning
+from tokentree.threads import with_checkpoints
 from treewire.errors import InvalidRequestError
 from treewire.request import DecisionRequest
 
@@ -42,22 +43,20 @@ class PromptBuilder:
     wording: Wording
     request: DecisionRequest
 
-    def build(self, shots: Sequence[Shot]) -> tuple[Prompt, list[Branch]]:
+    def build(self, shots: Sequence[Shot]) -> tuple[Prompt, Iterator[Branch]]:
         """With a branch for each of the wording's questions."""
         head, lead = self._write_head(shots)
         self._check_fits(head)
-        questions = self.wording.list_questions()
-        replies = [self.wording.write_replies(question) for question in questions]
-        texts = [text for own in replies for text in own]
         after = self.wording.message.partition("{context}")[2]
         if isinstance(self.wording, QuestionWording):
-            prompt, stems, paths = self._ask(self.wording, head, lead, after, texts)
-        else:
-            closing, bridge = after + self._frame.closing, self._frame.bridge
-            prompt = Prompt(self.encoder, head, lead, closing, texts, bridge, self.spec.images)
-            stems, paths = [()] * len(questions), prompt.paths
-        remaining, pairs = iter(paths), zip(stems, replies, strict=True)
-        return prompt, [Branch(stem, list(islice(remaining, len(own)))) for stem, own in pairs]
+            return self._ask(self.wording, head, lead, after)
+        questions = with_checkpoints(self.wording.list_questions())
+        replies = [self.wording.write_replies(question) for question in questions]
+        texts = [text for own in replies for text in own]
+        closing, bridge = after + self._frame.closing, self._frame.bridge
+        prompt = Prompt(self.encoder, head, lead, closing, texts, bridge, self.spec.images)
+        remaining = iter(prompt.paths)
+        return prompt, (Branch((), list(islice(remaining, len(own)))) for own in replies)
 
     def plan_reasoning(self, prompt: Prompt) -> Reasoning | None:
         if not self.request.reasoning_tokens:
@@ -100,26 +99,43 @@ class PromptBuilder:
         return ChatFrame(*map(self.encoder.trust, frame))
 
     def _write_head(self, shots: Sequence[Shot]) -> tuple[str, str]:
-        """All before the context. The second part is the template's and the wording's own text."""
+        """All before the context. The second part is the template's and the wording's own text.
+
+        A head that no window could hold is left unfinished.
+        """
         frame, request = self._frame, self.request
         instructions = join_paragraphs(request.instructions, find_description(request.schema_))
-        head, lead = frame.opening + self.wording.write_system(instructions), frame.lead
-        for shot in shots:
-            for message, reply in self.wording.write_turns(shot):
-                head, lead = head + lead + message + frame.reply + reply, frame.follow
-        return head, lead + self.wording.message.partition("{context}")[0]
+        parts, lead = [frame.opening + self.wording.write_system(instructions)], frame.lead
+        room = self.spec.max_tokens * self.encoder.max_token_bytes - len(parts[0])
+        turns = (turn for shot in shots for turn in self.wording.write_turns(shot))
+        for message, reply in with_checkpoints(turns):
+            if room < 0:
+                break
+            parts.append(lead + message + frame.reply + reply)
+            room, lead = room - len(parts[-1]), frame.follow
+        return "".join(parts), lead + self.wording.message.partition("{context}")[0]
 
     def _ask(
-        self, wording: QuestionWording, head: str, lead: str, after: str, replies: list[str]
-    ) -> tuple[Prompt, list[Path], list[Path]]:
-        """A question is tokenised as a context is: between fixed texts, and once for all values."""
+        self, wording: QuestionWording, head: str, lead: str, after: str
+    ) -> tuple[Prompt, Iterator[Branch]]:
+        """A question is tokenised as a context is: between fixed texts, and once for all values.
+
+        Its replies wait until its branch is taken, so that a limit can stop them.
+        """
         closing, texts = wording.closing + self._frame.closing, []
-        for question in wording.list_questions():
+        questions = wording.list_questions()
+        for question in with_checkpoints(questions):
             texts.append(wording.write_question(question) + closing)
             self._check_question(question, texts[-1])
         prompt = Prompt(self.encoder, head, lead, after, texts, images=self.spec.images)
-        paths, num_dropped = encode_branches(self.encoder, closing, replies)
-        return prompt, [stem[:-num_dropped] for stem in prompt.paths], paths
+        # Many questions have the same replies.
+        encode_replies = cache(partial(encode_branches, self.encoder, closing))
+
+        def make_branch(question: Field, stem: Path) -> Branch:
+            paths, num_dropped = encode_replies(tuple(wording.write_replies(question)))
+            return Branch(stem[:-num_dropped], paths)
+
+        return prompt, map(make_branch, questions, prompt.paths)
 
     def _check_fits(self, head: str) -> None:
         """Refuse a hopeless schema before the costly step, which is tokenising all its answers."""
@@ -132,8 +148,9 @@ class PromptBuilder:
 
     def _describe_excess(self, text: str, max_tokens: int) -> str | None:
         """The text's size, if it has more tokens than this."""
-        if (size := len(text.encode())) > max_tokens * self.encoder.max_token_bytes:
-            return f"{size:,} bytes"
+        size = len(text.encode())
+        if self.encoder.is_far_longer(text, max_tokens):
+            return f"at least {size:,} bytes"
         if size > max_tokens < (num_tokens := len(self.encoder.encode(text))):
             return f"{num_tokens:,} tokens"
         return None

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from decision.images import ImageSpec, read_images
 from decision.prompt.encoder import Encoder
 from tokentree import Images, Path
+from tokentree.threads import with_checkpoints
 from tokentree.tree import count_shared
-from treewire.contexts import Context, ContextError, ImageUrl, list_pieces
+from treewire.contexts import Context, ContextError, ImageUrl, read_context
 from treewire.errors import InvalidRequestError
 from treewire.request import Truncation
 
@@ -35,6 +36,15 @@ class _Passage(NamedTuple):
     images: Images | None = None
     placeholders: tuple[str, ...] = ()
     """Which the text holds, one for each image."""
+    num_unread: int = 0
+    """Characters that were left out, as they lie too far past the window."""
+
+    def split_off_images(self) -> tuple[str, str]:
+        """The placeholders, and the text without them."""
+        text = self.text
+        for placeholder in self.placeholders:
+            text = text.replace(placeholder, "", 1)
+        return "".join(self.placeholders), text
 
 
 def encode_branches(encoder: Encoder, fixed: str, texts: Sequence[str]) -> tuple[list[Path], int]:
@@ -42,7 +52,7 @@ def encode_branches(encoder: Encoder, fixed: str, texts: Sequence[str]) -> tuple
     alone = encoder.encode(_SAMPLE + fixed)
     continued = encoder.encode_all([_SAMPLE + fixed + text for text in texts])
     # The last token that every text leaves alone is the root of their tree.
-    root = min(count_shared(alone, tokens) for tokens in continued) - 1
+    root = min(count_shared(alone, tokens) for tokens in with_checkpoints(continued)) - 1
     return [tuple(tokens[root:]) for tokens in continued], len(alone) - root
 
 
@@ -100,14 +110,16 @@ class Prompt:
         room = max_tokens - len(self.prefix)
         overhead = self.min_tokens - len(self.prefix) - 1
         limit = f"this schema leaves room for {room - overhead:,}; shorten it or set truncate"
-        max_bytes = room * self._encoder.max_token_bytes
 
         outcomes: dict[int, TokenizedContext | InvalidRequestError] = {}
         passages, problems = {}, {}
-        for index, context in enumerate(contexts):
+        for index, context in enumerate(with_checkpoints(contexts)):
             try:
                 passage = self._read(context)
-                if not truncate and (size := len(passage.text.encode())) > max_bytes:
+                if truncate:
+                    passage = self._excerpt(passage, room, truncate)
+                elif self._encoder.is_far_longer(passage.text, room):
+                    size = len(passage.text.encode())
                     raise ContextError(f"has {size:,} bytes, and so too many tokens: {limit}")
                 passages[index] = passage
             except ContextError as error:
@@ -120,7 +132,9 @@ class Prompt:
                 outcomes[index] = TokenizedContext(tokens, 0, passage.images)
             elif truncate:
                 kept = self._truncate(passage, own_room, own_room - overhead, truncate)
-                outcomes[index] = TokenizedContext(kept, len(tokens) - len(kept), passage.images)
+                # What was not read is taken to have as many tokens to a character.
+                num_tokens = len(tokens) + len(tokens) * passage.num_unread // len(passage.text)
+                outcomes[index] = TokenizedContext(kept, num_tokens - len(kept), passage.images)
             else:
                 problems[index] = f"has {len(tokens) - overhead:,} tokens, but {limit}"
         for index, problem in problems.items():
@@ -128,7 +142,7 @@ class Prompt:
         return [outcomes[index] for index in range(len(contexts))]
 
     def _read(self, context: Context) -> _Passage:
-        pieces, spec = list_pieces(context), self._images
+        pieces, spec = read_context(context), self._images
         files = read_images([piece for piece in pieces if isinstance(piece, ImageUrl)], spec)
         placeholders = tuple(
             map(self._encoder.trust, spec.placeholders[: len(files)] if spec else ())
@@ -142,12 +156,21 @@ class Prompt:
         encoded = self._encoder.encode_all([self._lead + text + self._closing for text in texts])
         return [tokens[self._num_skipped : self._end] for tokens in encoded]
 
+    def _excerpt(self, passage: _Passage, room: int, keep: Truncation) -> _Passage:
+        """Without what lies so far from the ends to keep that it cannot change their tokens."""
+        front, text = passage.split_off_images()
+        head = 0 if keep == "tail" else self._encoder.find_reach(text, room)
+        tail = 0 if keep == "head" else self._encoder.find_reach(text, room, from_end=True)
+        num_unread = len(text) - head - tail
+        if num_unread <= 0:
+            return passage
+        excerpt = front + text[:head] + text[head + num_unread :]
+        return passage._replace(text=excerpt, num_unread=num_unread)
+
     def _truncate(self, passage: _Passage, room: int, num_kept: int, keep: Truncation) -> list[int]:
         """Cut the text, not its tokens, so that what is scored is still a text's tokenisation."""
         # Images move to the front, where no cut can take them.
-        text, front = passage.text, "".join(passage.placeholders)
-        for placeholder in passage.placeholders:
-            text = text.replace(placeholder, "", 1)
+        front, text = passage.split_off_images()
         starts = [*self._encoder.find_token_starts(text), len(text)]
         num_kept = min(num_kept, len(starts) - 1)
         while True:

@@ -14,9 +14,10 @@ from decision.schema.field import BOOLEAN_TEXTS, Condition, Field
 from decision.schema.refs import Resolver, is_null
 from decision.schema.shapes import get_properties, is_json_schema, is_object, spell_out
 from decision.schema.values import Choice, ValueSpec, check_count, check_distinct
+from tokentree.threads import with_checkpoints
 from treewire.errors import InvalidRequestError, explain, quote
 from treewire.json_input import as_integer
-from treewire.limits import MAX_BODY_BYTES, MAX_FIELDS, MAX_NESTING, MAX_VALUES
+from treewire.limits import MAX_BODY_BYTES, MAX_FIELDS, MAX_NESTING, MAX_QUESTIONS, MAX_VALUES
 from treewire.request import DecisionRequest
 
 _Count = Annotated[NonNegativeInt, BeforeValidator(as_integer)]
@@ -69,7 +70,7 @@ def parse_schema(schema: Mapping[str, Any], prompt_version: int | None = None) -
         schema, _ = unwrap(schema)
         reader = _Reader(schema, implies_null=prompt_version != 1)
         reader.read_root(schema)
-    for cases in reader.cases.values():
+    for cases in with_checkpoints(reader.cases.values()):
         with _blaming(cases[0].path):
             fields.append(merge_cases(cases, reader.sizes))
     return tuple(fields)
@@ -92,7 +93,7 @@ class _Reader:
         self.sizes: dict[tuple[str, tuple[Condition, ...]], int] = {}
         """How many values each case has, by its name and conditions."""
         self._owners: dict[str, tuple[str, ...]] = {}
-        self._num_characters = 0
+        self._num_characters = self._num_questions = 0
 
     def read_root(self, schema: Mapping[str, Any]) -> None:
         if not is_json_schema(schema):
@@ -115,7 +116,8 @@ class _Reader:
             with _blaming((*place.path, name)):
                 if not name:
                     raise ValueError("the name is empty")
-                if isinstance(spec := specs[name], Mapping) and "depends_on" in spec:
+                spec = specs[name]
+                if isinstance(spec, Mapping) and spec.get("depends_on") is not None:
                     self._read_dependent(place, name, dict(spec))
                 else:
                     self._read(place.enter(name), spec)
@@ -237,17 +239,27 @@ class _Reader:
             raise ValueError(f"depends on a chain of more than {MAX_NESTING} fields")
         own = "".join([field.name, field.description, field.question])
         values = "".join([*field.texts, *field.notes])
-        num_variables = len(field.texts) if field.label_counts else 1
-        self._num_characters += num_variables * len(own) + len(values)
-        self._num_characters += len(field.texts) * (len(field.id) - len(field.name))
-        if self._num_characters > MAX_BODY_BYTES:
-            raise ValueError(f"with it, the schema expands to over {MAX_BODY_BYTES:,} characters")
+        num_questions = len(field.texts) if field.label_counts else 1
+        # Each question has the field's own text, and each answer its name and conditions.
+        num_characters = num_questions * len(own) + len(values) + len(field.texts) * len(field.id)
+        self._spend(num_questions, num_characters)
         (own + values).encode()
         for id_ in {field.name, field.id, *(variable.id for variable in field.variables)}:
             if self._owners.setdefault(id_, field.path) != field.path:
                 raise ValueError("another field has the same name")
         self.cases.setdefault(field.name, []).append(field)
         self.sizes[field.name, field.conditions] = len(field.texts)
+
+    def _spend(self, num_questions: int, num_characters: int) -> None:
+        self._num_questions += num_questions
+        if self._num_questions > MAX_QUESTIONS:
+            raise ValueError(
+                f"with it, the schema asks over {MAX_QUESTIONS:,} questions. A list asks one for"
+                " each label, and a dependent field one for each combination of values above it"
+            )
+        self._num_characters += num_characters
+        if self._num_characters > MAX_BODY_BYTES:
+            raise ValueError(f"with it, the schema expands to over {MAX_BODY_BYTES:,} characters")
 
 
 def _make_field(place: _Place, choices: list[Choice], **details: Any) -> Field:

@@ -64,4 +64,5 @@ def _fingerprint(request: DecisionRequest, order_number: int) -> bytes:
     inputs += [request.mode, request.tree_max, bool(request.calibration)]
     inputs += [order_number, request.permutations]
     inputs += [request.model]  # a plan keeps the lean that it measured, which an adapter changes
+    inputs += [request.prompt_cache_key]  # or its speed would tell of another partition's schemas
     return hashlib.sha256(json.dumps(inputs, default=repr).encode()).digest()

@@ -1,4 +1,4 @@
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -10,11 +10,12 @@ from decision.scoring.lean import Lean
 from decision.scoring.marginals import Marginals
 from decision.scoring.trie import Forest, IndistinctValuesError, ValueTrie
 from tokentree import TreeQuery
+from tokentree.threads import checkpoint
 from treewire.errors import InvalidRequestError, quote
 from treewire.request import DecisionRequest
 
 # Every fork holds the path to it, its question included.
-_MAX_STEM_TOKENS = 4_000_000
+_MAX_FORK_TOKENS = 4_000_000
 
 
 class Plan:
@@ -55,7 +56,7 @@ class Plan:
         if (num_tokens := self.prompt.min_tokens) > self.max_prompt_tokens:
             raise builder.overflow(f"{num_tokens + depth:,} tokens")
 
-        self._num_traced = sum(len(b.stem) + sum(map(len, b.paths)) for b in branches)
+        self._num_traced = sum(len(t.stem) + sum(map(len, t.paths)) for t in self.tries.values())
         self.size = len(self.prompt.prefix) + self._num_traced + sum(len(f.path) for f in forks)
         """Tokens held, as a measure of memory."""
 
@@ -107,25 +108,29 @@ def _is_tree(question: Field, request: DecisionRequest, parents: set[str]) -> bo
 
 
 def _build_tries(
-    questions: list[Field], branches: list[Branch], is_whole: bool
+    questions: list[Field], branches: Iterable[Branch], is_whole: bool
 ) -> dict[str, ValueTrie]:
-    tries, num_stem_tokens = {}, 0
-    for question, branch in zip(questions, branches, strict=True):
+    tries, num_fork_tokens = {}, 0
+
+    def spend(num_tokens: int) -> None:
+        nonlocal num_fork_tokens
+        checkpoint()
+        num_fork_tokens += num_tokens
+        if num_fork_tokens > _MAX_FORK_TOKENS:
+            raise InvalidRequestError(
+                "schema: the tokens that lead to each of its points of choice add up to over"
+                f" {_MAX_FORK_TOKENS:,}. Ask fewer at once, or shorten questions and values."
+            )
+
+    for question, (stem, paths) in zip(questions, branches, strict=True):
         try:
-            tries[question.id] = trie = ValueTrie(branch.paths, is_whole=is_whole)
+            tries[question.id] = ValueTrie(paths, stem=stem, is_whole=is_whole, spend=spend)
         except IndistinctValuesError as error:
             replies = question.openings if question.label_counts else question.values
             first, second = (quote(replies[index]) for index in error.args)
             raise field_error(
                 question.name, f"the model's tokenizer cannot tell {first} from {second}"
             ) from None
-        num_stem_tokens += len(branch.stem) * len(trie.nodes)
-        if num_stem_tokens > _MAX_STEM_TOKENS:
-            raise InvalidRequestError(
-                "schema: its questions' tokens times their points of choice pass the limit of"
-                f" {_MAX_STEM_TOKENS:,}. Ask fewer at once, or use the catalogue layout."
-            )
-        trie.graft_onto(branch.stem)
     return tries
 
 

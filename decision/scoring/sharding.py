@@ -43,7 +43,7 @@ class TokenizedBatch:
     async def measure_lean(self, executor: Executor, job: JobProgress) -> None:
         """Before any shard is scored. Raises `DecisionError`."""
         lean = self.plan.lean
-        if self._cache_salt and lean.query:
+        if not self._request.cache_prompt and lean.query:
             # Or its speed would tell the caller that another request had this schema.
             self._biases = await self._score_probes(lean.query, executor, job)
             return

@@ -1,6 +1,6 @@
 """One question's values as a trie of tokens, and the ways to get probabilities from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import TypeAlias
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentree import Fork, Path
+from tokentree.threads import with_checkpoints
 from tokentree.tree import count_shared
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -28,10 +29,20 @@ class Node:
 
 
 class ValueTrie:
-    def __init__(self, paths: Sequence[Path], *, is_whole: bool = False) -> None:
-        """With `is_whole`, every token from the first fork on is read, even an only choice."""
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        *,
+        stem: Path = (),
+        is_whole: bool = False,
+        spend: Callable[[int], None] = lambda num_tokens: None,
+    ) -> None:
+        """With `is_whole`, every token from the first fork on is read, even an only choice.
+
+        `spend` is told the length of each fork's path before that is made, and may raise.
+        """
         self.paths, self.is_whole = paths, is_whole
-        self.stem: Path = ()
+        self.stem = stem
         """What precedes every path."""
         self.nodes: list[Node] = []
         """Depth-first. A node's choices are in the order of their first listed values."""
@@ -54,23 +65,19 @@ class ValueTrie:
             if depth == len(paths[values[0]]):
                 siblings.append(values[0])
             else:
+                spend(len(stem) + depth)
                 node, groups = self._add_node(values, depth)
                 siblings.append(node)
                 pending += [(group, depth + 1, node.children) for group in reversed(groups)]
         self.root = roots[0]
         self.num_choice_points = sum(len(node.children) > 1 for node in self.nodes)
 
-    def graft_onto(self, stem: Path) -> None:
-        self.stem = stem
-        for node in self.nodes:
-            node.fork = node.fork._replace(path=stem + node.fork.path)
-
     def _add_node(self, values: list[int], depth: int) -> tuple[Node, list[list[int]]]:
         """`values` are sorted by path, as are the groups that they part into."""
         paths = self.paths
         groups = sorted((list(g) for _, g in groupby(values, lambda v: paths[v][depth])), key=min)
-        fork = Fork(paths[values[0]][:depth], tuple(paths[group[0]][depth] for group in groups))
-        node = Node(fork, [])
+        choices = tuple(paths[group[0]][depth] for group in groups)
+        node = Node(Fork(self.stem + paths[values[0]][:depth], choices), [])
         self.nodes.append(node)
         for group in groups:
             for value in group:
@@ -91,7 +98,7 @@ class Forest:
         self._first_forks = np.cumsum([0] + [len(trie.nodes) for trie in tries]).tolist()
         steps = []
         self.num_reads = 0
-        for trie, first_value in zip(tries, self._value_bounds, strict=False):
+        for trie, first_value in zip(with_checkpoints(tries), self._value_bounds, strict=False):
             for value, reads in enumerate(trie.reads, first_value):
                 steps += [(value, self.num_reads + read) for read in reads]
             self.num_reads += trie.num_reads

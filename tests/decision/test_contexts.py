@@ -76,6 +76,10 @@ async def test_an_example_may_be_a_record_but_not_an_image(decide):
     [
         ({}, "is empty"),
         ([], "is empty"),
+        (" \n\xa0", "is empty"),
+        ({"subject": " ", "cc": [], "sender": {"name": None}}, "is empty"),
+        ([{"role": "user", "content": " "}, {"role": "assistant", "content": None}], "is empty"),
+        (as_parts(" ", ""), "is empty"),
         ({"at": object}, "which is not JSON"),
         ([{"role": "user", "content": "a"}, {"content": "b"}], "has no role in message 1"),
         ([{"role": "user", "content": 1}], "of a wrong type in message 0"),
@@ -99,6 +103,12 @@ async def test_a_bad_context_fails_alone_and_is_named(decide, scorer, context, c
     good, bad = (await decide(SCHEMA, ["a", context], on_error="item"))["results"]
     assert "decision" in good
     assert cause in bad["error"]["message"]
+
+
+async def test_any_value_image_or_call_is_something_to_decide_on(decide):
+    contexts = [{"a": 0}, {"a": False}, as_parts(" ", PNG), [{"role": "x", "tool_calls": [CALL]}]]
+    blank_example = {"context": " ", "decision": {"team": "sales"}}
+    assert len(get_fields(await decide(SCHEMA, contexts, examples=[blank_example]))) == 4
 
 
 @pytest.mark.parametrize("side", [8000, 20_000])
@@ -146,8 +156,8 @@ async def test_each_adapter_has_a_lean_of_its_own(scorer):
         return (await run_pipeline(request, executor)).results[0].trace["team"].bias
 
     shared = LocalExecutor(make_model(), scorer)
-    plain, unknown, legal = [await find_bias(shared, name) for name in (None, "other", "legal")]
-    assert plain == unknown != legal
+    plain, named, legal = [await find_bias(shared, name) for name in (None, "hash", "legal")]
+    assert plain == named != legal
     assert legal == await find_bias(LocalExecutor(make_model(), scorer), "legal")
 
 

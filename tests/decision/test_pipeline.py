@@ -1,14 +1,17 @@
 import asyncio
 import threading
+from collections import Counter
 
 import numpy as np
 import pytest
 
-from decision import DecisionError, InvalidRequestError
+from decision import DecisionError, DecisionRequest, InvalidRequestError, pipeline
 from decision.prompt.tokenize import Prompt
+from decision.scoring.executor import LocalExecutor
 from decision.scoring.lean import PROBES
 from tests.support.replay import assert_replays
 from tests.support.schemas import AWKWARD
+from tests.support.scorer import make_model
 from tests.support.tokenizers import byte_level
 from treewire.limits import Limits
 
@@ -22,7 +25,7 @@ def first_fields(response):
 
 
 async def test_results_keep_their_order_and_replay_from_their_traces(decide, scorer):
-    contexts = [f"ticket {n}" for n in range(5)] + [" ", "\0", "\n"]
+    contexts = [f"ticket {n}" for n in range(5)] + [" a ", "\0", "\na\n"]
     response = await decide(AWKWARD, contexts, trace=True)
     assert_replays(response, scorer.next_logprobs, tolerance=1e-6)
     for context, result in zip(contexts, response["results"], strict=True):
@@ -160,6 +163,15 @@ async def test_without_cache_prompt_each_request_has_a_salt_of_its_own(decide, s
     default, first, second = (salt for _, _, salt in scorer.calls)
     assert default is None
     assert None is not first != second is not None
+
+
+async def test_a_cache_key_partitions_the_prefix_cache_and_the_lean(scorer):
+    target = LocalExecutor(make_model(), scorer)
+    for key in ("a", "a", "b"):
+        request = DecisionRequest(schema={"stars": STARS}, contexts=["x"], prompt_cache_key=key)
+        await pipeline.decide(request, target)
+    salts = Counter(salt for _, _, salt in scorer.calls)
+    assert salts == {"a": len(PROBES) + 2, "b": len(PROBES) + 1}
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+from collections.abc import Iterator
+
 from decision.prompt.wordings.wording import (
     Wording,
     bracket,
@@ -39,9 +41,9 @@ class QuestionWording(Wording):
         start = "" if question.is_boolean else "The best match is "
         return end_sentences(start, reword(question, _BOOLEANS).texts)
 
-    def write_turns(self, shot: Shot) -> list[tuple[str, str]]:
+    def write_turns(self, shot: Shot) -> Iterator[tuple[str, str]]:
+        """One at a time, as each repeats the context."""
         start = self.message.format(context=shot.context)
-        return [
-            (start + self.write_question(question) + self.closing, self.write_replies(question)[n])
-            for question, n in self.list_answered(shot)
-        ]
+        for question, n in self.list_answered(shot):
+            message = start + self.write_question(question) + self.closing
+            yield message, self.write_replies(question)[n]

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -34,7 +34,7 @@ class Wording(ABC):
         """One for each value. None is a prefix of another."""
 
     @abstractmethod
-    def write_turns(self, shot: Shot) -> list[tuple[str, str]]:
+    def write_turns(self, shot: Shot) -> Iterable[tuple[str, str]]:
         """An example, as users' messages with their replies."""
 
     def list_questions(self) -> list[Field]:

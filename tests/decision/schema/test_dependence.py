@@ -103,11 +103,10 @@ def test_a_bad_dependence_is_refused(schema, message):
         parse_schema(PARENT | schema)
 
 
-def test_a_chain_that_multiplies_its_cases_is_refused():
-    link = {"choices": {"x": ["x", "y"], "y": ["x", "y"]}}
-    chain = {f"f{n + 1}": link | {"depends_on": f"f{n}"} for n in range(30)}
-    with pytest.raises(InvalidRequestError, match="expand"):
-        parse_schema({"f0": PARENT["a"]} | chain)
+def test_a_chain_that_does_not_multiply_its_cases_may_have_32_links():
+    link = {"choices": {"x": ["x", "y"]}}
+    chain = {f"f{n + 1}": link | {"depends_on": f"f{n}"} for n in range(32)}
+    assert len(parse_schema({"f0": PARENT["a"]} | chain)) == 33
 
 
 async def test_dependent_fields_are_never_greedy(decide):

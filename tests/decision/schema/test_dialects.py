@@ -246,3 +246,30 @@ def test_free_text_of_a_limited_length_is_still_free(annotation):
     model = create_model("Model", reason=(annotation, Field(max_length=80)))
     with pytest.raises(InvalidRequestError, match="'reason': free text cannot be scored"):
         parse_schema(model.model_json_schema())
+
+
+UNSET = dict.fromkeys(
+    [
+        *("type", "description", "question", "nullable", "multi", "depends_on", "aggregate"),
+        *("choices", "enum", "minimum", "maximum", "step", "multipleOf", "pattern", "items"),
+        *("minItems", "maxItems", "properties", "required", "anyOf", "allOf", "$ref"),
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"type": "boolean"},
+        {"choices": ["a", "b"], "multi": True},
+        {"type": "integer", "minimum": 1, "maximum": 3},
+        {"type": "array", "items": AB},
+        {"anyOf": [AB, {"type": "null"}]},
+        {"type": "object", "properties": {"inner": AB}},
+        {"depends_on": "parent", "choices": {"a": ["x", "y"]}},
+    ],
+)
+def test_a_key_that_is_null_is_not_set(spec):
+    plain = parse_schema({"parent": AB, "f": spec})
+    written = {"parent": UNSET | AB, "f": UNSET | spec}
+    assert parse_schema(written) == parse_schema(UNSET | {"properties": written}) == plain
