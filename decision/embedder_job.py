@@ -1,25 +1,23 @@
-import asyncio
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 from decision.answers.fields import is_sure
 from decision.answers.reporter import Reporter
 from decision.calibration.compatibility import check_setup
 from decision.calibration.correction import make_even_scores
-from decision.embedding import Embedder, Embeddings, NoEmbedderError, explain_need
+from decision.embedding import Embedder, Embeddings, NoEmbedderError, cut_for_embedder, explain_need
 from decision.schema.field import Field
 from decision.schema.parse import read_fields
 from decision.scoring.plan import count_returned_values
 from decision.scoring.scores import ContextScores
-from treewire.contexts import ContextError, HasImageError, write_text
+from tokentree.threads import run_in_thread, with_checkpoints
+from treewire.contexts import ContextError, read_context
 from treewire.errors import DecisionError, ErrorResponse, InvalidRequestError
 from treewire.limits import Limits
 from treewire.request import DecisionRequest
 from treewire.response import DecisionResponse, Result, ResultUsage, Timings, Usage
-
-# Answered between two chances to cancel.
-_SLICE_SIZE = 64
 
 
 class EmbedderJob:
@@ -35,6 +33,7 @@ class EmbedderJob:
         self._request, self._fields = request, fields
         self.started, self._compiled = started, time.perf_counter()
         self._warnings: list[str] = []
+        self._num_cut_characters: dict[int, int] = {}
         self.results: dict[int, Result | ErrorResponse] = {}
 
     @classmethod
@@ -44,22 +43,24 @@ class EmbedderJob:
         check_setup(request, fields)
         limits.check_returned_values(len(request.contexts) * count_returned_values(fields, request))
         job = cls(request.inherit_from_profile(), fields, started)
-        job._texts = [job._read(index) for index in range(len(request.contexts))]
+        job._texts = [job._read(index) for index in with_checkpoints(range(len(request.contexts)))]
         return job
 
     def _read(self, index: int) -> str:
         """A context that has no text for the embedder fails."""
         try:
-            return write_text(self._request.contexts[index])
-        except HasImageError:
-            problem = "has an image, which the profile's embedder cannot read"
-        except ContextError as fault:
-            problem = str(fault)
-        error = InvalidRequestError(f"contexts[{index}] {problem}")
-        if self._request.on_error == "request":
-            raise error
-        self.results[index] = error.to_response()
-        return ""
+            text, *others = read_context(self._request.contexts[index])
+            if others or not isinstance(text, str):
+                raise ContextError("has an image, which the profile's embedder cannot read")
+            kept = cut_for_embedder(text, self._request.truncate)
+        except ContextError as problem:
+            error = InvalidRequestError(f"contexts[{index}] {problem}")
+            if self._request.on_error == "request":
+                raise error from None
+            self.results[index] = error.to_response()
+            return ""
+        self._num_cut_characters[index] = len(text) - len(kept)
+        return kept
 
     async def embed(self, embedder: Embedder | None) -> DecisionError | None:
         """Gives the embedder's fault, if the target can answer without it. Raises it otherwise."""
@@ -80,19 +81,8 @@ class EmbedderJob:
 
     async def answer(self) -> None:
         """Gives a result to each context that the embedder is sure of."""
-        request, weights = self._request, self.embeddings.weights
-        if request.first_role != "embedder":
-            return
-        reporter = await asyncio.to_thread(
-            Reporter,
-            *(request, self._fields, "embedder", weights, weights.model),
-            is_cascaded=request.is_cascade,
-        )
-        self._warnings = reporter.warnings
-        indices = [index for index in range(len(request.contexts)) if index not in self.results]
-        for first in range(0, len(indices), _SLICE_SIZE):
-            own = indices[first : first + _SLICE_SIZE]
-            self.results |= await asyncio.to_thread(self._answer, reporter, own)
+        if self._request.first_role == "embedder":
+            await run_in_thread(self._answer)
 
     @property
     def is_complete(self) -> bool:
@@ -103,9 +93,9 @@ class EmbedderJob:
         finished, request = time.perf_counter(), self._request
         assert request.prompt_version
         assert request.scoring
-        num_tokens = sum(
-            r.usage.context_tokens for r in self.results.values() if isinstance(r, Result)
-        )
+        usages = [result.usage for result in self.results.values() if isinstance(result, Result)]
+        num_tokens = sum(usage.context_tokens for usage in usages)
+        num_truncated = sum(usage.truncated_tokens or 0 for usage in usages)
         return DecisionResponse(
             model=self.embeddings.weights.model,
             created=int(time.time()),
@@ -114,19 +104,36 @@ class EmbedderJob:
             demonstrations=bool(request.demonstrations),
             results=[self.results[index] for index in range(len(request.contexts))],
             usage=Usage(
-                prompt_tokens=num_tokens, cached_tokens=0, context_tokens=num_tokens, scored_rows=0
+                prompt_tokens=num_tokens,
+                cached_tokens=0,
+                context_tokens=num_tokens,
+                scored_rows=0,
+                truncated_tokens=num_truncated if request.truncate else None,
             ),
             timings=Timings.of(self.started, self._compiled, finished, 0, len(self.results)),
             weights={"embedder": self.embeddings.weights},
             warnings=self._warnings,
         )
 
-    def _answer(self, reporter: Reporter, indices: Sequence[int]) -> Mapping[int, Result]:
-        even, results = make_even_scores(self._fields), {}
-        for index in indices:
-            usage = ResultUsage(context_tokens=self.embeddings.num_tokens[index], scored_rows=0)
-            scores = ContextScores(even, {}, usage, None)
+    def _answer(self) -> None:
+        request, fields, weights = self._request, self._fields, self.embeddings.weights
+        reporter = Reporter(
+            request, fields, "embedder", weights, weights.model, is_cascaded=request.is_cascade
+        )
+        self._warnings, even = reporter.warnings, make_even_scores(fields)
+        indices = [index for index in range(len(request.contexts)) if index not in self.results]
+        for index in with_checkpoints(indices):
+            scores = ContextScores(even, {}, self._measure_usage(index), None)
             result = reporter.report(scores, self.embeddings.vectors[index])
-            if is_sure(result.fields, self._request.cascade_threshold):
-                results[index] = result
-        return results
+            if is_sure(result.fields, request.cascade_threshold):
+                self.results[index] = result
+
+    def _measure_usage(self, index: int) -> ResultUsage:
+        """What was cut is taken to have as many tokens to a character as what was read."""
+        num_tokens = self.embeddings.num_tokens[index]
+        num_cut = math.ceil(num_tokens * self._num_cut_characters[index] / len(self._texts[index]))
+        return ResultUsage(
+            context_tokens=num_tokens,
+            scored_rows=0,
+            truncated_tokens=num_cut if self._request.truncate else None,
+        )

@@ -8,8 +8,11 @@ import numpy as np
 
 from decision.calibration.compatibility import MismatchError, check_weights
 from decision.calibration.correction import unpack
+from treewire.contexts import ContextError
 from treewire.errors import DecisionError, InvalidRequestError
+from treewire.limits import MAX_EMBEDDED_CHARACTERS
 from treewire.profile import EmbeddingSpace, Profile, Weights
+from treewire.request import Truncation
 
 
 class NoEmbedderError(InvalidRequestError):
@@ -24,6 +27,22 @@ def explain_need(profile: Profile, fault: DecisionError) -> DecisionError:
     return DecisionError.of(fault.code, message)
 
 
+def cut_for_embedder(text: str, keep: Truncation | None) -> str:
+    """Raises `ContextError` if it is too long, and no part is chosen."""
+    limit = MAX_EMBEDDED_CHARACTERS
+    if len(text) <= limit:
+        return text
+    if keep is None:
+        raise ContextError(
+            f"has {len(text):,} characters, but the embedder reads {limit:,}; shorten it or set"
+            " truncate"
+        )
+    if keep == "ends":
+        half = (limit - 1) // 2
+        return f"{text[:half]}\n{text[-half:]}"
+    return text[:limit] if keep == "head" else text[-limit:]
+
+
 @dataclass(frozen=True)
 class Embeddings:
     weights: Weights
@@ -32,6 +51,7 @@ class Embeddings:
     num_tokens: list[int]
     """That were read of each text."""
     are_truncated: list[bool]
+    """Whether each had more than `MAX_EMBEDDED_CHARACTERS`."""
     classification_prompt: str | None = None
     """What the model's makers put before a text that is to be classified, if not its default."""
 

@@ -1,28 +1,37 @@
 """A sentence-transformers model in this process."""
 
-import asyncio
+import math
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from sentence_transformers import SentenceTransformer
 from transformers.utils.logging import disable_progress_bar
 
 from decision.embedding import Embeddings
+from tokentree.threads import checkpoint, cut_slices, run_in_thread
 from treepass.weights import find_commit, identify_weights
-from treewire.errors import DecisionError
+from treewire.errors import DecisionError, InvalidRequestError
+from treewire.limits import MAX_EMBEDDED_CHARACTERS
 
-# Embedded between two chances to cancel, or to let another request pass.
-_SLICE_SIZE = 128
-# Generous, and it spares tokenising the rest of a huge text.
-_MAX_CHARACTERS_PER_TOKEN = 32
+# Split, and embedded, between two chances to cancel or to let another request pass.
+_SLICE_CHARACTERS, _SLICE_TOKENS = 2**16, 2**13
 _E5_PROMPT = "query: "
 # These makers give the prompt only in the model's card.
 _PROMPTS_BY_NAME = {
     r"\be5-(small|base|large)\b(?!-instruct)": _E5_PROMPT,
     r"\bnomic-embed-text": "classification: ",
 }
+
+
+class _Passage(NamedTuple):
+    """A text, or a part of one, that fits the window."""
+
+    text: str
+    num_tokens: int
 
 
 def find_classification_prompt(name: str, prompts: Mapping[str, str | None]) -> str | None:
@@ -49,36 +58,78 @@ class SentenceEmbedder:
             raise ValueError(f"{model} is not a transformer with a window of tokens")
         self._window = window
         self._classification_prompt = find_classification_prompt(model, self._model.prompts)
+        self._default_prompt = self._model.prompts.get(self._model.default_prompt_name or "") or ""
         # One, as a tokenizer cannot be shared between threads.
         self._thread = ThreadPoolExecutor(1, "embed")
-        self._embed(["-"], None)
+        self._encode(["-"], self._default_prompt)
 
     async def embed(self, texts: Sequence[str], prompt: str | None = None) -> Embeddings:
-        loop = asyncio.get_running_loop()
-        parts = [
-            await loop.run_in_executor(
-                self._thread, self._embed, texts[n : n + _SLICE_SIZE], prompt
-            )
-            for n in range(0, len(texts), _SLICE_SIZE)
-        ]
-        return Embeddings.join(parts)
+        """A text that does not fit the window gets the mean of its passages' vectors."""
+        prompt = self._default_prompt if prompt is None else prompt
+        heads = [text[:MAX_EMBEDDED_CHARACTERS] for text in texts]
+        by_text: list[list[_Passage]] = []
+        for own in cut_slices([*map(len, heads)], _SLICE_CHARACTERS):
+            by_text += await run_in_thread(self._split, heads[own], prompt, threads=self._thread)
 
-    def _embed(self, texts: Sequence[str], prompt: str | None) -> Embeddings:
-        window = self._window
-        heads = [text[: window * _MAX_CHARACTERS_PER_TOKEN] for text in texts]
-        if prompt is None:
-            prompt = self._model.prompts.get(self._model.default_prompt_name or "") or ""
+        passages = [passage for own in by_text for passage in own]
+        vectors: list[np.ndarray] = []
+        for own in cut_slices([passage.num_tokens for passage in passages], _SLICE_TOKENS):
+            read = [passage.text for passage in passages[own]]
+            vectors += await run_in_thread(self._encode, read, prompt, threads=self._thread)
+
+        unused = iter(vectors)
+        return Embeddings(
+            self.weights,
+            np.array([_average(own, list(islice(unused, len(own)))) for own in by_text]),
+            [sum(passage.num_tokens for passage in own) for own in by_text],
+            [len(text) > MAX_EMBEDDED_CHARACTERS for text in texts],
+            self._classification_prompt,
+        )
+
+    def _split(self, texts: Sequence[str], prompt: str) -> list[list[_Passage]]:
+        """Each text as passages that fit the window, and that together hold all of it."""
+        checkpoint()
+        by_text = []
+        for text, num_tokens in zip(texts, self._count_tokens(texts, prompt), strict=True):
+            if num_tokens <= self._window:
+                by_text.append([_Passage(text, num_tokens)])
+                continue
+            [overhead] = self._count_tokens([""], prompt)
+            if overhead > self._window // 2:
+                raise InvalidRequestError(
+                    f"prompt: it takes over half of the embedder's window of {self._window} tokens"
+                )
+            num_parts = math.ceil((num_tokens - overhead) / (self._window - overhead))
+            parts = self._split(_cut_evenly(text, num_parts), prompt)
+            by_text.append([passage for part in parts for passage in part])
+        return by_text
+
+    def _count_tokens(self, texts: Sequence[str], prompt: str) -> list[int]:
+        encoded = self._model.tokenizer([prompt + text for text in texts], verbose=False)
+        return [len(tokens) for tokens in encoded["input_ids"]]
+
+    def _encode(self, texts: list[str], prompt: str) -> list[np.ndarray]:
         vectors = self._model.encode(
-            heads, prompt=prompt, normalize_embeddings=True, show_progress_bar=False
+            texts, prompt=prompt, normalize_embeddings=True, show_progress_bar=False
         )
         if not np.isfinite(vectors).all():
             raise DecisionError("the embedder gave numbers that are not finite")
-        read = [prompt + head for head in heads]
-        tokens = self._model.tokenizer(read, truncation=True, max_length=window + 1)["input_ids"]
-        return Embeddings(
-            self.weights,
-            np.asarray(vectors),
-            [min(len(own), window) for own in tokens],
-            [len(own) > window for own in tokens],
-            self._classification_prompt,
-        )
+        return list(np.asarray(vectors))
+
+
+def _cut_evenly(text: str, num_parts: int) -> list[str]:
+    """Between words, where there is a space nearby."""
+    step = max(1, len(text) // num_parts)
+    bounds = [0]
+    for even in range(step, len(text), step)[: num_parts - 1]:
+        space = text.rfind(" ", even - step // 4, even + 1)
+        bounds.append(space if space > bounds[-1] else even)
+    return [text[start:stop] for start, stop in pairwise([*bounds, len(text)])]
+
+
+def _average(passages: Sequence[_Passage], vectors: Sequence[np.ndarray]) -> np.ndarray:
+    """Every token weighs the same."""
+    if len(vectors) == 1:
+        return vectors[0]
+    total = np.array([passage.num_tokens for passage in passages], np.float32) @ np.array(vectors)
+    return np.asarray(total / np.linalg.norm(total))

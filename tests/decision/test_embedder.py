@@ -15,7 +15,7 @@ from tests.support.calibration import make_setup
 from tests.support.hashes import HashEmbedder
 from tests.support.scorer import make_model
 from treewire.errors import UnavailableError
-from treewire.limits import Limits
+from treewire.limits import MAX_EMBEDDED_CHARACTERS, Limits
 from treewire.profile import (
     Cascade,
     Correction,
@@ -119,7 +119,7 @@ async def test_only_what_the_embedder_is_unsure_of_reaches_the_target(decide, sc
 )
 async def test_the_target_sleeps_unless_a_context_needs_it(decide, contexts, correction, cascade):
     keys = {"target": SleepingTarget(), "cascade": cascade, "on_error": "item"}
-    response = await decide([*contexts, ""], make_profile(correction), **keys)
+    response = await decide([*contexts, "  "], make_profile(correction), **keys)
     assert {result.answered_by for result in response.results[:2]} == {"embedder"}
     assert response.results[2].error.message == "contexts[2] is empty"
     assert (response.model, response.usage.scored_rows) == ("words", 0)
@@ -128,6 +128,19 @@ async def test_the_target_sleeps_unless_a_context_needs_it(decide, contexts, cor
 async def test_a_long_text_that_the_embedder_answers_is_no_error_of_the_target(decide):
     response = await decide(["refund " * 2000, UNSURE[0]], make_profile(), cascade=True)
     assert [result.answered_by for result in response.results] == ["embedder", "target"]
+
+
+async def test_past_the_embedders_limit_a_text_fails_or_is_cut_as_asked(decide):
+    padding = " " * MAX_EMBEDDED_CHARACTERS
+    contexts = [f"refund{padding}crash", "crash"]
+    long, short = (await decide(contexts, make_profile(BY_EMBEDDING), on_error="item")).results
+    assert "the embedder reads 262,144; shorten it or set truncate" in long.error.message
+    assert short.usage.truncated_tokens is None
+
+    for keep, log_odds in {"head": 1, "tail": -1, "ends": 0}.items():
+        response = await decide(contexts, make_profile(BY_EMBEDDING, truncate=keep), truncate=keep)
+        assert list_odds(response)[0] == pytest.approx(6 * log_odds, abs=1)
+        assert [result.usage.truncated_tokens for result in response.results] == [1, 0]
 
 
 async def test_both_stages_abstain_by_the_outcomes_of_the_whole_cascade(decide):

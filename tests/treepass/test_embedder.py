@@ -1,4 +1,4 @@
-"""An embedder that was trained with a prompt."""
+"""A real embedder, which was trained with a prompt."""
 
 import json
 
@@ -11,6 +11,7 @@ from tests.support.command import treeserve
 from tests.support.hash_server import HashService, serving_hashes
 from tests.support.topics import SCHEMA, draw_rows, write_rows
 from treepass.embedder import SentenceEmbedder, find_classification_prompt
+from treewire.errors import InvalidRequestError
 
 E5 = "intfloat/e5-small-v2"
 
@@ -33,14 +34,53 @@ def test_the_prompt_is_the_makers_own_for_classification(name, saved, prompt):
 
 
 class RecordingEmbedder(SentenceEmbedder):
+    def __init__(self, model):
+        super().__init__(model)
+        self.prompts = set()
+
     async def embed(self, texts, prompt=None):
         if texts != ["-"]:
             self.prompts.add(prompt)
         return await super().embed(texts, prompt)
 
 
-def test_a_new_profile_uses_the_prompt_and_a_stored_one_does_not(tmp_path):
-    embedder, rows = RecordingEmbedder(E5), draw_rows(60)
+@pytest.fixture(scope="module")
+def embedder():
+    return RecordingEmbedder(E5)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("filler", ["Thanks for the note. ", "你好。"], ids=["words", "no spaces"])
+async def test_every_part_of_a_long_text_counts(embedder, monkeypatch, filler):
+    encode, read = embedder._model.encode, []
+    monkeypatch.setattr(embedder, "_window", 48)
+    monkeypatch.setattr(embedder._model, "max_seq_length", 48)
+    monkeypatch.setattr(
+        embedder._model, "encode", lambda texts, **keys: read.extend(texts) or encode(texts, **keys)
+    )
+    endings = ["I want my money back. " * 5, "The app keeps freezing. " * 5]
+    texts = [*endings, *(filler * 25 + ending for ending in endings)]
+    embeddings = await embedder.embed(texts, "query: ")
+
+    assert "".join(read) == "".join(texts)
+    counts = [len(embedder._model.tokenizer.encode(f"query: {passage}")) for passage in read]
+    assert max(counts) <= 48
+    assert sum(counts) == sum(embeddings.num_tokens)
+    assert not any(embeddings.are_truncated)
+    short, long = np.split(embeddings.vectors, 2)
+    assert short == pytest.approx(encode(endings, prompt="query: "), abs=1e-6)
+    assert np.linalg.norm(long, axis=1) == pytest.approx(1)
+    assert (short @ long.T).argmax(1).tolist() == [0, 1]
+
+
+@pytest.mark.anyio
+async def test_a_prompt_must_leave_room_for_a_long_text(embedder):
+    with pytest.raises(InvalidRequestError, match="prompt: it takes over half"):
+        await embedder.embed(["a " * 100], "? " * 500)
+
+
+def test_a_new_profile_uses_the_prompt_and_a_stored_one_does_not(embedder, tmp_path):
+    rows = draw_rows(60)
     (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
     write_rows(tmp_path / "rows.csv", rows)
 

@@ -32,7 +32,11 @@ def keys(deployed_app, tmp_path_factory):
 
 
 def test_openais_sdk_gets_the_librarys_vectors_in_order(app):
-    texts = [f"{text} {n}" for n in range(100) for text in TEXTS] + ["long " * 100_000, "", "\0"]
+    texts = [f"{text} {n}" for n in range(100) for text in TEXTS] + [
+        "long".ljust(300_000),
+        "",
+        "\0",
+    ]
     response = app.openai.embeddings.create(model="any", input=texts)
     expected = SentenceTransformer(DEFAULT_EMBEDDER, device="cpu").encode(texts)
     assert np.allclose([row.embedding for row in response.data], expected, atol=1e-4)
