@@ -1,6 +1,7 @@
 """Finding a row's cells by name, and reading them alike whatever library or format gave them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +14,7 @@ ABSENT: Any = object()
 
 
 def is_same_name(first: str, second: str) -> bool:
-    return first.strip().casefold() == second.strip().casefold()
+    return _fold(first) == _fold(second)
 
 
 def find_column(columns: Sequence[str], name: str) -> str:
@@ -64,6 +65,11 @@ def read_cell(cell: Any) -> Any:
         return cell.decode()  # some writers of Parquet do not mark a text as one
     except UnicodeDecodeError:
         raise ContextError("holds bytes that are not UTF-8") from None
+
+
+def _fold(name: str) -> str:
+    """macOS writes an accent as a character of its own."""
+    return unicodedata.normalize("NFC", name.strip()).casefold()
 
 
 def _step_into(value: Any, keys: tuple[str, ...]) -> tuple[Any, tuple[str, ...]]:

@@ -34,9 +34,11 @@ def load_schema(argument: str) -> Any:
         raise FileError("does not exist")
     if path.suffix == ".py":
         raise FileError(f"name its pydantic model too, as in {argument}:Ticket")
+    if not (data := path.read_bytes()).strip():
+        raise FileError("is empty")
     if path.suffix.lower() in (".yaml", ".yml"):
-        return _parse_yaml(path.read_bytes())
-    return parse_json(path.read_bytes(), "the schema")
+        return _parse_yaml(data)
+    return parse_json(data, "the schema")
 
 
 def locate_schema(argument: str) -> Path:
@@ -52,9 +54,9 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, stream: bytes) -> None:
         super().__init__(stream)
-        self._num_bytes, self._sizes = 0, dict[yaml.Node | None, int]()
+        self._num_bytes, self._sizes = 0, dict[yaml.Node, int]()
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """Counts an alias as all that it stands for, which a few lines can make gigabytes."""
         before, is_alias = self._num_bytes, self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)

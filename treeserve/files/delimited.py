@@ -18,7 +18,7 @@ from treeserve.files.quoting import (
     restore_spaces,
     split_lines,
 )
-from treeserve.files.table import Cells, ReadOptions, Row, Table
+from treeserve.files.table import Cells, FileError, ReadOptions, Row, Table
 from treewire.limits import MAX_BODY_BYTES
 
 _SEPARATORS = ",;\t|"
@@ -117,6 +117,8 @@ def _find_header(file: InputFile, options: ReadOptions) -> TextRow:
         return begins_with_header, num_aligned, any(row.names(column) for row in split_rows)
 
     head = max(map(read_head, _SEPARATORS), key=rank)
+    if not head:
+        raise FileError("is empty")
     if not (header := headers.choose_header(head, column)):
         raise headers.missing_column(head, column)
     return header

@@ -19,7 +19,12 @@ _MAX_KEYS = 10_000
 _NOT_AN_OBJECT = "is not a JSON object"
 
 
-def open_json_lines(file: InputFile, options: ReadOptions) -> Table:
+def open_json(file: InputFile, options: ReadOptions) -> Table:
+    is_lines = _has_json_lines(file, options.encoding)
+    return _open_lines(file, options) if is_lines else _open_document(file, options)
+
+
+def _open_lines(file: InputFile, options: ReadOptions) -> Table:
     def read_rows(column: str) -> Iterator[Row]:
         for number, line in enumerate(file.read_lines(options.encoding), 1):
             if isinstance(cells := _parse_line(line), dict):
@@ -30,9 +35,7 @@ def open_json_lines(file: InputFile, options: ReadOptions) -> Table:
     return _make_table(read_rows, options, "line")
 
 
-def open_json(file: InputFile, options: ReadOptions) -> Table:
-    if _has_json_lines(file, options.encoding):
-        return open_json_lines(file, options)
+def _open_document(file: InputFile, options: ReadOptions) -> Table:
     items, names = find_rows(_load(file, options.encoding), options.key_column, options.sheet)
 
     def read_rows(column: str) -> Iterator[Row]:
@@ -63,10 +66,14 @@ def _make_table(
 
 
 def _has_json_lines(file: InputFile, encoding: str) -> bool:
-    """Spark and Hugging Face's datasets write them under the name .json."""
+    """Spark and Hugging Face's datasets name them .json, and others name an array .jsonl."""
     with file.open_text(encoding) as text:
         lines = filter(str.strip, iter(partial(text.readline, MAX_BODY_BYTES), ""))
         first, second = next(lines, ""), next(lines, "")
+    if not first:
+        raise FileError("is empty")
+    if file.format.kind == "jsonl":
+        return not (first.strip() == "[" or (first.startswith("[") and not second))
     return bool(second) and isinstance(_parse_line(first), dict)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from treeserve.files.delimited import open_delimited
 from treeserve.files.inputs import InputFile
-from treeserve.files.json_rows import open_json, open_json_lines
+from treeserve.files.json_rows import open_json
 from treeserve.files.table import FileError, ReadOptions, Row, Table
 from treeserve.row_context import DEFAULT_COLUMN
 
@@ -20,10 +20,8 @@ def open_table(file: InputFile, options: ReadOptions) -> Table:
             from treeserve.files.workbook import open_workbook  # and so is openpyxl
 
             return open_workbook(file, options)
-        case "json":
+        case "json" | "jsonl":
             return open_json(file, options)
-        case "jsonl":
-            return open_json_lines(file, options)
         # Excel saves its tab-separated "Text" as .txt, so one with named columns is a table.
         case "txt" if not (options.context.text_names or options.context.image_columns):
             return _open_texts(file, options)

@@ -67,7 +67,7 @@ class Table:
     header: Sequence[str] = ()
     """Each column's name as it was written, in a format that lets names repeat."""
     num_subheaders: int = 0
-    """Of the rows below the header that describe its columns, and so are left out."""
+    """Of the rows below CSV's header that describe its columns, and so are left out."""
 
     def interpret(self, cells: Cells) -> Cells:
         """The cells that a context is made of."""

@@ -82,7 +82,7 @@ def test_the_largest_list_of_choices_may_be_shared_by_every_field(folder):
         ("a.yaml", "a: [", "not valid YAML: line 1"),
         ("a.yaml", "a: !!python/name:len ''", "not valid YAML"),
         ("a.yaml", "a: &a [*a]", "not YAML that JSON can hold"),
-        ("a.yaml", "", "a.yaml: schema"),
+        ("a.yaml", "", "a.yaml: is empty"),
         ("a.py", "", "as in a.py:Ticket"),
         ("a.py:Ticket", "Ticket = 1", "has no pydantic model named 'Ticket'"),
         ("a.py:Ticket", "1 / 0", "cannot be loaded: ZeroDivisionError"),

@@ -73,6 +73,15 @@ def test_another_encoding_is_named_and_then_read(read, encoding):
     assert read(GERMAN, encoding=encoding) == TEXTS
 
 
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_is_read_under_the_name_of_json_lines(read, indent):
+    assert read(json.dumps([{"text": "a"}, {"text": "b"}], indent=indent), "in.jsonl") == ["a", "b"]
+
+
+def test_a_name_is_found_however_its_accents_are_stored(read):
+    assert read("id,Re\u0301ponse\n1,a\n", columns=["r\u00e9ponse"]) == ["a"]
+
+
 def test_json_lines_and_plain_text(read):
     lines = '\ufeff{"Body": "a\\r\\nb"}\r\n\r\n{"Body": 1}\n[\n{"id": 2}\n'
     problems = ["the row is not a JSON object", "the text is empty"]
@@ -142,11 +151,14 @@ SAVED_JIRA = {
 
 
 @pytest.mark.parametrize("name", SAVED_JIRA)
-def test_repeated_columns_are_one_list_and_are_all_copied(decide, service, folder, name):
+def test_repeated_columns_are_one_list_and_are_all_copied(decide, run, service, folder, name):
     (folder / name).write_bytes(SAVED_JIRA[name])
     first, _ = decide(f"{name} --column summary --column labels")
     assert service.contexts == ['summary: a\nlabels: ["ui", "bug"]', "summary: b\nlabels: []"]
     assert [cell or "" for cell in first.values()][:4] == JIRA[1]
+    run(f"decide schema.json {name} --column summary -o out.csv")
+    with (folder / "out.csv").open(encoding="utf-8-sig") as file:
+        assert [cells[:4] for cells in csv.reader(file)] == JIRA
 
 
 def test_a_file_of_one_column_is_written_with_commas(run, folder):
@@ -208,13 +220,14 @@ def test_a_row_with_too_many_cells_fails_alone(read):
     ("name", "content", "cause"),
     [
         ("in.csv", "Title\nid;body\n1;a\n", "no column named 'text', but 'id', 'body'"),
-        ("in.csv", "", "is empty"),
+        ("in.csv", "", "in.csv: is empty"),
+        ("in.json", "\n", "in.json: is empty"),
         ("in.csv", "Text,TEXT\na,b\n", "several columns"),
         ("in.csv", 'id,text\n1,a\n2,"open\n3,b\n', "line 3: a quote is misplaced or never closed"),
         ("in.csv", "text\nfine\ncall,text,mail\n", "could each be the header"),
         ("in.csv", "Column:,text\nid,text,date\n1,a,b\n", "could each be the header"),
         ("in.txt", "id\ttext\n1\ta\n", "as a table does"),
-        ("in.jsonl", '[\n"a"\n]\n', "no line that is a JSON object"),
+        ("in.jsonl", '["a"]\n["b"]\n', "no line that is a JSON object"),
         ("in.json", '[{"text": "a"},', "is not valid JSON"),
         ("in.json", '[[1, "a"]]', "no names for its columns"),
         ("in.json", '{"body": "a"}', "no column named 'text', but 'body'"),
