@@ -37,7 +37,7 @@ def read_generation(data: object, models: Sequence[str], is_chat: bool, stream: 
     except ValidationError as error:
         raise InvalidRequestError(explain(error)) from None
     if (wanted := data.get("model")) and wanted not in models:
-        raise UnknownModelError.among(models, wanted)
+        raise UnknownModelError.among(models, str(wanted))
     generation.body["stream"] = stream
     return generation
 
