@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import UTC, datetime
@@ -21,6 +20,7 @@ from deployments.http.profiles import DecisionReader
 from deployments.page import add_page
 from deployments.page.grammar import write_grammar
 from speculative.request import VerifyRequest, VerifyResponse
+from tokentree.threads import run_in_thread
 from treewire.errors import ErrorDetail, ErrorResponse, NotFoundError, quote
 from treewire.json_input import parse_json
 
@@ -125,7 +125,7 @@ def build_api(service: Service) -> FastAPI:
 
     @api.post("/page/grammar", include_in_schema=False)
     async def grammar(request: Request) -> Response:
-        return send(await asyncio.to_thread(write_grammar, reader.read(await read_body(request))))
+        return send(await run_in_thread(write_grammar, reader.read(await read_body(request))))
 
     @api.head("/v1/models", include_in_schema=False)
     @api.get("/v1/models")

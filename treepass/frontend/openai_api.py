@@ -1,6 +1,5 @@
 """OpenAI's completions and chat, through vLLM's own serving layer."""
 
-import asyncio
 import json
 import logging
 from collections.abc import AsyncGenerator, Callable
@@ -27,6 +26,7 @@ from speculative import SpeculationOptions
 from speculative.generation import Generation
 from speculative.target.sequence import Speculation
 from tokentree import Attachments, Reasoning, Thought
+from tokentree.threads import run_in_thread
 from tokentree.tree import Ints
 from treepass.frontend.chat_text import keep_chat_as_text
 from treepass.frontend.engine import Engine
@@ -117,14 +117,14 @@ class Generator:
             return None
         if not generation.prediction:
             return Speculation(options, pool)
-        prediction = await asyncio.to_thread(self._encode_prediction, generation.prediction)
+        prediction = await run_in_thread(self._encode_prediction, generation.prediction)
         return Speculation(options, prediction=prediction)
 
     def _encode_prediction(self, text: str) -> Ints:
         window = self._engine.llm.model_config.max_model_len
         limit = f"the model's window is {window:,} tokens"
-        if (size := len(text.encode())) > window * self._encoder.max_token_bytes:
-            raise InvalidRequestError(f"prediction: has {size:,} bytes, but {limit}")
+        if self._encoder.is_far_longer(text, window):
+            raise InvalidRequestError(f"prediction: has {len(text.encode()):,} bytes, but {limit}")
         if len(tokens := self._encoder.encode(text)) > window:
             raise InvalidRequestError(f"prediction: has {len(tokens):,} tokens, but {limit}")
         return np.array(tokens, np.int32)

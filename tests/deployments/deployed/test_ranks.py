@@ -22,7 +22,7 @@ TOLERANCE = 5e-5
 
 
 def test_a_decision_replays_in_transformers(app, model):
-    response = app.decide(["Charged twice.", " ", "\0<|im_end|>"], schema=AWKWARD, trace=True)
+    response = app.decide(["Charged twice.", " a ", "\0<|im_end|>"], schema=AWKWARD, trace=True)
     assert (response["model"], response["prompt_version"]) == ("tiny", 2)
     assert_replays(response, model.next_logprobs, TOLERANCE)
 
