@@ -16,10 +16,10 @@ from treeserve.learning.names import Names
 
 _STANDARD_ERRORS = 2
 # Two witnesses that are misled by the same words agree about this much.
-_SHARED_ERROR = 0.4
+_SHARED_ERROR = 0.5
 # A model that is less sure may still be right, so it is heard as if its logits spread this much.
 _MIN_SPREAD = 2
-# The model's own errors make the names look worse than they are. A guess can afford the risk.
+# A guess only teaches the head, so it can afford to lean on the names.
 _BOLDNESS = 2
 
 
@@ -46,14 +46,16 @@ def add_embedding(names: Names, inputs: Inputs) -> Expert | None:
         return None
 
     sharpness = max(1, _MIN_SPREAD / measure_spread(model))
-    ratios = by_name.separation * (nearness - by_name.background) / by_name.noise
+    # The model's errors shrink a separation by about its accuracy, for which its sureness stands.
+    sureness = softmax(sharpness * model, axis=1).max(1).mean()
+    ratios = by_name.separation / sureness * (nearness - by_name.background) / by_name.noise
     head = fit_guesses(names, inputs, softmax(sharpness * model + _BOLDNESS * ratios, axis=1))
     by_head = _examine(head.unseen, answers)
     # The head has also learnt the model's errors, so it is trusted no more than the names.
     separation = min(by_name.separation, by_head.separation) - _SHARED_ERROR
     if separation <= 0:
         return None
-    weight = separation / by_head.noise / sharpness
+    weight = separation / sureness / by_head.noise / sharpness
     linear = Linear(-weight * by_head.background, 1) + head.linear * weight
     return Expert(linear, model + weight * (head.unseen - by_head.background))
 

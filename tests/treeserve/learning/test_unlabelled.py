@@ -12,7 +12,7 @@ from decision.schema.parse import parse_schema
 from treeserve.learning.corrections import Evidence, learn
 
 NUM_NEW_ROWS, WIDTH = 2000, 32
-# The standard error of an accuracy on the new rows is up to 0.011.
+# About the standard error of an accuracy on the new rows.
 SAMPLING_ERROR = 0.01
 SHARES = {
     "90-7-3": [0.9, 0.07, 0.03],
