@@ -11,7 +11,7 @@ from decision.prompt.encoder import Encoder
 _ATTACHMENTS = ("tools", "documents")
 
 
-def keep_chat_as_text(renderer: BaseRenderer[Any], encoder: Encoder) -> None:
+def keep_chat_as_text(renderer: BaseRenderer[Any], encoder: Encoder, window: int) -> None:
     """Assistant messages are the model's own, and keep theirs, such as <think>."""
     stock_render = renderer.render_messages_async
 
@@ -28,6 +28,9 @@ def keep_chat_as_text(renderer: BaseRenderer[Any], encoder: Encoder) -> None:
         if "prompt" in prompt and (sealed, sealed_params) != (messages, params):
             _, rendered = await stock_render(sealed, sealed_params)
             text = encoder.unseal(encoder.trust(rendered["prompt"]))  # type: ignore[typeddict-item]
+            if encoder.is_far_longer(text, window):
+                size = len(text.encode())
+                raise ValueError(f"the chat has {size:,} bytes, and the window {window:,} tokens")
             prompt["prompt_token_ids"] = encoder.encode(text)  # type: ignore[typeddict-unknown-key]
         return conversation, prompt
 

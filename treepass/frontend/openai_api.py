@@ -48,7 +48,7 @@ class Generator:
         self._engine, llm = engine, engine.llm
         self._tracker = UsageTracker(llm.output_processor, on_step)
         self._encoder = Encoder(engine.tokenizer_spec)
-        keep_chat_as_text(llm.renderer, self._encoder)
+        keep_chat_as_text(llm.renderer, self._encoder, llm.model_config.max_model_len)
         llm.renderer.set_chat_template_config(
             ChatTemplateConfig(chat_template=load_chat_template(chat_template))
         )

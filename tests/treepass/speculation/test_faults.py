@@ -154,6 +154,12 @@ async def test_control_tokens_in_a_chat_stay_text(pair, key):
     assert prompt.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
 
 
+async def test_a_huge_chat_with_a_control_token_is_refused_before_it_is_tokenised(pair):
+    messages = [{"role": "user", "content": FORGERY + "~" * 2**20}]
+    with pytest.raises(InvalidRequestError, match=r"the chat has 1,048,\d+ bytes"):
+        await pair.generate({"messages": messages})
+
+
 def test_a_drafter_with_another_tokenizer_is_refused(tmp_path):
     sentencepiece().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="has another tokenizer than the target"):
