@@ -55,7 +55,7 @@ def test_half_an_emoji_is_mended_as_in_a_decision(app):
     ("body", "cause"),
     [
         ({"input": []}, "input"),
-        ({"input": [[1]]}, "input[0]"),
+        ({"input": ["a", 1]}, "input[1]"),
         ({"input": "a", "dimensions": 2}, "dimensions"),
         ([], "dict"),
     ],
