@@ -2,6 +2,8 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import BeforeValidator
@@ -38,10 +40,18 @@ def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def is_deeper(data: object, num_levels: int) -> bool:
     """Whether objects and lists are nested more than this deep."""
+    return any(islice(_walk_levels(data), num_levels, None))
+
+
+def count_values(data: object) -> int:
+    """In its objects and lists, at any depth."""
+    return sum(len(node) for level in _walk_levels(data) for node in level)
+
+
+def _walk_levels(data: object) -> Iterator[list[Any]]:
+    """The objects and lists at each depth."""
     level = [data] if isinstance(data, dict | list) else []
-    for _ in range(num_levels):
-        if not level:
-            break
+    while level:
+        yield level
         groups = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for group in groups for child in group if isinstance(child, dict | list)]
-    return bool(level)

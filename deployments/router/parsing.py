@@ -11,12 +11,14 @@ from speculative.generation import Generation
 from speculative.request import MAX_BATCH, VerifyRequest
 from treewire.errors import InvalidRequestError, UnknownModelError, explain
 from treewire.input_model import InputModel
-from treewire.json_input import as_integer, is_deeper
+from treewire.json_input import as_integer, count_values, is_deeper
 
 VerifyInput: TypeAlias = VerifyRequest | dict[str, Any]
 _VERIFY_BATCH = TypeAdapter(list[VerifyRequest])
 # Room for any tool's schema, and well within what Python can pickle.
 _MAX_NESTING = 100
+# vLLM lists every mistake, in the target's event loop. This leaves room for a bias on each token.
+_MAX_VALUES = 300_000
 # What the engine's messages can carry.
 _INT64 = range(-(2**63), 2**63)
 
@@ -32,6 +34,7 @@ def read_generation(data: object, models: Sequence[str], is_chat: bool, stream: 
     check_nesting(data)
     try:
         InputModel.model_validate(data)  # counts the keys, before each is read
+        _check_num_values(data)
         data = {key: _read_value(key, value) for key, value in data.items()}
         generation = Generation.from_data(data, is_chat)
     except ValidationError as error:
@@ -52,6 +55,24 @@ def read_verify_batch(data: object) -> list[VerifyRequest]:
         return _VERIFY_BATCH.validate_python([*map(_with_integers, data)])
     except ValidationError as error:
         raise InvalidRequestError(explain(error)) from None
+
+
+def _check_num_values(data: dict[str, Any]) -> None:
+    counted = data | {"prompt": None} if _is_token_ids(data.get("prompt")) else data
+    if (num_values := count_values(counted)) > _MAX_VALUES:
+        raise InvalidRequestError(
+            f"the request has {num_values:,} values, apart from a prompt's valid token ids;"
+            f" the limit is {_MAX_VALUES:,}"
+        )
+
+
+def _is_token_ids(prompt: object) -> bool:
+    """Of one prompt, or of several."""
+    is_batch = isinstance(prompt, list) and set(map(type, prompt)) == {list}
+    rows: Any = prompt if is_batch else [prompt]
+    return all(
+        isinstance(row, list) and set(map(type, row)) == {int} and min(row) >= 0 for row in rows
+    )
 
 
 def _read_value(key: str, value: object) -> object:

@@ -129,6 +129,20 @@ class Generator:
             raise InvalidRequestError(f"prediction: has {len(tokens):,} tokens, but {limit}")
         return np.array(tokens, np.int32)
 
+    def _skip_far_start(self, request: ChatCompletionRequest | CompletionRequest) -> None:
+        """vLLM would tokenise a huge text whole, only to keep its end."""
+        if isinstance(request, ChatCompletionRequest):
+            # Told the side, it cuts first. It then drops a BOS too, which a chat has in its text.
+            request.truncation_side = "left"
+            return
+        reach = self._engine.llm.model_config.max_model_len * self._encoder.max_token_bytes
+
+        def cut(prompt: Any) -> Any:
+            return prompt[-reach:] if isinstance(prompt, str) else prompt
+
+        prompt = request.prompt
+        request.prompt = list(map(cut, prompt)) if isinstance(prompt, list) else cut(prompt)
+
     async def _start(
         self, generation: Generation, counts: RequestUsage, speculation: Speculation | None
     ) -> BaseModel | AsyncGenerator[str]:
@@ -137,6 +151,8 @@ class Generator:
             "vllm_xargs": speculation and speculation_args(speculation),
         }
         request = _parse(generation).model_copy(update=ours)
+        if request.truncate_prompt_tokens and not request.truncation_side:
+            self._skip_far_start(request)
         reply: BaseModel | AsyncGenerator[str]
         try:
             if isinstance(request, ChatCompletionRequest):

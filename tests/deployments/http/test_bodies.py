@@ -87,7 +87,7 @@ def keys():
         (EmbeddingRequest.from_data, lambda keys: keys, "500,000 keys"),
         (read_verify_batch, lambda keys: keys, "500,000 keys"),
         (read_chat, lambda keys: keys, "500,000 keys"),
-        (read_chat, lambda _: {"messages": [{"role": "", "content": [0] * MANY}]}, "content[0]"),
+        (read_chat, lambda _: {"messages": [{"role": "", "content": [0] * MANY}]}, "values"),
         (OpenAIDecisionRequest.model_validate, lambda _: {"input": [0] * MANY}, "input[0]"),
         (SystemOneRequest.model_validate, lambda keys: {"questions": keys}, "questions.0"),
     ],

@@ -29,6 +29,8 @@ def read_chat(content="Hi", **keys):
         ({"content": []}, "messages[0]: content is an empty list"),
         ({"messages": [{"content": "Hi"}]}, "messages[0].role: Field required"),
         ({"tools": reduce(lambda inner, _: [inner], range(500), [])}, "more than 100 levels"),
+        ({"tools": [0] * 300_000}, "300,005 values, apart from a prompt's valid token ids"),
+        ({"prompt": [[-1] * 300_000]}, "the limit is 300,000"),
         ({"stop": [HALF]}, "stop: holds half of a surrogate pair"),
         ({"logprobs": HALF}, "logprobs: holds half of a surrogate pair"),
         ({"prediction": {"type": "content", "content": HALF}}, "prediction: holds half"),
@@ -51,6 +53,11 @@ def test_what_sdks_send_is_taken():
     messages = read_chat(messages=[hinted, call, call | {"content": None}]).body["messages"]
     assert messages == [hinted, call, {"role": "assistant", "tool_calls": []}]
     assert read_chat(logit_bias={"5": -math.inf}).body["logit_bias"] == {"5": -math.inf}
+
+
+@pytest.mark.parametrize("prompt", [[1] * 400_000, [[1] * 200_000] * 2], ids=["one", "two"])
+def test_a_prompts_token_ids_are_not_counted_as_values(prompt):
+    assert read_generation({"prompt": prompt}, ["tiny"], False, False).body["prompt"] == prompt
 
 
 def test_a_null_key_is_unset():

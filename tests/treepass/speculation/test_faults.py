@@ -160,6 +160,18 @@ async def test_a_huge_chat_with_a_control_token_is_refused_before_it_is_tokenise
         await pair.generate({"messages": messages})
 
 
+async def test_a_huge_prompt_that_is_truncated_keeps_what_a_short_one_does(pair):
+    async def find_kept(length):
+        text, keys = "~" * length + "end", {"truncate_prompt_tokens": 40, "max_tokens": 1}
+        chat = {"messages": [{"role": "user", "content": text}], "return_token_ids": True}
+        [choice] = (await pair.generate(completion(prompt=text) | keys))["choices"]
+        return choice["prompt_token_ids"], (await pair.generate(chat | keys))["prompt_token_ids"]
+
+    kept = await find_kept(2**20)
+    assert kept == await find_kept(100)
+    assert all(len(own) == 40 and "~end" in byte_level().decode(own) for own in kept)
+
+
 def test_a_drafter_with_another_tokenizer_is_refused(tmp_path):
     sentencepiece().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="has another tokenizer than the target"):
