@@ -44,6 +44,11 @@ class TextRow(NamedTuple):
         """Whether a space follows each separator."""
         return "".join(self.lines).count(f"{self.separator} ") >= max(1, len(self.cells) - 1)
 
+    @property
+    def ends_quoted(self) -> bool:
+        """Whether a quote closes its last cell."""
+        return self.lines[-1].rstrip("\r\n").endswith('"') and not self.cells[-1].endswith('"')
+
     def names(self, column: str) -> bool:
         return any(is_same_name(cell, column) for cell in self.cells)
 
@@ -54,8 +59,10 @@ def choose_header(head: list[TextRow], column: str) -> TextRow | None:
         return None
     index = head.index(header)
     above, below = head[:index], head[index + 1 :]
+    is_set_apart = bool(above and below) and _is_set_apart(header, above[-1], below[0])
     for row in above:
-        is_rival = not _is_title(row, header, below or above[1:])
+        is_preamble = is_set_apart and row.num_filled < header.num_filled
+        is_rival = not (is_preamble or _is_title(row, header, below or above[1:]))
         # A title may be the column's name, but then it stands alone.
         if row.names(column) and (is_rival or row.num_filled > 1 or not below):
             raise FileError(
@@ -90,6 +97,11 @@ def name_columns(names: Sequence[str]) -> list[str]:
 
 def _find_name(head: list[TextRow], column: str) -> TextRow | None:
     return max((row for row in head if row.names(column)), key=lambda row: row.width, default=None)
+
+
+def _is_set_apart(row: TextRow, previous: TextRow, following: TextRow) -> bool:
+    """By an empty row above it. Some programs write one after every row."""
+    return row.number > previous.end + 1 and following.number == row.end + 1
 
 
 def _is_title(row: TextRow, header: TextRow, body: list[TextRow]) -> bool:

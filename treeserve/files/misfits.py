@@ -22,7 +22,7 @@ def find_misfits(
     def find_pieces(first: TextRow, second: TextRow) -> tuple[bool, bool]:
         """Whether each may be a piece. A whole row is spared if the break misses its context."""
         is_first_short, is_second_short = (len(own.cells) < num_named for own in (first, second))
-        if not (is_first_short or is_second_short):
+        if not (is_first_short or is_second_short) or first.ends_quoted:
             return False, False
         first_cut, second_cut = count_gaps(first), num_columns - 1 - count_gaps(second)
         if first_cut > second_cut:

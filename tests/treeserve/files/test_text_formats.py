@@ -100,6 +100,9 @@ def test_json_lines_and_plain_text(read):
         ("id,type,body,\n1,text,a,see this\n2,link,b,\n", "'id', 'type', 'body'"),
         ("id,type,body,note\n1,text,a\n2,link,b\n", "'id', 'type', 'body', 'note'"),
         (",type\n0,text\n1,link\n", "'type'"),
+        (",type\r\r\n0,text\r\r\n1,link\r\r\n", "'type'"),
+        (",type\n0,link\n\n1,text\n2,link\n", "'type'"),
+        ("id,type,body\n\n1,text,a\n2,link,b\n", "'id', 'type', 'body'"),
         ("type\nlink\ntext\nimage\n", "'type'"),
         ("type\nlink\ncall,text,mail\nimage\n", "'type'"),
         ("id;ways\n1;call,text,mail\n2;fax,call,mail\n", "'id', 'ways'"),
@@ -118,6 +121,13 @@ def test_a_header_stays_one_whatever_the_rows_hold(read):
 @pytest.mark.parametrize("title", ["Exported by,Kim,\n", "Ticket,,Dates\n,,\n,,\n", ",,May\n"])
 def test_a_title_of_several_cells_is_dropped(read, title):
     assert read(f"{title}id,text,opened,closed,by\n1,a,,,\n2,b,May,,Kim\n") == ["a", "b"]
+
+
+@pytest.mark.parametrize("titles", [[["Tickets", "", "1 May"]], [["By", "Kim"], ["On", "1 May"]]])
+def test_titles_with_fewer_cells_are_dropped_above_an_empty_row(read, titles):
+    rows = [*titles, [], ["id", "text", "note"], ["1", "a"], ["2", "b"]]
+    saved = "".join(",".join([*row, "", "", ""][:3]) + "\n" for row in rows)
+    assert read(saved) == read(to_workbook(rows), "in.xlsx") == ["a", "b"]
 
 
 def test_a_title_as_wide_as_the_table_is_named(read):
@@ -185,6 +195,9 @@ def test_a_repeated_key_loses_no_value(read):
         ("id,text,note\n1,a,Hello\nworld\n2,b,\n", [3]),
         ("id,text,x,y,note\n1,a,x,y\n2,b,x,y\n3,c\n4,d,x,y,z\n", [3, 4]),
         ("id,text,x,note\n1,a,x\n2,b,x\n3,c,x,y\n4,d\n", []),
+        ('id,text,note\n1,"a"\n2,"b, c"\n3,"d",x\n', []),
+        ('"id","text"\n"1","a"\n\n"Exported in May"\n', []),
+        ('id,text\n1,Say "hi"\nagain\n', [2, 3]),
     ],
 )
 def test_the_pieces_of_a_row_with_an_unquoted_line_break_fail(tmp_path, content, failed):
