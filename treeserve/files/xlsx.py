@@ -78,6 +78,7 @@ class Workbook:
         ]
         is_1904 = any(own.get("date1904") in ("1", "true") for own in book)
         self._epoch = MAC_EPOCH if is_1904 else WINDOWS_EPOCH
+        self._is_stale = any(own.get("fullCalcOnLoad") in ("1", "true") for own in book)
         self._read_unstyled = choose_number_reader("General", self._epoch)
         self._readers_by_style: dict[str, NumberReader] = {}
         for part in self._find_related(main, "styles").values():
@@ -112,10 +113,11 @@ class Workbook:
         kind, value = cell.get("t", "n"), cell.findtext(f"{namespace}v")
         if (inline := cell.find(f"{namespace}is")) is not None:
             return _read_text(inline)
+        formula = cell.findtext(f"{namespace}f")
+        if formula is not None and not self._is_result(value, kind):
+            return Uncalculated(f"={formula}")
         if not value:
-            formula = cell.findtext(f"{namespace}f")
-            gave_empty_text = kind == "str" and value is not None
-            return "" if formula is None or gave_empty_text else Uncalculated(f"={formula}")
+            return ""
         match kind:
             case "n":
                 return self._readers_by_style.get(cell.get("s", "0"), self._read_unstyled)(value)
@@ -126,6 +128,12 @@ class Workbook:
             case "d":
                 return from_ISO8601(value)
         return unescape(value)  # a formula's text, or an error such as #N/A
+
+    def _is_result(self, value: str | None, kind: str) -> bool:
+        if value == "0":
+            # XlsxWriter saves 0 for every formula, and asks the spreadsheet to calculate them.
+            return not self._is_stale
+        return bool(value) or (value == "" and kind == "str")
 
     def _read_styles(self, part: str) -> dict[str, NumberReader]:
         styles = self._parse(part)

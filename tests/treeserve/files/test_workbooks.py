@@ -79,6 +79,13 @@ def test_a_formula_reads_as_its_saved_value(tmp_path):
     assert read(respell(path, changes)) == {2: {"text": "hi", "n": 2.5}}
 
 
+def test_a_zero_is_no_value_where_the_workbook_waits_to_be_calculated(tmp_path):
+    path = save(tmp_path / "in.xlsx", [["text", "n"], ["=A", 0]])
+    respell(path, {"<f>A</f><v />": "<f>A</f><v>0</v>"})
+    assert read(path) == {2: {"text": "=A", "n": 0}}
+    assert read(respell(path, {' fullCalcOnLoad="1"': ""})) == {2: {"text": 0, "n": 0}}
+
+
 def test_a_cell_merged_down_is_in_each_of_its_rows(tmp_path):
     rows = [["text"], ["id", "text", "more"], [1, "a"], [2], [3, "b"], [4], [5, "tall"]]
     merged = ["A1:C1", "B3:B4", "B5:C5", "A7:A8", "B7:B8"]
