@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from contextlib import aclosing, nullcontext
 from itertools import islice
 from pathlib import Path
@@ -41,6 +42,7 @@ class Labelling:
         self._has_probabilities, self._escapes_formulas = probabilities, escapes_formulas
         self._is_parquet = False
         if output_path:
+            _check_resumable(output_path)
             _check_apart(output_path, sources)
             self._is_parquet = FileFormat.of(output_path.name) == FileFormat("parquet")
         self._lay_out(marks_truncation=True)
@@ -53,8 +55,8 @@ class Labelling:
         fresh = Checkpoint(job=job, prompt_version=self._request.get("prompt_version"))
         # Before any wait for the model, as most refusals need none.
         begun = self._file.find_checkpoint(fresh, overwrite) if self._file else fresh
-        if begun.version == 1 and any(map(_was_counted_otherwise, self._sources.each)):
-            warn(f"{self._path}: beginning anew, as this release finds other rows in its input")
+        if begun.version == 1 and any(map(_was_read_otherwise, self._sources.each)):
+            warn(f"{self._path}: beginning anew, as this release reads its input differently")
             begun, overwrite = fresh, True
         elif begun.version == 1:
             self._lay_out(marks_truncation=False)
@@ -150,6 +152,12 @@ class Labelling:
         }
 
 
+def _check_resumable(output: Path) -> None:
+    """Even where /dev/stdout leads to a file, it stands for standard error during a run."""
+    if output.exists() and (not output.is_file() or os.path.samestat(output.stat(), os.fstat(1))):
+        raise FileError(f"{output}: is a stream. Leave out -o, and the rows go to standard output.")
+
+
 def _check_apart(output: Path, sources: Sources) -> None:
     if output.exists() and any(map(output.samefile, sources.paths)):
         raise FileError(f"{output}: is the input; choose another name for the output")
@@ -157,9 +165,11 @@ def _check_apart(output: Path, sources: Sources) -> None:
         raise FileError(f"{output}: is in the input's folder, so it would become an input")
 
 
-def _was_counted_otherwise(source: Source) -> bool:
-    """By version 1 checkpoints, which missed a sheet's rows of errors and counted subheaders."""
-    return source.file.format.kind == "xlsx" or source.table.num_subheaders > 0
+def _was_read_otherwise(source: Source) -> bool:
+    """Version 1 jobs lost a sheet's error rows and JSON's repeated columns, and kept subheaders."""
+    kind, header = source.file.format.kind, source.table.header
+    lost_columns = kind == "json" and len(set(header)) < len(header)
+    return kind == "xlsx" or lost_columns or source.table.num_subheaders > 0
 
 
 def _digest(data: object) -> str:

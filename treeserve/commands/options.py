@@ -93,6 +93,8 @@ def check_output(path: Path | None, *inputs: Any) -> None:
         raise FileError(f"{path}: is an input or another output; choose another name")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise FileError(f"{path}: cannot be written there")
+    if path.is_file() and not os.access(path.resolve().parent, os.W_OK):
+        raise FileError(f"{path}: cannot be replaced, as its folder is read-only")
 
 
 def find_profile(request: Mapping[str, Any]) -> Profile | None:

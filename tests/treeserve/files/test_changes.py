@@ -1,6 +1,7 @@
 """The input, the model or the server changes under a command."""
 
 import json
+import os
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -210,11 +211,29 @@ def test_an_old_file_stays_until_the_new_one_is_whole(run, interrupt, service, f
     assert read_files(folder) == {name: Path(f"whole.{name}").read_bytes()}
 
 
-def test_a_sheet_that_an_older_release_counted_begins_anew(run, interrupt):
+@pytest.mark.parametrize("name", ["in.xlsx", "in.json"])
+def test_an_input_that_an_older_release_read_otherwise_begins_anew(run, interrupt, name):
     ROWS.to_excel("in.xlsx", index=False)
-    interrupt(command := "decide schema.json in.xlsx -o out.csv")
+    ROWS.assign(n=1)[["n", "text", "n"]].to_json("in.json", orient="split")
+    interrupt(command := f"decide schema.json {name} -o out.csv")
     path = Path("out.csv.resume")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 1, "num_rows": 7}))
     run(command)
     assert pd.read_csv("out.csv")["text"].tolist() == ROWS["text"].tolist()
     assert not path.exists()
+
+
+def test_a_stream_is_refused_as_an_output(run, folder):
+    os.mkfifo("pipe.csv")
+    Path("stdout.csv").symlink_to("/dev/stdout")
+    for name in ["pipe.csv", "stdout.csv"]:
+        run(f"{COMMAND} {name}", status=2, cause="is a stream. Leave out -o")
+    assert not list(folder.glob("*.resume"))
+
+
+def test_a_read_only_folder_is_refused_before_any_row_is_scored(run, service, folder, monkeypatch):
+    Path("profile.json").write_text("old")
+    # A mode would not stop root.
+    monkeypatch.setattr(os, "access", lambda path, _: Path(path).resolve() != folder.resolve())
+    run("calibrate schema.json in.csv -o profile.json", status=2, cause="its folder is read-only")
+    assert not service.requests
