@@ -46,5 +46,6 @@ class RequestModel(InputModel):
     def _drop_unset(cls, data: Any) -> Any:
         if not isinstance(data, dict) or all(value is not None for value in data.values()):
             return data
-        required = {name for name, field in cls.model_fields.items() if field.is_required()}
+        fields = cls.model_fields.items()
+        required = {field.alias or name for name, field in fields if field.is_required()}
         return {key: value for key, value in data.items() if value is not None or key in required}

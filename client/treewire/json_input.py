@@ -1,6 +1,7 @@
 """JSON as callers send it."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -9,7 +10,10 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import BeforeValidator
 
 from treewire.errors import InvalidRequestError, quote
-from treewire.limits import MAX_NESTING
+from treewire.limits import MAX_CONTAINERS, MAX_NESTING
+
+# One that never ends matches too, or each quote in it would start another search to the end.
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 def as_integer(value: object) -> object:
@@ -21,6 +25,9 @@ Integer: TypeAlias = Annotated[int, BeforeValidator(as_integer)]
 
 
 def parse_json(body: bytes | bytearray, subject: str = "the body") -> Any:
+    # A list takes 2 bytes to send, and 100 to hold. Few bodies need the second, slower count.
+    if _has_too_many_brackets(body) and _has_too_many_brackets(_STRING.sub(b"", body)):
+        raise InvalidRequestError(f"{subject} has more than {MAX_CONTAINERS:,} objects and lists")
     # Pydantic's own parser would fail a whole batch for half an emoji.
     try:
         return json.loads(body, object_pairs_hook=_refuse_repeated_keys)
@@ -28,6 +35,10 @@ def parse_json(body: bytes | bytearray, subject: str = "the body") -> Any:
         raise InvalidRequestError(f"nested more than {MAX_NESTING} levels deep") from None
     except ValueError as error:
         raise InvalidRequestError(f"{subject} is not valid JSON: {error}") from None
+
+
+def _has_too_many_brackets(text: bytes | bytearray) -> bool:
+    return text.count(b"[") + text.count(b"{") > MAX_CONTAINERS
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -4,6 +4,8 @@ from treewire.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 32
+MAX_CONTAINERS = 500_000
+"""The objects and lists of one body."""
 MAX_CONTEXTS = 4096
 MAX_IMAGES = 8
 """In one context."""

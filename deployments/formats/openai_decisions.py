@@ -35,6 +35,8 @@ _PART_KEYS = {
     "input_image": "image_url",
 }
 _INSTRUCTING_ROLES = ("system", "developer")
+# More turns than a window holds. Each takes a kilobyte to read.
+_MAX_ITEMS = 65_536
 
 
 def _read_parts(content: object) -> list[Piece]:
@@ -170,7 +172,9 @@ class _Score(_Question):
 
 
 class OpenAIDecisionRequest(_Model):
-    input: Annotated[list[_Item], BeforeValidator(_list_items), Field(min_length=1)]
+    input: Annotated[
+        list[_Item], Field(min_length=1, max_length=_MAX_ITEMS), BeforeValidator(_list_items)
+    ]
     questions: list[Annotated[_Predicate | _Choice | _Score, Field(discriminator="type")]] = Field(
         min_length=1, max_length=MAX_QUESTIONS
     )

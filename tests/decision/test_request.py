@@ -27,6 +27,12 @@ def test_an_optional_key_that_is_null_is_unset():
     assert DecisionRequest.from_body(body(**nulls)) == DecisionRequest.from_body(body())
 
 
+@pytest.mark.parametrize("key", ["schema", "contexts"])
+def test_a_required_key_that_is_null_is_named(key):
+    with pytest.raises(InvalidRequestError, match=f"^{key}: Input should be a valid"):
+        DecisionRequest.from_body(body(**{key: None}))
+
+
 def test_nesting_up_to_the_limit_is_read():
     assert DecisionRequest.from_body(body(schema=nested(31))).schema_ == nested(31)
 

@@ -16,6 +16,7 @@ from tests.support.caps import run_capped
 from tests.support.hash_server import serving_hashes
 from treewire import DecisionRequest
 from treewire.errors import explain
+from treewire.json_input import parse_json
 
 DECISION = {"contexts": ["text"], "schema": {"urgent": {"type": "boolean"}}}
 BODY = json.dumps(DECISION).encode()
@@ -89,9 +90,10 @@ def keys():
         (read_chat, lambda keys: keys, "500,000 keys"),
         (read_chat, lambda _: {"messages": [{"role": "", "content": [0] * MANY}]}, "values"),
         (OpenAIDecisionRequest.model_validate, lambda _: {"input": [0] * MANY}, "input[0]"),
+        (OpenAIDecisionRequest.model_validate, lambda _: {"input": [{}] * MANY}, "at most 65536"),
         (SystemOneRequest.model_validate, lambda keys: {"questions": keys}, "questions.0"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_half_a_million_mistakes_take_little_memory(keys, read, write, cause):
     def find_message():
@@ -104,3 +106,21 @@ def test_half_a_million_mistakes_take_little_memory(keys, read, write, cause):
 
     data = write(keys)
     assert cause in run_capped(find_message, megabytes=100)
+
+
+@pytest.mark.parametrize(
+    ("start", "item", "cause"),
+    [
+        (b"[", b"[[]],", "more than 500,000 objects and lists"),
+        (b'["\\\\",', b"{},", "more than 500,000 objects and lists"),
+        (b'"', b'[\\"', "Unterminated string"),
+    ],
+)
+def test_millions_of_brackets_are_refused_before_they_are_parsed(start, item, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        run_capped(parse_json, start + item * 3_000_000, megabytes=100)
+
+
+def test_a_texts_brackets_are_not_counted():
+    texts = ['{"a": [' * MANY]
+    assert parse_json(json.dumps(texts).encode()) == texts
