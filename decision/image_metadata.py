@@ -5,8 +5,11 @@ Pillow unpacks all of it on opening a file, which can cost a thousand times the 
 
 import re
 from collections.abc import Iterator
+from io import BytesIO
 
 from PIL.JpegImagePlugin import APP, COM, MARKER
+
+from tokentree.threads import checkpoint
 
 _PNG_START, _JPEG_START = b"\x89PNG\r\n\x1a\n", b"\xff\xd8"
 _PNG_KEPT = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"eXIf", b"IEND"}
@@ -18,19 +21,28 @@ _JPEG_SCAN = 0xFFDA
 _JPEG_KEPT = b"JFIF", b"Adobe", b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 
 
-def strip_metadata(file: bytes) -> bytes:
+def strip_metadata(file: bytes) -> BytesIO:
     """A damaged file stays damaged. WebP and GIF hold nothing that is unpacked on opening."""
     if file.startswith(_PNG_START):
-        return b"".join(_list_png_chunks(file))
+        return _join(_list_png_chunks(file))
     if file.startswith(_JPEG_START):
-        return b"".join(_list_jpeg_segments(file))
-    return file
+        return _join(_list_jpeg_segments(file))
+    return BytesIO(file)
+
+
+def _join(parts: Iterator[bytes]) -> BytesIO:
+    """There may be millions, and `bytes.join` would hold 100 bytes for each."""
+    joined = BytesIO()
+    joined.writelines(parts)
+    joined.seek(0)
+    return joined
 
 
 def _list_png_chunks(file: bytes) -> Iterator[bytes]:
     yield _PNG_START
     start = len(_PNG_START)
     while start < len(file):
+        checkpoint()
         length, kind = int.from_bytes(file[start : start + 4]), file[start + 4 : start + 8]
         stop = start + _PNG_FRAME_BYTES + length
         if kind in _PNG_KEPT:
@@ -42,6 +54,7 @@ def _list_jpeg_segments(file: bytes) -> Iterator[bytes]:
     yield _JPEG_START
     stop, wanted = len(_JPEG_START), set(_JPEG_KEPT)
     while marker := _JPEG_MARKER.search(file, stop):
+        checkpoint()
         start, stop = marker.span()
         code = int.from_bytes(marker[0])
         if code == _JPEG_SCAN:

@@ -4,7 +4,6 @@ import warnings
 from base64 import b64decode
 from collections.abc import Sequence
 from dataclasses import dataclass
-from io import BytesIO
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -79,7 +78,7 @@ def decode_upright(file: bytes) -> Image.Image:
 
 
 def _open(file: bytes) -> Image.Image:
-    return Image.open(BytesIO(strip_metadata(file)), formats=_FORMATS)
+    return Image.open(strip_metadata(file), formats=_FORMATS)
 
 
 def _read_data_url(url: str) -> bytes:

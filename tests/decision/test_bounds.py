@@ -5,6 +5,7 @@ import random
 import struct
 import threading
 import zlib
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
@@ -23,6 +24,7 @@ from tests.support.caps import run_capped
 from tests.support.images import as_parts, draw_noise, save
 from tests.support.scorer import IMAGES, make_model
 from tests.support.tokenizers import byte_level, sentencepiece
+from tokentree import threads
 
 FLAG = {"type": "boolean"}
 HUGE = "My card was charged twice. " * 300_000
@@ -194,6 +196,21 @@ def check_and_decode(file):
 @pytest.mark.parametrize("kind", ["PNG", "JPEG"])
 def test_an_images_metadata_is_not_unpacked(kind):
     assert run_capped(check_and_decode, stuff_image(kind), cpu_seconds=2) == (4, 8)
+
+
+def test_a_jpegs_many_segments_are_not_each_held():
+    file = save(Image.new("RGB", (8, 4)), "JPEG")
+    file = file[:2] + b"\xff\xd0" * 400_000 + file[2:]
+    assert run_capped(check_header, file, megabytes=20) is None
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_a_deadline_stops_the_reading_of_an_images_header(monkeypatch, kind):
+    abandoned = threading.Event()
+    abandoned.set()
+    monkeypatch.setattr(threads, "_abandoned", ContextVar("abandoned", default=abandoned))
+    with pytest.raises(asyncio.CancelledError):
+        check_header(save(Image.new("RGB", (8, 4)), kind))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:PIL")
