@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from deployments.formats import systemone
-from deployments.http.compression import decompress
+from deployments.http.compression import COMPRESSIONS, decompress
 from treewire.errors import BodyTimeoutError, BodyTooLargeError, DecisionError, InvalidRequestError
 from treewire.limits import MAX_BODY_BYTES
 
@@ -28,7 +28,7 @@ async def read_body(request: Request, takes_form: bool = False) -> bytes | bytea
     if is_form(request) and not takes_form:
         raise InvalidRequestError("the body must be JSON, with any image as a data: URL")
     encoding = request.headers.get("content-encoding", "").lower()
-    if encoding in ("", "identity"):
+    if encoding not in COMPRESSIONS:  # some callers name a character set there
         return body
     plain = await asyncio.to_thread(decompress, bytes(body), encoding, MAX_BODY_BYTES + 1)
     _check_size(len(plain))

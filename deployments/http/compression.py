@@ -8,6 +8,8 @@ from backports.zstd import ZstdDecompressor, ZstdError
 
 from treewire.errors import InvalidRequestError, quote
 
+COMPRESSIONS = ("gzip", "zstd", "br", "compress", "deflate")
+"""HTTP's own, of which the first two are read."""
 # Enough for the largest body in blocks of 64 KiB, as parallel compressors write it.
 _MAX_FRAMES = 512
 

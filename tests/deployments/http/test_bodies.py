@@ -53,6 +53,7 @@ def test_a_bad_compressed_body_is_refused_with_its_cause(post, name, codec):
 
 def test_another_encoding_is_named(post):
     assert "Content-Encoding is 'br'" in post(BODY, "br").json()["error"]["message"]
+    assert post(BODY, "utf-8").is_success
 
 
 @pytest.mark.parametrize("tokens", [[1, 2], [[1, 2]]])
