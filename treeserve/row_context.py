@@ -14,6 +14,7 @@ from treeserve_client.batches import ContextOrError
 from treewire.contexts import (
     Context,
     ContextError,
+    is_blank_value,
     read_context,
     write_record,
     write_value,
@@ -114,7 +115,7 @@ class ContextReader:
 
     def _write(self, values: dict[str, Any]) -> Context:
         """Empty if every cell is."""
-        if all(map(_is_blank, values.values())):
+        if is_blank_value(values):
             return ""
         if template := self._spec.template:
 
@@ -129,12 +130,6 @@ class ContextReader:
             return _unify_lines(write_value(value))
         first, *others = read_context(value)
         return first if isinstance(first, str) and not others else list(value)
-
-
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_blank, value.values()))
-    return not value.strip() if isinstance(value, str) else value in (None, [])
 
 
 def _is_chat_or_parts(value: Any) -> bool:

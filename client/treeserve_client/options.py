@@ -10,8 +10,6 @@ from typing import Any, TypedDict
 from pydantic_core import to_jsonable_python
 
 from treeserve_client.contexts import to_context
-from treeserve_client.schemas import Schema as Schema
-from treeserve_client.schemas import SchemaAdapter
 from treewire.contexts import ContextError
 from treewire.errors import InvalidRequestError
 from treewire.profile import Profile
@@ -53,10 +51,6 @@ class Options(ProfileOptions, total=False):
     prompt_cache_key: str
     top_probabilities: int
     timeout_ms: int
-
-
-def write_schema(schema: Schema) -> dict[str, Any]:
-    return SchemaAdapter(schema).json_schema
 
 
 def write_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -101,6 +101,13 @@ def mend_surrogates(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def is_blank_value(value: object) -> bool:
+    """Whether a text, a record or one of its values holds nothing but whitespace."""
+    if isinstance(value, dict):
+        return all(map(is_blank_value, value.values()))
+    return not value.strip() if isinstance(value, str) else value in (None, [])
+
+
 def _is_chat(entries: list[dict[str, Any]]) -> bool:
     return any("role" in entry for entry in entries)
 
@@ -108,18 +115,12 @@ def _is_chat(entries: list[dict[str, Any]]) -> bool:
 def _is_blank(context: Context) -> bool:
     """Whether it holds only whitespace, apart from its keys and speakers."""
     if not isinstance(context, list):
-        return _is_blank_value(context)
+        return is_blank_value(context)
     if _is_chat(context):
         pieces: Iterable[Piece] = (p for message in context for p in _read_message(message, ""))
     else:
         pieces = _read_parts(context, "")
     return all(isinstance(piece, str) and not piece.strip() for piece in pieces)
-
-
-def _is_blank_value(value: object) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_blank_value, value.values()))
-    return not value.strip() if isinstance(value, str) else value in (None, [])
 
 
 def _indent(text: str) -> str:

@@ -70,7 +70,6 @@ def _read_row(row: Row, fields: Sequence[Field], readers: dict[str, "_Column"]) 
 class _Column:
     def __init__(self, field: Field, name: str, source: Source) -> None:
         self._field, self._name, self._table = field, name, source.table
-        self._is_repeated = [own.strip() for own in source.table.header].count(name.strip()) > 1
         # What a null cell stands for. In a sheet, it is only an empty one.
         self._null = "" if source.file.format.kind == "xlsx" else None
         self._exact = {key: index for index, key in enumerate(field.keys)}
@@ -116,7 +115,7 @@ class _Column:
 
     def _read_cell(self, row: Row, default: str) -> object:
         cell = self._table.gather(row.cells).get(self._name, default)
-        if self._is_repeated and len(cell) < 2:
+        if self._name in self._table.repeats and len(cell) < 2:
             # Repeated columns with one entry or none say what a single column would.
             cell = cell[0] if cell else ""
         try:

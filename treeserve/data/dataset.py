@@ -13,7 +13,8 @@ from decision.schema.parse import read_fields
 from treeserve.data.labeller import Labeller, make_reader
 from treeserve.data.pools import ApplicationPool, EnginePool
 from treeserve.row_context import ContextSpec
-from treeserve_client.options import ProfileOptions, Schema, write_options, write_schema
+from treeserve_client.options import ProfileOptions, write_options
+from treeserve_client.schemas import Schema, SchemaAdapter
 from treewire import DecisionRequest
 
 # While one batch ends, the next keeps the engine full.
@@ -89,7 +90,10 @@ def decide(
 
 def _write_request(schema: Schema, adapter: str | None, options: ProfileOptions) -> dict[str, Any]:
     """All but its contexts."""
-    request = write_options(options) | {"schema": write_schema(schema), "model": adapter}
+    request = write_options(options) | {
+        "schema": SchemaAdapter(schema).json_schema,
+        "model": adapter,
+    }
     parsed = DecisionRequest.from_data(request | {"contexts": [""]})
     check_setup(parsed, read_fields(parsed))
     return request

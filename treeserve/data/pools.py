@@ -14,7 +14,7 @@ from treeserve.environment import Device
 from treeserve.identity import pin_weights
 from treeserve.local import LocalModels, LocalTarget, choose_embedder
 from treeserve.remote import RemoteModels
-from treeserve_client.connection import check_model
+from treeserve_client.connection import MAX_RETRIES, check_model
 from treewire import DecisionRequest, DecisionResponse
 from treewire.errors import FatalInputError, OverloadedError, UnavailableError
 from treewire.profile import Weights
@@ -22,7 +22,6 @@ from treewire.response import Role
 
 # Each keeps eight requests open, so these fill several replicas.
 _MAX_CALLERS = 4
-_MAX_ATTEMPTS = 11
 
 
 class Decider(Protocol):
@@ -127,7 +126,7 @@ class _HandleDecider:
         retry=tenacity.retry_if_exception_type((OverloadedError, UnavailableError, RayActorError))
         & tenacity.retry_if_not_exception_type(FatalInputError),
         wait=tenacity.wait_random_exponential(max=20),
-        stop=tenacity.stop_after_attempt(_MAX_ATTEMPTS),
+        stop=tenacity.stop_after_attempt(1 + MAX_RETRIES),
         reraise=True,
     )
     async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:

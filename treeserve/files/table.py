@@ -76,17 +76,18 @@ class Table:
     def gather(self, cells: Cells) -> Cells:
         """Under a name that the header repeats, the list of its cells that are not empty."""
         lists = {
-            columns[0]: [cells[own] for own in columns if not _is_empty(cells.get(own))]
-            for columns in self._repeats
+            first: [cells[own] for own in columns if not _is_empty(cells.get(own))]
+            for first, columns in self.repeats.items()
         }
         return cells | lists if lists else cells
 
     @cached_property
-    def _repeats(self) -> list[list[str]]:
+    def repeats(self) -> dict[str, list[str]]:
+        """The columns that share a name, by the first of them."""
         by_name = defaultdict(list)
         for name, column in zip(self.header, self.columns, strict=False):
             by_name[name.strip()].append(column)
-        return [columns for name, columns in by_name.items() if name and len(columns) > 1]
+        return {own[0]: own for name, own in by_name.items() if name and len(own) > 1}
 
 
 def _is_empty(cell: object) -> bool:
