@@ -20,14 +20,14 @@ import typer
 from benchmarks.learners import LEARNERS, Learner
 from benchmarks.marking import Answer, answer_majority, count_changes, mark
 from benchmarks.tasks import Row, Task, load_tasks
-from decision import DecisionRequest
 from decision.pipeline import decide
 from deployments.page.grammar import write_grammar
 from speculative import SpeculationOptions
 from speculative.generation import Generation
 from treeserve.backend import DEFAULT_EMBEDDER, DEFAULT_MODEL
 from treeserve.calibration.cache import ScoreCache
-from treeserve.local import LocalEmbedder, LocalModels, LocalTarget
+from treeserve.local.models import LocalEmbedder, LocalModels, LocalTarget
+from treeserve_client.wire.request import DecisionRequest
 
 NUM_EXAMPLES = 16
 _CHUNK_ROWS = 25

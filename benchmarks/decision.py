@@ -17,10 +17,10 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.utils import random_uuid
 
 from benchmarks.workloads import PromptVersion, Workload, load_workloads
-from decision import DecisionRequest
 from decision.pipeline import decide
 from treepass.frontend.engine import Engine
 from treepass.frontend.scorers import BranchScorer
+from treeserve_client.wire.request import DecisionRequest
 
 Method = Callable[[DecisionRequest], Awaitable[Any]]
 METHODS = ["context", "floor", "tree", "branch", "json"]

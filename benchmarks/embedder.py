@@ -16,7 +16,6 @@ import typer
 from benchmarks.accuracy import show
 from benchmarks.banking77 import intent_schema, load_messages
 from benchmarks.rig import serving
-from decision import DecisionRequest
 from decision.calibration.compatibility import describe_setup
 from decision.calibration.correction import pack
 from decision.schema.parse import parse_schema
@@ -25,7 +24,8 @@ from treeserve.backend import DEFAULT_EMBEDDER
 from treeserve.calibration.marks import Marks
 from treeserve.learning.linear import Linear
 from treeserve.remote import RemoteModels
-from treewire.profile import Cascade, EmbeddingSpace, Profile, Stage
+from treeserve_client.wire.profile import Cascade, EmbeddingSpace, Profile, Stage
+from treeserve_client.wire.request import DecisionRequest
 
 _NUM_ROWS = 3000
 

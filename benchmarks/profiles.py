@@ -18,7 +18,7 @@ from treeserve.calibration.study import Study
 from treeserve.calibration.suggestions import suggest_rows
 from treeserve.files.source import Sources
 from treeserve.learning.names import list_name_texts
-from treewire.profile import Profile
+from treeserve_client.wire.profile import Profile
 
 CONFIDENCE = 0.95
 _NUM_TIMED_ALONE = 100

@@ -13,7 +13,7 @@ import typer
 from benchmarks.workloads import SMALL_DRAFT, load_workloads
 from tokentree.tasks import map_concurrently
 from treeserve.environment import keep_local
-from treeserve.local import LocalModels, LocalTarget
+from treeserve.local.models import LocalModels, LocalTarget
 
 _REQUEST_ROWS = 1024
 
@@ -43,8 +43,8 @@ def time_ray_data(
     """Until its one actor is up, and from then to the last row."""
     import ray
 
-    from treeserve.cluster import start_local_ray
     from treeserve.data import decide
+    from treeserve.serve.cluster import start_local_ray
 
     def is_up() -> bool:
         actors = ray._private.state.actors(actor_state_name="ALIVE").values()

@@ -20,7 +20,7 @@ from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from deployments.router.placement import PrefixRouter
-from treeserve.cluster import start_local_ray
+from treeserve.serve.cluster import start_local_ray
 
 AT_RANDOM = "at-random-"
 

@@ -17,10 +17,11 @@ import typer
 
 from benchmarks.rig import connect, serving, serving_stock
 from benchmarks.workloads import PromptVersion, Workload, as_questions, load_workloads
-from decision import DecisionRequest, pipeline
+from decision import pipeline
 from decision.scoring.executor import Executor
 from tokentree.tasks import map_concurrently
 from treepass.frontend.engine import Engine
+from treeserve_client.wire.request import DecisionRequest
 
 Call = Callable[[list[str]], Awaitable[Any]]
 

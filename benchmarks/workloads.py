@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks.banking77 import intent_schema, load_messages
-from decision import DecisionRequest
+from treeserve_client.wire.request import DecisionRequest
 
 SMALL_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"

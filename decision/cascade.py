@@ -5,9 +5,9 @@ from decision.calibration.compatibility import MismatchError
 from decision.job import Job
 from decision.scoring.executor import Executor
 from tokentree.threads import run_in_thread
-from treewire.errors import DecisionError
-from treewire.limits import Limits
-from treewire.response import Result
+from treeserve_client.wire.errors import DecisionError
+from treeserve_client.wire.limits import Limits
+from treeserve_client.wire.response import Result
 
 
 async def answer_with_draft(job: Job, draft: Executor | None, limits: Limits) -> None:

@@ -13,11 +13,11 @@ from decision.schema.parse import read_fields
 from decision.scoring.plan import count_returned_values
 from decision.scoring.scores import ContextScores
 from tokentree.threads import run_in_thread, with_checkpoints
-from treewire.contexts import ContextError, read_context
-from treewire.errors import DecisionError, ErrorResponse, InvalidRequestError
-from treewire.limits import Limits
-from treewire.request import DecisionRequest
-from treewire.response import DecisionResponse, Result, ResultUsage, Timings, Usage
+from treeserve_client.wire.contexts import ContextError, read_context
+from treeserve_client.wire.errors import DecisionError, ErrorResponse, InvalidRequestError
+from treeserve_client.wire.limits import Limits
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import DecisionResponse, Result, ResultUsage, Timings, Usage
 
 
 class EmbedderJob:

@@ -8,11 +8,11 @@ import numpy as np
 
 from decision.calibration.compatibility import MismatchError, check_weights
 from decision.calibration.correction import unpack
-from treewire.contexts import ContextError
-from treewire.errors import DecisionError, InvalidRequestError
-from treewire.limits import MAX_EMBEDDED_CHARACTERS
-from treewire.profile import EmbeddingSpace, Profile, Weights
-from treewire.request import Truncation
+from treeserve_client.wire.contexts import ContextError
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError
+from treeserve_client.wire.limits import MAX_EMBEDDED_CHARACTERS
+from treeserve_client.wire.profile import EmbeddingSpace, Profile, Weights
+from treeserve_client.wire.request import Truncation
 
 
 class NoEmbedderError(InvalidRequestError):

@@ -7,11 +7,11 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from decision.embedding import Embeddings
-from treewire.errors import InvalidRequestError, explain
-from treewire.input_model import RequestModel
-from treewire.limits import MAX_CONTEXTS
-from treewire.profile import EmbedderPrompt, Weights
-from treewire.request import Text
+from treeserve_client.wire.errors import InvalidRequestError, explain
+from treeserve_client.wire.input_model import RequestModel
+from treeserve_client.wire.limits import MAX_CONTEXTS
+from treeserve_client.wire.profile import EmbedderPrompt, Weights
+from treeserve_client.wire.request import Text
 
 
 def _list_texts(given: object) -> object:

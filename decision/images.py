@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from decision.image_metadata import strip_metadata
-from treewire.contexts import ContextError, ImageUrl
-from treewire.errors import InvalidRequestError
-from treewire.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
+from treeserve_client.wire.contexts import ContextError, ImageUrl
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
 
 # Pillow knows dozens more, and runs Ghostscript for some.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")

@@ -16,10 +16,10 @@ from decision.scoring.scores import ContextScores, average, count_reasoning_toke
 from decision.scoring.sharding import TokenizedBatch
 from tokentree.tasks import map_concurrently
 from tokentree.threads import run_in_thread
-from treewire.errors import DecisionError, ErrorResponse
-from treewire.limits import Limits
-from treewire.request import DecisionRequest
-from treewire.response import DecisionResponse, Result, Role, Timings, Usage
+from treeserve_client.wire.errors import DecisionError, ErrorResponse
+from treeserve_client.wire.limits import Limits
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import DecisionResponse, Result, Role, Timings, Usage
 
 
 class Job:

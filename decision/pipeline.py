@@ -6,9 +6,9 @@ from decision.embedding import Embedder
 from decision.job import Job
 from decision.scoring.executor import Executor, QueueSlot
 from tokentree.threads import run_in_thread
-from treewire.limits import Limits
-from treewire.request import DecisionRequest
-from treewire.response import DecisionResponse
+from treeserve_client.wire.limits import Limits
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import DecisionResponse
 
 
 async def decide(

@@ -17,8 +17,8 @@ from pydantic import (
 )
 
 from speculative import SpeculationOptions
-from treewire.errors import explain
-from treewire.limits import MAX_TIMEOUT_MS, Limits
+from treeserve_client.wire.errors import explain
+from treeserve_client.wire.limits import MAX_TIMEOUT_MS, Limits
 
 _Name: TypeAlias = Annotated[str, Field(min_length=1)]
 

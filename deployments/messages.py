@@ -9,7 +9,7 @@ from decision.prompt.tokenizer import TokenizerSpec
 from deployments.cluster.packing import PackedShard
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
-from treewire.profile import Weights
+from treeserve_client.wire.profile import Weights
 
 # Texts that begin alike for this long are worth one replica's cache.
 _AFFINITY_LENGTH = 256

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-from treewire.response import Result
+from treeserve_client.wire.response import Result
 
 if TYPE_CHECKING:
     from treepass.frontend.usage import StepUsage

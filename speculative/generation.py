@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from treewire.input_model import InputModel, RequestModel
-from treewire.request import CacheKey
+from treeserve_client.wire.input_model import InputModel, RequestModel
+from treeserve_client.wire.request import CacheKey
 
 MAX_SEQUENCES = 1024
 """Of one request: its prompts, times `n`."""

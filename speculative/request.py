@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from treewire.input_model import RequestModel
+from treeserve_client.wire.input_model import RequestModel
 
 MAX_DRAFT_TOKENS = 1024
 MAX_BATCH = 256

@@ -14,8 +14,8 @@ from transformers.utils.logging import disable_progress_bar
 from decision.embedding import Embeddings
 from tokentree.threads import checkpoint, cut_slices, run_in_thread
 from treepass.weights import find_commit, identify_weights
-from treewire.errors import DecisionError, InvalidRequestError
-from treewire.limits import MAX_EMBEDDED_CHARACTERS
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError
+from treeserve_client.wire.limits import MAX_EMBEDDED_CHARACTERS
 
 # Split, and embedded, between two chances to cancel or to let another request pass.
 _SLICE_CHARACTERS, _SLICE_TOKENS = 2**16, 2**13

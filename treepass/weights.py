@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import constants, resolve_revision
 
-from treewire.profile import Weights
+from treeserve_client.wire.profile import Weights
 
 _SUFFIXES = {".safetensors", ".bin", ".pt", ".gguf", ".jinja"}
 _NAMES = {"config.json", "tokenizer.json", "tokenizer_config.json"}

@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from decision import DecisionResponse
 from decision.embedding import Embeddings
-from treewire.response import Role
+from treeserve_client.wire.response import DecisionResponse, Role
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

@@ -6,8 +6,8 @@ from typing import Any
 from decision.embedding import Embeddings, NoEmbedderError
 from decision.embedding_api import EmbeddingResponse
 from treeserve_client.connection import Connection
-from treewire.errors import DecisionError, NotFoundError, quote, quote_first
-from treewire.response import Role
+from treeserve_client.wire.errors import DecisionError, NotFoundError, quote, quote_first
+from treeserve_client.wire.response import Role
 
 
 class RemoteModels(Connection):

@@ -3,7 +3,7 @@
 from treeserve_client.answer import Answer
 from treeserve_client.client import AsyncClient, Client
 from treeserve_client.images import image
-from treewire.errors import (
+from treeserve_client.wire.errors import (
     DeadlineError,
     DecisionError,
     ErrorResponse,
@@ -13,9 +13,9 @@ from treewire.errors import (
     UnauthorizedError,
     UnavailableError,
 )
-from treewire.profile import Profile
-from treewire.request import DecisionRequest, Example
-from treewire.response import DecisionResponse, FieldAnswer, Result
+from treeserve_client.wire.profile import Profile
+from treeserve_client.wire.request import DecisionRequest, Example
+from treeserve_client.wire.response import DecisionResponse, FieldAnswer, Result
 
 __all__ = [
     "Answer",

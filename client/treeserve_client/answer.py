@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from treewire import DecisionError
-from treewire.response import FieldAnswer
+from treeserve_client.wire.errors import DecisionError
+from treeserve_client.wire.response import FieldAnswer
 
 Instance = TypeVar("Instance")
 

@@ -24,18 +24,19 @@ from anyio.from_thread import BlockingPortal
 from treeserve_client.connection import MAX_RETRIES, draw_wait
 from treeserve_client.cutting import Cutter
 from treeserve_client.repeats import ItemReply, Repeats, ReplySlot
-from treewire import DecisionError, DecisionResponse, InvalidRequestError
-from treewire.contexts import Context
-from treewire.errors import (
+from treeserve_client.wire.contexts import Context
+from treeserve_client.wire.errors import (
     BodyTooLargeError,
     DeadlineError,
+    DecisionError,
     ErrorResponse,
     FatalInputError,
+    InvalidRequestError,
     NotFoundError,
     OverloadedError,
     UnavailableError,
 )
-from treewire.response import Result
+from treeserve_client.wire.response import DecisionResponse, Result
 
 Item = TypeVar("Item")
 ContextOrError: TypeAlias = Context | DecisionError

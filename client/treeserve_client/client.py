@@ -19,8 +19,9 @@ from treeserve_client.contexts import to_context
 from treeserve_client.options import Options, write_options
 from treeserve_client.progress import Progress, report_progress
 from treeserve_client.schemas import Schema, SchemaAdapter
-from treewire import DecisionError, DecisionResponse, InvalidRequestError
-from treewire.contexts import Context, ContextError
+from treeserve_client.wire.contexts import Context, ContextError
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError
+from treeserve_client.wire.response import DecisionResponse
 
 Instance = TypeVar("Instance", bound=BaseModel | Enum)
 _Plain: TypeAlias = Answer[dict[str, Any]]

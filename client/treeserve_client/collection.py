@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from treeserve_client.images import ImageSource
 from treeserve_client.values import unwrap
-from treewire.errors import quote
+from treeserve_client.wire.errors import quote
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _SLICE_ROWS = 256

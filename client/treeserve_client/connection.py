@@ -10,16 +10,17 @@ import httpx
 import tenacity
 from pydantic import BaseModel, ValidationError
 
-from treewire import DecisionError, DecisionResponse
-from treewire.errors import (
+from treeserve_client.wire.errors import (
     SHOULD_RETRY_HEADER,
     BodyTooLargeError,
+    DecisionError,
     ErrorResponse,
     NotFoundError,
     UnavailableError,
     quote,
 )
-from treewire.limits import MAX_BODY_BYTES
+from treeserve_client.wire.limits import MAX_BODY_BYTES
+from treeserve_client.wire.response import DecisionResponse
 
 Reply = TypeVar("Reply", bound=BaseModel)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from treeserve_client.images import ImageSource
 from treeserve_client.values import to_plain, unwrap
-from treewire.contexts import Context, ContextError, make_image_part, write_record
-from treewire.limits import MAX_IMAGES
+from treeserve_client.wire.contexts import Context, ContextError, make_image_part, write_record
+from treeserve_client.wire.limits import MAX_IMAGES
 
 
 def to_context(item: object) -> Context:

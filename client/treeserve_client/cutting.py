@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
-from treewire.limits import MAX_BODY_BYTES
+from treeserve_client.wire.limits import MAX_BODY_BYTES
 
 Entry = TypeVar("Entry")
 

@@ -3,9 +3,9 @@
 from os import PathLike
 from pathlib import Path
 
-from treewire.contexts import ContextError
-from treewire.errors import quote
-from treewire.limits import MAX_IMAGE_BYTES
+from treeserve_client.wire.contexts import ContextError
+from treeserve_client.wire.errors import quote
+from treeserve_client.wire.limits import MAX_IMAGE_BYTES
 
 
 class ImageSource:

@@ -10,10 +10,10 @@ from typing import Any, TypedDict
 from pydantic_core import to_jsonable_python
 
 from treeserve_client.contexts import to_context
-from treewire.contexts import ContextError
-from treewire.errors import InvalidRequestError
-from treewire.profile import Profile
-from treewire.request import ErrorScope, Example, Layout, Mode, Scoring, Truncation
+from treeserve_client.wire.contexts import ContextError
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.profile import Profile
+from treeserve_client.wire.request import ErrorScope, Example, Layout, Mode, Scoring, Truncation
 
 
 class PromptOptions(TypedDict, total=False):

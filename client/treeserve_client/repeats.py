@@ -6,8 +6,8 @@ from typing import TypeAlias
 from cachetools import LRUCache
 from pydantic import TypeAdapter
 
-from treewire.errors import DecisionError, ErrorResponse, InvalidRequestError
-from treewire.response import Result
+from treeserve_client.wire.errors import DecisionError, ErrorResponse, InvalidRequestError
+from treeserve_client.wire.response import Result
 
 ItemReply: TypeAlias = Result | ErrorResponse
 

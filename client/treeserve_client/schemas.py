@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from pydantic import BaseModel, ValidationError, create_model
 
 from treeserve_client.enum_literals import restore_members
-from treewire.errors import DecisionError, explain, quote
+from treeserve_client.wire.errors import DecisionError, explain, quote
 
 Schema: TypeAlias = object
 """A pydantic model, a plain schema, or one field's type. No annotation covers `Literal[...]`."""

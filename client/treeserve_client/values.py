@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from treeserve_client.images import ImageSource
-from treewire.contexts import ContextError
-from treewire.limits import MAX_NESTING
+from treeserve_client.wire.contexts import ContextError
+from treeserve_client.wire.limits import MAX_NESTING
 
 _MAX_LEVELS = MAX_NESTING - 2  # the body and its list of contexts are two
 _MAX_EXACT_INTEGER = 2**53  # in a double

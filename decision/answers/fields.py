@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from decision.answers.aggregate import choose, choose_labels, expect, quantile
 from decision.schema.field import Field
-from treewire.response import FieldAnswer, Value
+from treeserve_client.wire.response import FieldAnswer, Value
 
 
 class VariableScores(NamedTuple):

@@ -11,9 +11,9 @@ from decision.calibration.correction import Corrector, unpack
 from decision.calibration.guarantee import Guarantee
 from decision.schema.field import Field
 from decision.scoring.scores import ContextScores
-from treewire.profile import Weights
-from treewire.request import DecisionRequest
-from treewire.response import FieldAnswer, Result, Role
+from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import FieldAnswer, Result, Role
 
 
 class Reporter:

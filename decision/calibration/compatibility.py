@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator, Sequence
 from decision.schema.examples import read_examples, shuffle
 from decision.schema.field import Field, list_variables
 from decision.schema.parse import find_description
-from treewire.errors import InvalidRequestError, quote
-from treewire.profile import Profile, Setup, Weights
-from treewire.request import DecisionRequest
+from treeserve_client.wire.errors import InvalidRequestError, quote
+from treeserve_client.wire.profile import Profile, Setup, Weights
+from treeserve_client.wire.request import DecisionRequest
 
 _MAX_CHANGES = 8
 

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from decision.answers.fields import VariableScores
 from decision.schema.field import Field, list_variables
-from treewire.profile import Correction, Packed
+from treeserve_client.wire.profile import Correction, Packed
 
 # Part of the profile's format. Below it, a score says nothing more.
 _MIN_PROBABILITY = 1e-12

@@ -11,10 +11,10 @@ from decision.calibration.thresholds import (
     find_set_floor,
 )
 from decision.schema.field import Field
-from treewire.errors import InvalidRequestError
-from treewire.profile import FieldOutcomes, Holdout, Outcomes
-from treewire.request import DecisionRequest
-from treewire.response import FieldAnswer
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.profile import FieldOutcomes, Holdout, Outcomes
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import FieldAnswer
 
 _NO_OUTCOMES = FieldOutcomes(probabilities=[], are_right=[], truths=[])
 _DECISION = "the whole decision"

@@ -11,7 +11,7 @@ from decision.schema.examples import Shot
 from decision.schema.field import Field, list_cases
 from decision.schema.order import scramble
 from tokentree.threads import with_checkpoints
-from treewire.response import Value
+from treeserve_client.wire.response import Value
 
 # Past these, a demonstration adds to the prompt and no longer to the accuracy.
 _MAX_VALUES, _MAX_DEMONSTRATIONS = 32, 96

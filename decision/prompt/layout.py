@@ -18,8 +18,8 @@ from decision.schema.field import Field
 from decision.schema.parse import field_error, find_description
 from tokentree import Path, Reasoning
 from tokentree.threads import with_checkpoints
-from treewire.errors import InvalidRequestError
-from treewire.request import DecisionRequest
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.request import DecisionRequest
 
 # Where the template has no word of its own before an answer.
 _ANSWER_HEADING = "\n\nAnswer:\n"

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from decision.prompt.tokenize import Prompt, TokenizedContext
 from tokentree.threads import cut_slices, run_in_thread
-from treewire.contexts import measure
-from treewire.errors import InvalidRequestError
-from treewire.request import DecisionRequest
+from treeserve_client.wire.contexts import measure
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.request import DecisionRequest
 
 # Takes some tens of milliseconds.
 _SLICE_CHARACTERS = 2**16

@@ -7,9 +7,9 @@ from decision.prompt.encoder import Encoder
 from tokentree import Images, Path
 from tokentree.threads import with_checkpoints
 from tokentree.tree import count_shared
-from treewire.contexts import Context, ContextError, ImageUrl, read_context
-from treewire.errors import InvalidRequestError
-from treewire.request import Truncation
+from treeserve_client.wire.contexts import Context, ContextError, ImageUrl, read_context
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.request import Truncation
 
 _SAMPLE = "sample"
 

@@ -10,7 +10,7 @@ from decision.schema.dialects import Spec
 from decision.schema.field import Condition, Field
 from decision.schema.shapes import get_properties
 from decision.schema.values import check_count, check_distinct
-from treewire.errors import quote
+from treeserve_client.wire.errors import quote
 
 
 def order_by_parent(specs: Mapping[str, Any]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from pydantic.alias_generators import to_snake
 
-from treewire.errors import quote
+from treeserve_client.wire.errors import quote
 
 Spec: TypeAlias = dict[str, Any]
 

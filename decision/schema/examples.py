@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from decision.schema.field import Field, list_cases
 from decision.schema.order import scramble
 from tokentree.threads import with_checkpoints
-from treewire.contexts import write_text
-from treewire.errors import InvalidRequestError, quote, quote_first
-from treewire.request import Example
+from treeserve_client.wire.contexts import write_text
+from treeserve_client.wire.errors import InvalidRequestError, quote, quote_first
+from treeserve_client.wire.request import Example
 
 
 class Shot(NamedTuple):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
-from treewire.response import Value
+from treeserve_client.wire.response import Value
 
 Aggregate: TypeAlias = Literal["mode", "median", "mean"]
 BOOLEAN_TEXTS = ("true", "false")

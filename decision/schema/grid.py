@@ -5,8 +5,8 @@ from collections.abc import Collection
 from decimal import Decimal
 from fractions import Fraction
 
-from treewire.errors import quote
-from treewire.limits import MAX_DIGITS, MAX_VALUES
+from treeserve_client.wire.errors import quote
+from treeserve_client.wire.limits import MAX_DIGITS, MAX_VALUES
 
 
 def expand_grid(

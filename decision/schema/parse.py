@@ -15,10 +15,16 @@ from decision.schema.refs import Resolver, is_null
 from decision.schema.shapes import get_properties, is_json_schema, is_object, spell_out
 from decision.schema.values import Choice, ValueSpec, check_count, check_distinct
 from tokentree.threads import with_checkpoints
-from treewire.errors import InvalidRequestError, explain, quote
-from treewire.json_input import as_integer
-from treewire.limits import MAX_BODY_BYTES, MAX_FIELDS, MAX_NESTING, MAX_QUESTIONS, MAX_VALUES
-from treewire.request import DecisionRequest
+from treeserve_client.wire.errors import InvalidRequestError, explain, quote
+from treeserve_client.wire.json_input import as_integer
+from treeserve_client.wire.limits import (
+    MAX_BODY_BYTES,
+    MAX_FIELDS,
+    MAX_NESTING,
+    MAX_QUESTIONS,
+    MAX_VALUES,
+)
+from treeserve_client.wire.request import DecisionRequest
 
 _Count = Annotated[NonNegativeInt, BeforeValidator(as_integer)]
 

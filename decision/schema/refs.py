@@ -9,8 +9,8 @@ from referencing.exceptions import Unresolvable
 
 from decision.schema.dialects import Spec, allows_nothing, list_types, translate
 from tokentree.threads import checkpoint
-from treewire.errors import quote
-from treewire.limits import MAX_NESTING
+from treeserve_client.wire.errors import quote
+from treeserve_client.wire.limits import MAX_NESTING
 
 # References multiply a small body's work. A step is one schema, or as much other work.
 _MAX_STEPS = 2**16

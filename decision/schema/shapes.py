@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from decision.schema.dialects import Spec, allows_nothing, list_types
-from treewire.errors import quote
+from treeserve_client.wire.errors import quote
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "description"}
 _OBJECT_KEYWORDS |= {"discriminator", "unevaluatedProperties", "propertyOrdering"}

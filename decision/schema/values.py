@@ -10,9 +10,9 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from decision.schema.field import BOOLEAN_TEXTS, Aggregate
 from decision.schema.grid import expand_grid
-from treewire.errors import quote
-from treewire.json_input import Integer, as_integer
-from treewire.limits import MAX_VALUES
+from treeserve_client.wire.errors import quote
+from treeserve_client.wire.json_input import Integer, as_integer
+from treeserve_client.wire.limits import MAX_VALUES
 
 _PYTHON_TYPES = {
     "string": (str,),

@@ -11,8 +11,8 @@ from decision.prompt.wordings import WORDINGS
 from decision.schema.order import Order
 from decision.schema.parse import read_fields
 from decision.scoring.plan import Plan
-from treewire.errors import InvalidRequestError, quote
-from treewire.request import DecisionRequest
+from treeserve_client.wire.errors import InvalidRequestError, quote
+from treeserve_client.wire.request import DecisionRequest
 
 # The cache is bounded in tokens, as plans differ in size ten thousandfold.
 _MAX_CACHED_TOKENS = 4_000_000

@@ -3,8 +3,8 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from decision.scoring.compiler import Compiler
-from treewire.errors import UnknownModelError
-from treewire.profile import Weights
+from treeserve_client.wire.errors import UnknownModelError
+from treeserve_client.wire.profile import Weights
 
 
 @dataclass(frozen=True)

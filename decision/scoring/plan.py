@@ -11,8 +11,8 @@ from decision.scoring.marginals import Marginals
 from decision.scoring.trie import Forest, IndistinctValuesError, ValueTrie
 from tokentree import TreeQuery
 from tokentree.threads import checkpoint
-from treewire.errors import InvalidRequestError, quote
-from treewire.request import DecisionRequest
+from treeserve_client.wire.errors import InvalidRequestError, quote
+from treeserve_client.wire.request import DecisionRequest
 
 # Every fork holds the path to it, its question included.
 _MAX_FORK_TOKENS = 4_000_000

@@ -8,8 +8,8 @@ from decision.scoring.plan import Plan
 from decision.scoring.scores import ContextScores
 from decision.scoring.trie import GreedyWalk, Node
 from tokentree import Scores, Thought, TreeQuery
-from treewire.request import DecisionRequest
-from treewire.response import FieldAnswer, FieldTrace, ResultUsage
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import FieldAnswer, FieldTrace, ResultUsage
 
 
 class ContextRounds:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decision.answers.fields import VariableScores
-from treewire.response import FieldAnswer, FieldTrace, ResultUsage
+from treeserve_client.wire.response import FieldAnswer, FieldTrace, ResultUsage
 
 
 class ContextScores(NamedTuple):

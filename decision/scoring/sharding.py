@@ -12,8 +12,8 @@ from decision.scoring.plan import Plan
 from decision.scoring.rounds import ContextRounds
 from decision.scoring.scores import ContextScores
 from tokentree import Scores, Shard, TreeQuery
-from treewire.errors import DecisionError, InvalidRequestError
-from treewire.request import DecisionRequest
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError
+from treeserve_client.wire.request import DecisionRequest
 
 
 class TokenizedBatch:

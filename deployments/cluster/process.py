@@ -8,7 +8,7 @@ import ray
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica
 
-from decision import DecisionError
+from treeserve_client.wire.errors import DecisionError
 
 
 def prepare_process() -> None:

@@ -22,10 +22,10 @@ from deployments.formats.questions import (
     find_likeliest,
     number_if_repeated,
 )
-from treewire.contexts import ImageUrl, Piece, write_value
-from treewire.errors import InvalidRequestError, explain, quote
-from treewire.input_model import RequestModel
-from treewire.request import CacheKey
+from treeserve_client.wire.contexts import ImageUrl, Piece, write_value
+from treeserve_client.wire.errors import InvalidRequestError, explain, quote
+from treeserve_client.wire.input_model import RequestModel
+from treeserve_client.wire.request import CacheKey
 
 _PART_KEYS = {
     "input_text": "text",

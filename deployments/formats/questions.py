@@ -4,11 +4,12 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
 from tokentree.tasks import map_concurrently
-from treewire.contexts import Context, ImageUrl, Piece, join_texts
-from treewire.limits import MAX_FIELDS, MAX_IMAGES
-from treewire.response import Result
+from treeserve_client.wire.contexts import Context, ImageUrl, Piece, join_texts
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError
+from treeserve_client.wire.limits import MAX_FIELDS, MAX_IMAGES
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import DecisionResponse, Result
 
 MAX_QUESTIONS = 400
 MAX_OPTIONS = 255

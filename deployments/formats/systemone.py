@@ -16,10 +16,10 @@ from deployments.formats.questions import (
     find_likeliest,
     number_if_repeated,
 )
-from treewire.contexts import ImageUrl, Piece, write_value
-from treewire.errors import DecisionError, InvalidRequestError, explain, quote
-from treewire.input_model import RequestModel
-from treewire.limits import MAX_IMAGES
+from treeserve_client.wire.contexts import ImageUrl, Piece, write_value
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError, explain, quote
+from treeserve_client.wire.input_model import RequestModel
+from treeserve_client.wire.limits import MAX_IMAGES
 
 PATH = "/v1/systemone"
 _Content: TypeAlias = str | dict[str, Any] | list[Any]

@@ -12,8 +12,13 @@ from starlette.types import Scope
 
 from deployments.formats import systemone
 from deployments.http.compression import COMPRESSIONS, decompress
-from treewire.errors import BodyTimeoutError, BodyTooLargeError, DecisionError, InvalidRequestError
-from treewire.limits import MAX_BODY_BYTES
+from treeserve_client.wire.errors import (
+    BodyTimeoutError,
+    BodyTooLargeError,
+    DecisionError,
+    InvalidRequestError,
+)
+from treeserve_client.wire.limits import MAX_BODY_BYTES
 
 _MAX_SILENCE_S, _MAX_UPLOAD_S = 15, 600
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from backports.zstd import ZstdDecompressor, ZstdError
 
-from treewire.errors import InvalidRequestError, quote
+from treeserve_client.wire.errors import InvalidRequestError, quote
 
 COMPRESSIONS = ("gzip", "zstd", "br", "compress", "deflate")
 """HTTP's own, of which the first two are read."""

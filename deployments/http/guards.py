@@ -15,7 +15,7 @@ from deployments.config import AppConfig, ConfigError
 from deployments.http.bodies import send_error
 from deployments.http.openapi import DOCS_PATHS
 from deployments.page import PAGE_FILES
-from treewire.errors import SHOULD_RETRY_HEADER, UnauthorizedError
+from treeserve_client.wire.errors import SHOULD_RETRY_HEADER, UnauthorizedError
 
 API_KEY_VARIABLE = "TREESERVE_API_KEY"
 _OPEN_PATHS = {"/health", *DOCS_PATHS, *PAGE_FILES}

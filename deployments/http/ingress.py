@@ -9,7 +9,7 @@ from ray.serve.context import _get_global_client
 from deployments.http.guards import add_guards
 from deployments.http.routes import Health, ModelCard, build_api
 from deployments.router.router import Router
-from treewire.errors import UnavailableError
+from treeserve_client.wire.errors import UnavailableError
 
 _STARTED = int(time.time())
 # With no replica running, these mean that the target sleeps or is waking.

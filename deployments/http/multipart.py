@@ -7,9 +7,9 @@ from typing import Any
 from starlette.datastructures import FormData, Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from treewire.errors import InvalidRequestError, quote
-from treewire.json_input import parse_json
-from treewire.limits import MAX_BODY_BYTES, MAX_IMAGES
+from treeserve_client.wire.errors import InvalidRequestError, quote
+from treeserve_client.wire.json_input import parse_json
+from treeserve_client.wire.limits import MAX_BODY_BYTES, MAX_IMAGES
 
 _MAX_PARTS = 1 + MAX_IMAGES
 

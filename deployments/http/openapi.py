@@ -10,9 +10,9 @@ from fastapi.responses import FileResponse
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from decision import DecisionRequest
 from speculative.request import VerifyRequest
-from treewire.errors import ErrorResponse
+from treeserve_client.wire.errors import ErrorResponse
+from treeserve_client.wire.request import DecisionRequest
 
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css")
 DOCS_PATHS = {"/docs", "/openapi.json", *(f"/docs/{name}" for name in _ASSETS)}

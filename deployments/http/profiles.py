@@ -10,9 +10,9 @@ from typing import NamedTuple
 import msgspec
 from cachetools import LRUCache
 
-from decision import DecisionRequest
-from treewire.json_input import parse_json
-from treewire.profile import Profile
+from treeserve_client.wire.json_input import parse_json
+from treeserve_client.wire.profile import Profile
+from treeserve_client.wire.request import DecisionRequest
 
 _MAX_CACHED_BYTES = 64 * 2**20
 

@@ -11,7 +11,6 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field, computed_field
 from starlette.exceptions import HTTPException
 
-from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError
 from deployments.formats import systemone
 from deployments.http.bodies import is_form, read_body, send, send_error
 from deployments.http.multipart import read_form
@@ -21,8 +20,17 @@ from deployments.page import add_page
 from deployments.page.grammar import write_grammar
 from speculative.request import VerifyRequest, VerifyResponse
 from tokentree.threads import run_in_thread
-from treewire.errors import ErrorDetail, ErrorResponse, NotFoundError, quote
-from treewire.json_input import parse_json
+from treeserve_client.wire.errors import (
+    DecisionError,
+    ErrorDetail,
+    ErrorResponse,
+    InvalidRequestError,
+    NotFoundError,
+    quote,
+)
+from treeserve_client.wire.json_input import parse_json
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import DecisionResponse
 
 _POST_ERRORS = describe_errors(400, 401, 408, 413, 429, 500, 503, 504)
 

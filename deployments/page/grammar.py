@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from decision import DecisionRequest
 from decision.schema.field import Field
 from decision.schema.parse import read_fields
+from treeserve_client.wire.request import DecisionRequest
 
 
 def write_grammar(request: DecisionRequest) -> dict[str, Any]:

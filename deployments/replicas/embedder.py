@@ -3,13 +3,13 @@ import logging
 
 from ray import serve
 
-from decision import DecisionError
 from decision.embedding import Embeddings
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.process import prepare_process
 from deployments.cluster.turns import taking_turns
 from deployments.config import EmbedderConfig
 from deployments.messages import EmbeddingWork, Refusal
+from treeserve_client.wire.errors import DecisionError
 
 logger = logging.getLogger("treeserve")
 

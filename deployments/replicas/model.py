@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ray import serve
 
-from decision import DecisionError, InvalidRequestError
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.packing import ShardUnpacker
 from deployments.cluster.process import prepare_process
@@ -17,6 +16,7 @@ from deployments.replicas.budget import Budget
 from tokentree import Reasoner, Scores, Shard
 from tokentree.tasks import map_concurrently
 from treepass import check_vllm_version
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 
 if TYPE_CHECKING:
     from treepass.frontend.engine import Engine

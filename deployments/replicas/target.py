@@ -4,7 +4,6 @@ from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-from decision import DecisionError, InvalidRequestError
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.turns import taking_turns
 from deployments.config import TargetConfig
@@ -18,6 +17,7 @@ from speculative.request import VerifyRequest, VerifyResponse
 from speculative.validation import DraftError, validate_draft
 from tokentree import NO_ATTACHMENTS, Attachments, Reasoning, Thought
 from treepass.adapters import find_adapters
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 
 
 class TargetReplica(ModelReplica):

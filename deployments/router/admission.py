@@ -2,8 +2,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from treewire.contexts import Context, measure
-from treewire.errors import InvalidRequestError, OverloadedError, UnavailableError
+from treeserve_client.wire.contexts import Context, measure
+from treeserve_client.wire.errors import InvalidRequestError, OverloadedError, UnavailableError
 
 MAX_REQUESTS = 2048
 """However small they are. It is under Serve's own cap, past which requests queue unseen."""

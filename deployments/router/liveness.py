@@ -10,7 +10,7 @@ from decision.scoring.executor import JobProgress
 from decision.scoring.model import Model
 from deployments.router.pool import ModelPool
 from tokentree import Scores, Shard
-from treewire.errors import UnavailableError
+from treeserve_client.wire.errors import UnavailableError
 
 Reply = TypeVar("Reply")
 

@@ -9,9 +9,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from speculative.generation import Generation
 from speculative.request import MAX_BATCH, VerifyRequest
-from treewire.errors import InvalidRequestError, UnknownModelError, explain
-from treewire.input_model import InputModel
-from treewire.json_input import as_integer, count_values, is_deeper
+from treeserve_client.wire.errors import InvalidRequestError, UnknownModelError, explain
+from treeserve_client.wire.input_model import InputModel
+from treeserve_client.wire.json_input import as_integer, count_values, is_deeper
 
 VerifyInput: TypeAlias = VerifyRequest | dict[str, Any]
 _VERIFY_BATCH = TypeAdapter(list[VerifyRequest])

@@ -14,7 +14,6 @@ from ray.exceptions import RayActorError, TaskCancelledError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from decision import DecisionError
 from decision.embedding import Embeddings
 from decision.scoring.compiler import Compiler
 from decision.scoring.executor import JobProgress
@@ -33,7 +32,7 @@ from deployments.messages import (
 from deployments.router.placement import SHARDS_PER_BUDGET
 from speculative.request import VerifyResponse
 from tokentree import Scores, Shard
-from treewire.errors import FatalInputError, UnavailableError
+from treeserve_client.wire.errors import DecisionError, FatalInputError, UnavailableError
 
 logger = logging.getLogger("treeserve")
 

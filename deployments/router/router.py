@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ray.serve.handle import DeploymentHandle
 
-from decision import DecisionError, DecisionRequest, DecisionResponse, InvalidRequestError, pipeline
+from decision import pipeline
 from decision.embedding import NoEmbedderError
 from decision.embedding_api import EmbeddingRequest, EmbeddingResponse
 from deployments.cluster.process import prepare_process
@@ -31,8 +31,9 @@ from deployments.router.parsing import (
 from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.request import VerifyRequest, VerifyResponse
 from tokentree.tasks import map_concurrently
-from treewire.errors import DeadlineError
-from treewire.response import Result
+from treeserve_client.wire.errors import DeadlineError, DecisionError, InvalidRequestError
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import DecisionResponse, Result
 
 JsonObject = dict[str, Any]
 Reply = TypeVar("Reply")

@@ -1,10 +1,11 @@
 import pytest
 
-from decision import DecisionRequest, pipeline
+from decision import pipeline
 from decision.scoring.executor import LocalExecutor
 from tests.support.hashes import HashScorer
 from tests.support.scorer import make_model
-from treewire.limits import Limits
+from treeserve_client.wire.limits import Limits
+from treeserve_client.wire.request import DecisionRequest
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from io import BytesIO
 import pytest
 from PIL import Image
 
-from decision import DecisionRequest, InvalidRequestError, pipeline
+from decision import pipeline
 from decision.images import check_header, decode_upright
 from decision.prompt import encoder
 from decision.prompt.tokenizer import TokenizerSpec
@@ -25,6 +25,8 @@ from tests.support.images import as_parts, draw_noise, save
 from tests.support.scorer import IMAGES, make_model
 from tests.support.tokenizers import byte_level, sentencepiece
 from tokentree import threads
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.request import DecisionRequest
 
 FLAG = {"type": "boolean"}
 HUGE = "My card was charged twice. " * 300_000

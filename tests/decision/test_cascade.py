@@ -2,14 +2,14 @@ import math
 
 import pytest
 
-from decision import DecisionError
 from decision.calibration.compatibility import MismatchError
 from decision.scoring.executor import LocalExecutor
 from decision.scoring.lean import PROBES
 from tests.support.calibration import SCHEMA, VERSION_1
 from tests.support.hashes import HashScorer
 from tests.support.scorer import make_model
-from treewire.profile import Profile
+from treeserve_client.wire.errors import DecisionError
+from treeserve_client.wire.profile import Profile
 
 pytestmark = pytest.mark.anyio
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from decision import DecisionRequest, InvalidRequestError
 from decision.calibration.compatibility import check_weights
 from decision.images import read_images
 from decision.pipeline import decide as run_pipeline
@@ -18,8 +17,10 @@ from tests.support.images import as_parts, draw_noise, save
 from tests.support.scorer import IMAGES, make_model
 from tests.support.tokenizers import byte_level
 from tokentree import Images, Shard
-from treewire.contexts import ContextError, ImageUrl, write_text
-from treewire.limits import MAX_IMAGE_BYTES
+from treeserve_client.wire.contexts import ContextError, ImageUrl, write_text
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.limits import MAX_IMAGE_BYTES
+from treeserve_client.wire.request import DecisionRequest
 
 pytestmark = pytest.mark.anyio
 

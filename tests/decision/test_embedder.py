@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from decision import DecisionError, DecisionRequest, InvalidRequestError, pipeline
+from decision import pipeline
 from decision.calibration.correction import pack
 from decision.scoring.executor import LocalExecutor
 from tests.support.calibration import make_setup
 from tests.support.hashes import HashEmbedder
 from tests.support.scorer import make_model
-from treewire.errors import UnavailableError
-from treewire.limits import MAX_EMBEDDED_CHARACTERS, Limits
-from treewire.profile import (
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError, UnavailableError
+from treeserve_client.wire.limits import MAX_EMBEDDED_CHARACTERS, Limits
+from treeserve_client.wire.profile import (
     Cascade,
     Correction,
     EmbeddingSpace,
@@ -26,6 +26,7 @@ from treewire.profile import (
     Profile,
     Stage,
 )
+from treeserve_client.wire.request import DecisionRequest
 
 pytestmark = pytest.mark.anyio
 

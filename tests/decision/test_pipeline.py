@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from decision import DecisionError, DecisionRequest, InvalidRequestError, pipeline
+from decision import pipeline
 from decision.prompt.tokenize import Prompt
 from decision.scoring.executor import LocalExecutor
 from decision.scoring.lean import PROBES
@@ -13,7 +13,9 @@ from tests.support.replay import assert_replays
 from tests.support.schemas import AWKWARD
 from tests.support.scorer import make_model
 from tests.support.tokenizers import byte_level
-from treewire.limits import Limits
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError
+from treeserve_client.wire.limits import Limits
+from treeserve_client.wire.request import DecisionRequest
 
 URGENT = {"urgent": {"type": "boolean"}}
 STARS = {"type": "integer", "minimum": 1, "maximum": 30}

@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from decision import DecisionRequest, InvalidRequestError
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.request import DecisionRequest
 
 GOOD = {"contexts": ["text"], "schema": {"urgent": {"type": "boolean"}}}
 

@@ -12,7 +12,7 @@ from deployments.cluster.resources import Reservation, count_cards
 from deployments.config import AppConfig, ConfigError
 from tests.support.schemas import ROOT
 from treepass import CPU_ENVIRONMENT
-from treeserve.server_config import load_config
+from treeserve.serve.config import load_config
 
 
 def target(**keys):

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 
-from decision import DecisionRequest
 from decision.answers.fields import VariableScores
 from decision.calibration.compatibility import describe_setup
 from decision.schema.parse import parse_schema, read_fields
@@ -16,7 +15,8 @@ from treeserve.calibration.dataset import Record
 from treeserve.calibration.labels import Labels
 from treeserve.calibration.scores import Embedded, Scored
 from treeserve.learning.names import list_name_texts
-from treewire.profile import Profile, Weights
+from treeserve_client.wire.profile import Profile, Weights
+from treeserve_client.wire.request import DecisionRequest
 
 SCHEMA = {
     "team": {"type": "enum", "choices": ["billing", "technical", "shipping", "legal"]},

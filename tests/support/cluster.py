@@ -21,7 +21,7 @@ from ray.serve.context import _get_global_client, _set_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from tests.support.servers import SMALL_ENGINE, free_port, wait_for
-from treeserve.cluster import start_local_ray
+from treeserve.serve.cluster import start_local_ray
 
 API_KEY = "a test's key"
 SCHEMA = {

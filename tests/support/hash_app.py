@@ -38,7 +38,7 @@ from tests.support.hashes import HashScorer
 from tests.support.scripted import ScriptedModel, following, serving
 from tokentree import NO_ATTACHMENTS
 from tokentree.tree import count_shared
-from treewire.profile import Weights
+from treeserve_client.wire.profile import Weights
 
 CORE_FAILURE = "Engine core initialization failed"
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from decision.embedding import Embeddings
 from tokentree import NO_ATTACHMENTS, Scores
-from treewire.profile import Weights
+from treeserve_client.wire.profile import Weights
 
 
 class HashScorer:

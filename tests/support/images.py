@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from treewire.contexts import make_image_part
+from treeserve_client.wire.contexts import make_image_part
 
 
 def save(image, format="PNG", **options):

@@ -13,7 +13,7 @@ from deployments import metrics
 from deployments.config import AppConfig
 from deployments.http.routes import build_api
 from deployments.router.router import Router
-from treeserve.cli import app
+from treeserve.commands.cli import app
 
 
 def find(dotted_name):

@@ -6,7 +6,6 @@ import re
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from decision import DecisionRequest
 from decision.pipeline import decide
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
@@ -15,7 +14,8 @@ from decision.scoring.model import Model
 from tests.support.hashes import HashScorer
 from tests.support.models import next_logprobs
 from tests.support.schemas import ROOT
-from treewire.profile import Weights
+from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.request import DecisionRequest
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 README = (ROOT / "README.md").read_text()

@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-from decision import DecisionRequest
 from decision.images import ImageSpec
 from decision.pipeline import decide
 from decision.prompt.tokenizer import TokenizerSpec
@@ -9,7 +8,8 @@ from decision.scoring.executor import LocalExecutor
 from decision.scoring.model import Model
 from tests.support.hashes import HashScorer
 from tests.support.tokenizers import byte_level
-from treewire.profile import Weights
+from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.request import DecisionRequest
 
 IMAGES = ImageSpec(("<unk>",) * 8, num_tokens=100)
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from decision import DecisionRequest, pipeline
+from decision import pipeline
 from decision.images import ImageError
 from tests.support.engines import HAS_GPU, assert_exact, random_query, random_tokens, running
 from tests.support.images import as_parts, draw_disc, draw_noise, follow, process, save
@@ -21,6 +21,7 @@ from treepass.config import EngineFeatures
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorers import BranchScorer, TreeScorer
+from treeserve_client.wire.request import DecisionRequest
 
 STEPS = {"max_model_len": 512, "max_num_batched_tokens": 64, "language_model_only": False}
 # vLLM's GPU kernels for LoRA take 16-bit floats only.

@@ -11,7 +11,7 @@ from tests.support.command import treeserve
 from tests.support.hash_server import HashService, serving_hashes
 from tests.support.topics import SCHEMA, draw_rows, write_rows
 from treepass.embedder import SentenceEmbedder, find_classification_prompt
-from treewire.errors import InvalidRequestError
+from treeserve_client.wire.errors import InvalidRequestError
 
 E5 = "intfloat/e5-small-v2"
 

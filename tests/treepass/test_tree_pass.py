@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from vllm.sampling_params import StructuredOutputsParams
 
-from decision import DecisionRequest
 from decision.pipeline import decide
 from decision.scoring.lean import PROBES
 from speculative import SpeculationOptions
@@ -31,6 +30,7 @@ from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.watchdog import StallLimits
 from treepass.payload import speculation_args
+from treeserve_client.wire.request import DecisionRequest
 
 STEP_TOKENS = 256
 

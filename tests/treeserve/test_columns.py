@@ -4,9 +4,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from decision import DecisionRequest, InvalidRequestError
 from tests.support.hash_server import HashService
-from treeserve.columns import AnswerColumns
+from treeserve_client.tables.columns import AnswerColumns
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.request import DecisionRequest
 
 SCHEMA = {
     "team": {"choices": ["billing", ""], "nullable": True},

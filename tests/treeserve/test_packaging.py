@@ -22,7 +22,7 @@ PACKAGES = [
     for init in [*ROOT.glob("*/__init__.py"), *ROOT.glob("client/*/__init__.py")]
     if init.parent.name != "benchmarks"
 ]
-CLIENT_PACKAGES = {"treeserve_client", "treewire"}
+CLIENT_PACKAGES = {"treeserve_client", "treeserve_client.wire"}
 VERSION = tomllib.loads((ROOT / "client/pyproject.toml").read_text())["project"]["version"]
 # This environment has the other packages, so whatever else is wanted cannot be had.
 NO_INDEX = ["--no-index", "--no-build-isolation"]
@@ -79,7 +79,9 @@ def read_wheel(folder, name):
 
 def test_the_wheel_holds_the_default_config_and_the_page(built):
     with ZipFile(*built.glob("*.whl")) as wheel:
-        assert wheel.read("treeserve/local.yaml") == (ROOT / "configs/local.yaml").read_bytes()
+        assert (
+            wheel.read("treeserve/serve/local.yaml") == (ROOT / "configs/local.yaml").read_bytes()
+        )
         assert {"deployments/page/index.html", "_treeserve_shadowing.py"} <= set(wheel.namelist())
 
 
@@ -160,7 +162,8 @@ def test_both_distributions_export_the_clients_names():
 
 
 def test_the_command_line_and_the_router_import_no_engine():
-    code = "import sys, treeserve.cli, treeserve.server, deployments.app; print(*sys.modules)"
+    names = "treeserve.commands.cli, treeserve.serve.server, deployments.app"
+    code = f"import sys, {names}; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "deployments.router.router" in modules
     assert not {"torch", "vllm"} & set(modules)

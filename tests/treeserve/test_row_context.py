@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from treeserve.row_context import ContextReader, ContextSpec
-from treewire import InvalidRequestError
-from treewire.contexts import make_image_part, write_text
-from treewire.limits import MAX_IMAGE_BYTES
+from treeserve_client.tables.row_context import ContextReader, ContextSpec
+from treeserve_client.wire.contexts import make_image_part, write_text
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.limits import MAX_IMAGE_BYTES
 
 CHAT = [{"role": "user", "content": "Hi\r\nyou"}, {"role": "assistant", "content": "Yes?"}]
 ROW = {"Subject": "{body}", "body": "a\r\nb", "to": {"tags": ["x", "y"], "a.b": 1}, "to.id": 7}

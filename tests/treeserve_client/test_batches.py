@@ -11,8 +11,8 @@ import pytest
 
 from treeserve_client import connection, cutting, repeats
 from treeserve_client.batches import Batcher
-from treewire.contexts import make_image_part
-from treewire.errors import (
+from treeserve_client.wire.contexts import make_image_part
+from treeserve_client.wire.errors import (
     DeadlineError,
     DecisionError,
     FatalInputError,
@@ -20,8 +20,8 @@ from treewire.errors import (
     OverloadedError,
     UnavailableError,
 )
-from treewire.limits import MAX_BODY_BYTES, MAX_IMAGE_BYTES
-from treewire.response import Result, ResultUsage
+from treeserve_client.wire.limits import MAX_BODY_BYTES, MAX_IMAGE_BYTES
+from treeserve_client.wire.response import Result, ResultUsage
 
 pytestmark = pytest.mark.usefixtures("no_waits")
 

@@ -23,8 +23,8 @@ from pydantic import BaseModel, SecretStr
 from tests.support.hash_server import HashService, serving_hashes
 from treeserve_client import Client, Example, InvalidRequestError, NotFoundError, image
 from treeserve_client.contexts import to_context
-from treewire.contexts import make_image_part
-from treewire.limits import MAX_IMAGE_BYTES
+from treeserve_client.wire.contexts import make_image_part
+from treeserve_client.wire.limits import MAX_IMAGE_BYTES
 
 SCHEMA = {"kind": {"choices": ["a", "b", "c"]}}
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": None}]

@@ -1,7 +1,7 @@
 from typing import get_type_hints
 
-from decision import DecisionRequest
 from treeserve_client.options import Options
+from treeserve_client.wire.request import DecisionRequest
 
 # The client sets the first three itself, and its answers have no place for a trace.
 NOT_CHOSEN = {"contexts", "schema_", "on_error", "trace"}

@@ -27,7 +27,7 @@ from treepass.frontend.vision import find_image_spec
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.settings import STEP_TIME_KEY, get_settings
 from treepass.weights import identify_weights
-from treewire.profile import Weights
+from treeserve_client.wire.profile import Weights
 
 logger = logging.getLogger("treeserve")
 

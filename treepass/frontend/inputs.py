@@ -11,7 +11,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from tokentree import Attachments
 from treepass.adapters import Adapter
 from treepass.frontend.vision import ImageReader
-from treewire.errors import quote_first
+from treeserve_client.wire.errors import quote_first
 
 
 class EngineInputs:

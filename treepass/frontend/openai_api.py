@@ -20,7 +20,6 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.renderers.types import ChatTemplateConfig
 
-from decision import DecisionError, InvalidRequestError
 from decision.prompt.encoder import Encoder
 from speculative import SpeculationOptions
 from speculative.generation import Generation
@@ -33,7 +32,7 @@ from treepass.frontend.engine import Engine
 from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.usage import RequestUsage, StepUsage, UsageTracker
 from treepass.payload import speculation_args
-from treewire.errors import explain
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError, explain
 
 
 class Generator:

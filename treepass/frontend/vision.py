@@ -20,7 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from decision.images import ImageError, ImageSpec, decode_upright
 from treepass.worker.layers.settings import has_bidirectional_images
-from treewire.limits import MAX_IMAGES
+from treeserve_client.wire.limits import MAX_IMAGES
 
 logger = logging.getLogger("treeserve")
 

@@ -20,7 +20,7 @@ from treeserve.calibration.scores import Answers, Embedded, Scored
 from treeserve.calibration.split import MIN_ROWS, Split
 from treeserve.files.table import FileError
 from treeserve.learning.corrections import MIN_FIT_ROWS, Evidence, learn
-from treewire.profile import (
+from treeserve_client.wire.profile import (
     Cascade,
     Correction,
     EmbeddingSpace,
@@ -30,7 +30,7 @@ from treewire.profile import (
     Setup,
     Stage,
 )
-from treewire.request import Layout
+from treeserve_client.wire.request import Layout
 
 
 class CascadeGoal(NamedTuple):

@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeAlias
 
 from decision.schema.field import Field, list_variables
 from treeserve.calibration.labels import Labels, read_labels
-from treeserve.cells import is_same_name
 from treeserve.files.source import Source, Sources, blaming
 from treeserve.files.table import FileError, Row
 from treeserve.files.writing import FORMULA_START
 from treeserve_client.batches import ContextOrError
-from treewire.contexts import list_pieces
-from treewire.errors import DecisionError, InvalidRequestError
+from treeserve_client.tables.cells import is_same_name
+from treeserve_client.wire.contexts import list_pieces
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 
 SUGGESTED_COLUMN = "treeserve_suggested"
 """Marks the rows that `treeserve suggest` chose, which are no random sample."""

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from decision import DecisionRequest
 from decision.answers.fields import weigh_decision
 from decision.schema.field import Field
 from decision.schema.parse import read_fields
 from treeserve.calibration.marks import as_label
-from treewire.profile import Reference
-from treewire.response import FieldAnswer, Result
+from treeserve_client.wire.profile import Reference
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import FieldAnswer, Result
 
 _LEVELS = np.linspace(0.05, 0.95, 19)
 # The reference comes from cross-validation, and so differs a little from the final fit's answers.

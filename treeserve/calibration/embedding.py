@@ -9,8 +9,8 @@ from treeserve.backend import Backend
 from treeserve.calibration.scores import Embedded
 from treeserve.terminal import show_progress
 from treeserve_client.batches import Item, cut_batches
-from treewire.errors import UnavailableError
-from treewire.profile import EmbeddingSpace
+from treeserve_client.wire.errors import UnavailableError
+from treeserve_client.wire.profile import EmbeddingSpace
 
 NO_IMAGES = "the embedder cannot read images"
 

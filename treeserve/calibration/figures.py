@@ -14,7 +14,7 @@ from decision.schema.field import Field
 from treeserve.calibration.dataset import Record
 from treeserve.calibration.labels import as_value
 from treeserve.calibration.marks import Mark, Marks
-from treewire.response import Value
+from treeserve_client.wire.response import Value
 
 _NUM_BINS, _NUM_CONFUSIONS, _MAX_CURVE_POINTS = 10, 5, 200
 _MAX_TEXT_LENGTH = 300

@@ -9,12 +9,12 @@ from decision.schema.examples import find_contradiction
 from decision.schema.field import Field, list_cases
 from treeserve.calibration.class_names import name_classes, read_class_names
 from treeserve.calibration.label_lists import UNKNOWN, as_text, propose_splits, read_items
-from treeserve.cells import find_column, is_same_name, read_cell
 from treeserve.files.source import Source
 from treeserve.files.table import FileError, Row
-from treewire.contexts import ContextError
-from treewire.errors import quote, quote_first
-from treewire.response import Value
+from treeserve_client.tables.cells import find_column, is_same_name, read_cell
+from treeserve_client.wire.contexts import ContextError
+from treeserve_client.wire.errors import quote, quote_first
+from treeserve_client.wire.response import Value
 
 Label: TypeAlias = frozenset[int]
 """The indices of the values that apply."""

@@ -7,8 +7,8 @@ from decision.answers.fields import weigh_decision
 from decision.schema.field import Field
 from treeserve.calibration.dataset import Record
 from treeserve.calibration.labels import Label, Labels
-from treewire.profile import FieldOutcomes, Holdout, Outcomes
-from treewire.response import FieldAnswer, Value
+from treeserve_client.wire.profile import FieldOutcomes, Holdout, Outcomes
+from treeserve_client.wire.response import FieldAnswer, Value
 
 
 class Mark(NamedTuple):

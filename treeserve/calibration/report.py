@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from treeserve.calibration.figures import Confusion, Evaluation, Figures, Recall
-from treewire.errors import quote
+from treeserve_client.wire.errors import quote
 
 _DECISION = "(all fields)"
 _PADDING = 2

@@ -8,7 +8,6 @@ from typing import Any, Self, get_type_hints
 
 import msgspec
 
-from decision import DecisionError, DecisionResponse
 from decision.schema.parse import read_fields
 from treeserve.backend import Backend
 from treeserve.calibration.cache import ScoreCache, make_key
@@ -17,10 +16,10 @@ from treeserve.calibration.scores import RawAnswer, Scored
 from treeserve.terminal import show_progress, warn
 from treeserve_client.batches import Batcher, ContextOrError
 from treeserve_client.options import PromptOptions
-from treewire.contexts import Context
-from treewire.errors import UnavailableError
-from treewire.profile import Weights
-from treewire.response import Role
+from treeserve_client.wire.contexts import Context
+from treeserve_client.wire.errors import DecisionError, UnavailableError
+from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.response import DecisionResponse, Role
 
 _PROMPT_KEYS = sorted({"schema", "model", *get_type_hints(PromptOptions)})
 _WAKING_S = 600

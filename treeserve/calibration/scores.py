@@ -11,8 +11,8 @@ from decision.answers.fields import VariableScores, answer_field
 from decision.schema.field import Field, list_variables
 from treeserve.calibration.labels import as_value
 from treeserve.calibration.marks import as_label
-from treewire.profile import Weights
-from treewire.response import FieldAnswer, Result
+from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.response import FieldAnswer, Result
 
 RowScores: TypeAlias = dict[str, VariableScores]
 """One row's, by variable."""

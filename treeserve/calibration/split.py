@@ -6,8 +6,8 @@ from typing import Self
 
 from treeserve.calibration.dataset import Record
 from treeserve.files.table import FileError
-from treewire.errors import DecisionError
-from treewire.profile import MAX_HELD_OUT_ROWS
+from treeserve_client.wire.errors import DecisionError
+from treeserve_client.wire.profile import MAX_HELD_OUT_ROWS
 
 DEFAULT_HELD_OUT = 0.4
 MIN_ROWS = 20

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from decision import DecisionRequest
 from decision.answers.fields import is_sure
 from decision.answers.reporter import Reporter
 from decision.calibration.compatibility import check_weights, describe_setup
@@ -17,10 +16,11 @@ from treeserve.calibration.embedding import NO_IMAGES, embed_rows
 from treeserve.calibration.scorer import RowScorer
 from treeserve.calibration.scores import Answers, Embedded, Scored
 from treeserve.terminal import warn
-from treewire.contexts import ContextError
-from treewire.errors import DecisionError, InvalidRequestError
-from treewire.profile import Setup
-from treewire.response import ResultUsage, Role
+from treeserve_client.wire.contexts import ContextError
+from treeserve_client.wire.errors import DecisionError, InvalidRequestError
+from treeserve_client.wire.profile import Setup
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import ResultUsage, Role
 
 _NO_USAGE = ResultUsage(context_tokens=0, scored_rows=0)
 

@@ -10,15 +10,15 @@ from treeserve.calibration.dataset import SUGGESTED_COLUMN, Dataset, Record, ide
 from treeserve.calibration.label_lists import UNKNOWN
 from treeserve.calibration.scores import Embedded
 from treeserve.calibration.split import Split
-from treeserve.cells import find_column, is_same_name
 from treeserve.files.formats import FileFormat
-from treeserve.files.replacing import replacing
 from treeserve.files.source import Source
 from treeserve.files.table import FileError, Row
 from treeserve.files.writing import RowFormat
 from treeserve.learning.corrections import Evidence
 from treeserve.learning.selection import select_rows
-from treewire.json_input import is_deeper
+from treeserve_client.replacing import replacing
+from treeserve_client.tables.cells import find_column, is_same_name
+from treeserve_client.wire.json_input import is_deeper
 
 
 def list_usable_rows(

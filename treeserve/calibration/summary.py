@@ -12,8 +12,8 @@ from treeserve.calibration.report import print_evaluation
 from treeserve.calibration.split import Split
 from treeserve.learning.corrections import MIN_FIT_ROWS
 from treeserve.terminal import warn
-from treewire.errors import quote_first
-from treewire.profile import Profile, Stage
+from treeserve_client.wire.errors import quote_first
+from treeserve_client.wire.profile import Profile, Stage
 
 # Less is lost in the noise of the timings.
 _MIN_SPEED_UP = 1.1

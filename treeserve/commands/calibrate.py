@@ -3,7 +3,6 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
-from decision import DecisionError
 from decision.embedding import NoEmbedderError
 from treeserve.calibration.dataset import Dataset
 from treeserve.calibration.split import DEFAULT_HELD_OUT, Split
@@ -13,11 +12,11 @@ from treeserve.commands.flags import with_flags
 from treeserve.commands.models import NO_EMBEDDER, ModelFlags
 from treeserve.commands.rows import RowFlags
 from treeserve.commands.schemas import locate_schema
-from treeserve.files.replacing import replacing
 from treeserve.files.source import Sources, blaming
 from treeserve.terminal import fail, warn
 from treeserve_client.options import PromptOptions
-from treewire.errors import UnavailableError
+from treeserve_client.replacing import replacing
+from treeserve_client.wire.errors import DecisionError, UnavailableError
 
 if TYPE_CHECKING:
     from treeserve.calibration.scores import Embedded

@@ -7,13 +7,13 @@ import typer
 
 from treeserve.commands import options
 from treeserve.commands.flags import with_flags
+from treeserve.commands.labelling import Labelling
 from treeserve.commands.models import ModelFlags
 from treeserve.commands.rows import RowFlags
 from treeserve.commands.schemas import locate_schema
+from treeserve.commands.worker import answer_lines
 from treeserve.files.source import Sources
-from treeserve.labelling import Labelling
 from treeserve.terminal import fail
-from treeserve.worker import answer_lines
 from treeserve_client.options import ProfileOptions
 
 _WORKER_OPTIONS = {"worker", *(field.name for field in fields(ModelFlags))}

@@ -10,13 +10,13 @@ from treeserve.commands.flags import with_flags
 from treeserve.commands.models import ModelFlags
 from treeserve.commands.rows import RowFlags
 from treeserve.commands.schemas import locate_schema
-from treeserve.files.replacing import replacing
 from treeserve.files.source import Sources
 from treeserve.files.table import FileError
 from treeserve.terminal import fail, recording_warnings, warn
 from treeserve_client.options import ProfileOptions
-from treewire.errors import quote_first
-from treewire.profile import Profile
+from treeserve_client.replacing import replacing
+from treeserve_client.wire.errors import quote_first
+from treeserve_client.wire.profile import Profile
 
 DEFAULT_MAX_ERROR = 0.05
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints
 
 import typer
 
-from decision import DecisionRequest
+from treeserve_client.wire.request import DecisionRequest
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

@@ -9,7 +9,7 @@ from treeserve.backend import DEFAULT_MODEL, Backend
 from treeserve.commands import options
 from treeserve.commands.engine_args import parse_engine_args
 from treeserve.remote import RemoteModels
-from treewire.profile import Profile
+from treeserve_client.wire.profile import Profile
 
 NO_EMBEDDER = "none"
 
@@ -46,7 +46,7 @@ class ModelFlags:
             raise typer.BadParameter(str(error), param_hint="--url") from None
 
     def _run_here(self, profile: Profile | None) -> Backend:
-        from treeserve.local import LocalModels, LocalTarget, choose_embedder
+        from treeserve.local.models import LocalModels, LocalTarget, choose_embedder
 
         args = parse_engine_args(self.engine_args)
         target = LocalTarget(self.model or DEFAULT_MODEL, args, self.device, adapter=self.adapter)

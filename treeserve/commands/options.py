@@ -11,18 +11,18 @@ from typing import Annotated, Any, BinaryIO
 
 import typer
 
-from decision import DecisionRequest
 from decision.calibration.compatibility import check_setup
 from decision.schema.parse import read_fields
 from treeserve.backend import Backend
 from treeserve.calibration.dataset import Dataset
+from treeserve.calibration.examples import load_examples
 from treeserve.commands.schemas import load_schema
 from treeserve.environment import Device
-from treeserve.examples import load_examples
 from treeserve.files.source import Sources, blaming
 from treeserve.files.table import FileError, ReadOptions
 from treeserve_client.options import write_options
-from treewire.profile import Profile
+from treeserve_client.wire.profile import Profile
+from treeserve_client.wire.request import DecisionRequest
 
 
 def schema_argument() -> Any:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from treeserve.files.table import ReadOptions
-from treeserve.row_context import ContextSpec
+from treeserve_client.tables.row_context import ContextSpec
 
 
 def _option(about: str, *names: str, **settings: Any) -> Any:

@@ -15,9 +15,9 @@ import yaml
 from pydantic import BaseModel
 
 from treeserve.files.table import FileError
-from treewire.errors import quote
-from treewire.json_input import parse_json
-from treewire.limits import MAX_BODY_BYTES
+from treeserve_client.wire.errors import quote
+from treeserve_client.wire.json_input import parse_json
+from treeserve_client.wire.limits import MAX_BODY_BYTES
 
 _CLASS = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
 _YAML_TAG = "tag:yaml.org,2002:"

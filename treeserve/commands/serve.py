@@ -50,8 +50,8 @@ def serve(
     keep_local()
     # Ray reads the environment as it is imported.
     from deployments.config import ConfigError
-    from treeserve.server import StartError, run_server
-    from treeserve.server_config import load_config, load_default_config
+    from treeserve.serve.config import load_config, load_default_config
+    from treeserve.serve.server import StartError, run_server
 
     load = partial(load_config, config) if config else load_default_config
     echo = partial(typer.echo, file=sys.stdout)  # the server redirects sys.stdout

@@ -12,10 +12,10 @@ from decision.calibration.compatibility import check_setup
 from decision.schema.parse import read_fields
 from treeserve.data.labeller import Labeller, make_reader
 from treeserve.data.pools import ApplicationPool, EnginePool
-from treeserve.row_context import ContextSpec
 from treeserve_client.options import ProfileOptions, write_options
 from treeserve_client.schemas import Schema, SchemaAdapter
-from treewire import DecisionRequest
+from treeserve_client.tables.row_context import ContextSpec
+from treeserve_client.wire.request import DecisionRequest
 
 # While one batch ends, the next keeps the engine full.
 _BATCHES_PER_ACTOR = 2

@@ -8,14 +8,16 @@ from typing import Any
 import pyarrow as pa
 from anyio.from_thread import start_blocking_portal
 
-from treeserve.arrow_cells import read_cells
-from treeserve.columns import AnswerColumns
 from treeserve.data.pools import ApplicationPool, EnginePool
-from treeserve.local import EngineDiedError
-from treeserve.row_context import ContextReader, ContextSpec
+from treeserve.local.models import EngineDiedError
 from treeserve_client.batches import Batcher
-from treewire import DecisionRequest, DecisionResponse, InvalidRequestError
-from treewire.contexts import Context
+from treeserve_client.tables.arrow_cells import read_cells
+from treeserve_client.tables.columns import AnswerColumns
+from treeserve_client.tables.row_context import ContextReader, ContextSpec
+from treeserve_client.wire.contexts import Context
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import DecisionResponse
 
 logger = logging.getLogger("treeserve")
 

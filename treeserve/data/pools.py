@@ -11,14 +11,14 @@ from ray.serve.handle import DeploymentHandle
 
 from treeserve.backend import DEFAULT_MODEL
 from treeserve.environment import Device
-from treeserve.identity import pin_weights
-from treeserve.local import LocalModels, LocalTarget, choose_embedder
+from treeserve.local.models import LocalModels, LocalTarget, choose_embedder
 from treeserve.remote import RemoteModels
 from treeserve_client.connection import MAX_RETRIES, check_model
-from treewire import DecisionRequest, DecisionResponse
-from treewire.errors import FatalInputError, OverloadedError, UnavailableError
-from treewire.profile import Weights
-from treewire.response import Role
+from treeserve_client.identity import pin_weights
+from treeserve_client.wire.errors import FatalInputError, OverloadedError, UnavailableError
+from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import DecisionResponse, Role
 
 # Each keeps eight requests open, so these fill several replicas.
 _MAX_CALLERS = 4

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from treeserve.arrow_cells import read_values
 from treeserve.files.source import Source, Sources
 from treeserve.files.table import Cells, Row
 from treeserve.files.writing import measure_cells, write_cell
-from treewire.contexts import mend_surrogates
+from treeserve_client.tables.arrow_cells import read_values
+from treeserve_client.wire.contexts import mend_surrogates
 
 _Values: TypeAlias = pa.Array | list[Any]
 

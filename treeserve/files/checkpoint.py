@@ -8,9 +8,9 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from treeserve.files.table import FileError
-from treeserve.identity import describe_change
-from treewire.profile import Weights
-from treewire.response import Role
+from treeserve_client.identity import describe_change
+from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.response import Role
 
 HINT = "Choose another name, or give --overwrite."
 _BLOCK_BYTES = 2**20

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from treeserve.cells import is_same_name
 from treeserve.files import header as headers
 from treeserve.files.header import TextRow
 from treeserve.files.inputs import InputFile
@@ -19,7 +18,8 @@ from treeserve.files.quoting import (
     split_lines,
 )
 from treeserve.files.table import Cells, FileError, ReadOptions, Row, Table
-from treewire.limits import MAX_BODY_BYTES
+from treeserve_client.tables.cells import is_same_name
+from treeserve_client.wire.limits import MAX_BODY_BYTES
 
 _SEPARATORS = ",;\t|"
 # A file of one column has no separator, and then spreadsheets leave either kind unquoted.

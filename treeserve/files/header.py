@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from statistics import median_low
 from typing import NamedTuple
 
-from treeserve.cells import MissingColumnError, is_same_name
 from treeserve.files.table import FileError
+from treeserve_client.tables.cells import MissingColumnError, is_same_name
 
 MAX_HEAD_ROWS = 20
 

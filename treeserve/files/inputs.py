@@ -19,8 +19,8 @@ from typing import IO, Self
 from treeserve.files.formats import KINDS, FileFormat
 from treeserve.files.snapshot import Snapshot
 from treeserve.files.table import FileError
-from treewire.errors import quote
-from treewire.limits import MAX_BODY_BYTES
+from treeserve_client.wire.errors import quote
+from treeserve_client.wire.limits import MAX_BODY_BYTES
 
 STANDARD_INPUT = Path("-")
 _ENCODING_HINT = "Save it as UTF-8, or give --encoding (Excel's are cp1252 and utf-16)."

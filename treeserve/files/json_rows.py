@@ -8,11 +8,11 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from treeserve.cells import CellPath
 from treeserve.files.inputs import InputFile
 from treeserve.files.json_shapes import find_rows
 from treeserve.files.table import FileError, ReadOptions, Row, Table
-from treewire.limits import MAX_BODY_BYTES
+from treeserve_client.tables.cells import CellPath
+from treeserve_client.wire.limits import MAX_BODY_BYTES
 
 MAX_DOCUMENT_CHARACTERS = 2**28
 _MAX_KEYS = 10_000

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from treeserve.cells import CellPath, MissingColumnError, is_same_name
 from treeserve.files.header import name_columns
 from treeserve.files.table import Cells, FileError
-from treeserve.row_context import DEFAULT_COLUMN
-from treewire.errors import quote, quote_first
+from treeserve_client.tables.cells import CellPath, MissingColumnError, is_same_name
+from treeserve_client.tables.row_context import DEFAULT_COLUMN
+from treeserve_client.wire.errors import quote, quote_first
 
 _INDEX = "index"
 

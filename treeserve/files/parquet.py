@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from treeserve.arrow_cells import read_cells
 from treeserve.files.inputs import InputFile
 from treeserve.files.table import ArrowData, FileError, Row, Table
+from treeserve_client.tables.arrow_cells import read_cells
 
 _BUFFER_BYTES, _BATCH_BYTES = 2**18, 2**22
 _MAX_PROBE_ROWS, _MAX_BATCH_ROWS = 16, 1024

@@ -8,11 +8,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from treeserve.columns import AnswerColumns
 from treeserve.files.arrow_rows import find_schema, read_batches
 from treeserve.files.output import OutputFile
-from treeserve.files.replacing import replacing
 from treeserve.files.source import Sources
+from treeserve_client.replacing import replacing
+from treeserve_client.tables.columns import AnswerColumns
 
 _GROUP_BYTES = 2**24
 

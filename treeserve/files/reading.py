@@ -6,7 +6,7 @@ from treeserve.files.delimited import open_delimited
 from treeserve.files.inputs import InputFile
 from treeserve.files.json_rows import open_json
 from treeserve.files.table import FileError, ReadOptions, Row, Table
-from treeserve.row_context import DEFAULT_COLUMN
+from treeserve_client.tables.row_context import DEFAULT_COLUMN
 
 
 def open_table(file: InputFile, options: ReadOptions) -> Table:

@@ -7,14 +7,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Self
 
-from treeserve.cells import ABSENT, MissingColumnError, is_same_name
 from treeserve.files.inputs import InputFile, open_inputs
 from treeserve.files.reading import open_table
 from treeserve.files.snapshot import InputChangedError
 from treeserve.files.table import Cells, FileError, ReadOptions, Row, Table
-from treeserve.row_context import ContextReader
 from treeserve_client.batches import ContextOrError
-from treewire.errors import InvalidRequestError, quote
+from treeserve_client.tables.cells import ABSENT, MissingColumnError, is_same_name
+from treeserve_client.tables.row_context import ContextReader
+from treeserve_client.wire.errors import InvalidRequestError, quote
 
 
 @contextmanager

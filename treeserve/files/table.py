@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-from treeserve.row_context import ContextSpec
+from treeserve_client.tables.row_context import ContextSpec
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -8,15 +8,15 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
 
-from treeserve.cells import is_same_name, read_cell
 from treeserve.files import header as headers
 from treeserve.files.header import TextRow
 from treeserve.files.inputs import InputFile
 from treeserve.files.table import FileError, ReadOptions, Row, Table
 from treeserve.files.xlsx import Sheet, SheetEntry, SheetRow, Uncalculated, Workbook
-from treeserve.row_context import ContextReader
-from treewire.contexts import write_value
-from treewire.errors import quote, quote_first
+from treeserve_client.tables.cells import is_same_name, read_cell
+from treeserve_client.tables.row_context import ContextReader
+from treeserve_client.wire.contexts import write_value
+from treeserve_client.wire.errors import quote, quote_first
 
 _MAX_CELLS, _MAX_UNPACKED_BYTES = 100_000_000, 2**31
 _DAMAGE = (zlib.error, EOFError, ParseError, LookupError, ValueError, RuntimeError)

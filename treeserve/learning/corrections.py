@@ -17,8 +17,8 @@ from treeserve.learning.linear import Expert, Inputs, Linear, cross_validate, me
 from treeserve.learning.names import Names, arrange_names
 from treeserve.learning.rescaling import fit_rescaling
 from treeserve.learning.unlabelled import add_embedding
-from treewire.errors import InvalidRequestError
-from treewire.profile import Correction, Method
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.profile import Correction, Method
 
 MIN_FIT_ROWS = 10
 # Every request carries these weights.

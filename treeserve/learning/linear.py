@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from decision.calibration.correction import pack
-from treewire.profile import Correction, Method
+from treeserve_client.wire.profile import Correction, Method
 
 NUM_FOLDS = 5
 

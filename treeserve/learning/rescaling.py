@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 
 from treeserve.learning.linear import Expert, Inputs, Linear, measure_log_loss, predict_unseen
-from treewire.profile import Method
+from treeserve_client.wire.profile import Method
 
 
 class _Form(NamedTuple):

@@ -6,7 +6,7 @@ from decision.prompt.wordings.objects import ObjectWording
 from decision.prompt.wordings.questions import QuestionWording
 from decision.prompt.wordings.sentences import SentenceWording
 from decision.prompt.wordings.wording import Wording
-from treewire.request import Layout
+from treeserve_client.wire.request import Layout
 
 __all__ = ["WORDINGS", "QuestionWording", "Wording"]
 

@@ -6,12 +6,13 @@ import re
 import numpy as np
 import pytest
 
-from decision import DecisionRequest, InvalidRequestError
 from decision.schema.order import Order
 from tests.support.calibration import SCHEMA, VERSION_1
 from tests.support.schemas import ROOT
 from tests.support.tokenizers import byte_level
-from treewire.profile import Profile
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.profile import Profile
+from treeserve_client.wire.request import DecisionRequest
 
 pytestmark = pytest.mark.anyio
 

@@ -2,14 +2,14 @@
 
 import pytest
 
-from decision import InvalidRequestError
 from decision.prompt.demonstrations import make_demonstrations
 from decision.schema.parse import parse_schema
 from tests.support.calibration import make_profile
 from tests.support.schemas import DEPENDENT, EXAMPLES
 from tests.support.scorer import make_model
 from tests.support.tokenizers import byte_level
-from treewire.profile import Holdout, Outcomes, Stage
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.profile import Holdout, Outcomes, Stage
 
 TEAM = {"team": {"choices": {"sales": "Prices", "tech_help": None}, "nullable": True}}
 

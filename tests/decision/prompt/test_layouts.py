@@ -1,9 +1,9 @@
 import pytest
 
-from decision import InvalidRequestError
 from tests.support.replay import assert_replays
 from tests.support.schemas import AWKWARD
 from tests.support.tokenizers import byte_level
+from treeserve_client.wire.errors import InvalidRequestError
 
 REFUND = {"type": "boolean", "question": "Do they want a refund?"}
 

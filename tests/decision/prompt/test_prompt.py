@@ -7,7 +7,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from decision import DecisionRequest, InvalidRequestError
 from decision.prompt.chat_template import find_frame, find_thinking_frame
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.prompt.wordings import WORDINGS
@@ -15,6 +14,8 @@ from decision.schema.order import Order
 from decision.scoring.compiler import Compiler
 from tests.support.schemas import AWKWARD
 from tests.support.tokenizers import CHATML, byte_level, sentencepiece
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.request import DecisionRequest
 
 TOKENIZERS = {
     "byte-level": byte_level,

@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 
-from decision import InvalidRequestError
 from decision.schema.parse import parse_schema
 from tests.support.calibration import make_profile
 from tests.support.replay import assert_replays, replay
 from tests.support.schemas import DEPENDENT, TOPICS
 from tests.support.scorer import make_model
-from treewire.profile import Correction, Holdout, Outcomes, Stage
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.profile import Correction, Holdout, Outcomes, Stage
 
 CONTEXTS = [f"Ticket {n}" for n in range(40)]
 PARENT = {"a": {"choices": ["x", "y"]}}

@@ -7,8 +7,8 @@ import pytest
 from openai import pydantic_function_tool
 from pydantic import BaseModel, Field, create_model
 
-from decision import InvalidRequestError
 from decision.schema.parse import find_description, parse_schema
+from treeserve_client.wire.errors import InvalidRequestError
 
 AB, FLAG, NULL = {"type": "string", "enum": ["a", "b"]}, {"type": "boolean"}, {"type": "null"}
 NEVER = {"not": {}}

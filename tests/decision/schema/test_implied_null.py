@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from decision import DecisionRequest
 from decision.schema.parse import parse_schema, read_fields
 from deployments.page.grammar import write_grammar
 from tests.support.command import treeserve
 from tests.support.hash_server import serving_hashes
+from treeserve_client.wire.request import DecisionRequest
 
 PLAIN = {"type": "string", "enum": ["a", "b"]}
 NULLABLE = PLAIN | {"type": ["string", "null"]}

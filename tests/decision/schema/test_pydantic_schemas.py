@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field, create_model
 
-from decision import InvalidRequestError
 from decision.answers.aggregate import choose_labels
 from decision.schema.parse import parse_schema
+from treeserve_client.wire.errors import InvalidRequestError
 
 
 class Topic(StrEnum):

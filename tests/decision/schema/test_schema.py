@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decision import InvalidRequestError
 from decision.schema.parse import parse_schema
+from treeserve_client.wire.errors import InvalidRequestError
 
 
 def texts(**spec):

@@ -1,9 +1,10 @@
 import pytest
 
-from decision import DecisionRequest, InvalidRequestError
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
 from tests.support.tokenizers import byte_level
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.request import DecisionRequest
 
 
 def request(*names, context="text", **options):

@@ -4,12 +4,14 @@ import json
 import numpy as np
 import pytest
 
-from decision import DecisionError, DecisionRequest, pipeline
+from decision import pipeline
 from decision.scoring.executor import LocalExecutor
 from decision.scoring.lean import PROBES
 from tests.support.hashes import HashScorer
 from tests.support.scorer import make_model
 from tests.support.tokenizers import byte_level
+from treeserve_client.wire.errors import DecisionError
+from treeserve_client.wire.request import DecisionRequest
 
 LETTERS = {"letter": {"choices": list("ABCD"), "nullable": True}}
 CONTEXTS = [f"Ticket {n}" for n in range(100)]

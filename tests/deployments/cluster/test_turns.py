@@ -3,7 +3,7 @@ import ray
 
 from deployments.cluster.turns import taking_turns
 from tests.support.cluster import leave_cluster
-from treeserve.cluster import start_local_ray
+from treeserve.serve.cluster import start_local_ray
 
 
 @pytest.fixture

@@ -7,16 +7,15 @@ import httpx
 import pytest
 from backports import zstd
 
-from decision import InvalidRequestError
 from decision.embedding_api import EmbeddingRequest
 from deployments.formats.openai_decisions import OpenAIDecisionRequest
 from deployments.formats.systemone import SystemOneRequest
 from deployments.router.parsing import read_generation, read_verify_batch
 from tests.support.caps import run_capped
 from tests.support.hash_server import serving_hashes
-from treewire import DecisionRequest
-from treewire.errors import explain
-from treewire.json_input import parse_json
+from treeserve_client.wire.errors import InvalidRequestError, explain
+from treeserve_client.wire.json_input import parse_json
+from treeserve_client.wire.request import DecisionRequest
 
 DECISION = {"contexts": ["text"], "schema": {"urgent": {"type": "boolean"}}}
 BODY = json.dumps(DECISION).encode()

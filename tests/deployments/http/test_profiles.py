@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from decision import DecisionRequest, InvalidRequestError
 from deployments.http.profiles import DecisionReader
 from tests.support.calibration import SCHEMA, VERSION_1
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.request import DecisionRequest
 
 PROFILE = json.loads(VERSION_1.read_text())
 

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from deployments.router.admission import MAX_REQUESTS, TokenQueue
-from treewire.errors import InvalidRequestError, OverloadedError
+from treeserve_client.wire.errors import InvalidRequestError, OverloadedError
 
 
 def test_the_queue_is_bounded_in_tokens_and_empties_after_a_refusal():

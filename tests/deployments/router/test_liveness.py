@@ -5,7 +5,7 @@ import pytest
 
 from deployments.router import liveness
 from deployments.router.liveness import OptionalPool
-from treewire.errors import UnavailableError
+from treeserve_client.wire.errors import UnavailableError
 
 
 @pytest.fixture

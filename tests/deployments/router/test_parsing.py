@@ -5,8 +5,8 @@ from functools import reduce
 
 import pytest
 
-from decision import InvalidRequestError
 from deployments.router.parsing import read_generation, read_verify_batch
+from treeserve_client.wire.errors import InvalidRequestError
 
 HALF = "\ud800"
 TEXT = {"type": "text", "text": "Hi"}

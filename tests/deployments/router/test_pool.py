@@ -12,7 +12,7 @@ from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.generation import Generation
 from tests.support.scorer import make_model
 from tokentree import Shard
-from treewire.errors import DecisionError, FatalInputError, UnavailableError
+from treeserve_client.wire.errors import DecisionError, FatalInputError, UnavailableError
 
 CALL = Shard([], [], []), 0, JobProgress(make_model(), 1)
 

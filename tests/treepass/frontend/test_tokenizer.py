@@ -11,7 +11,6 @@ from transformers import AutoTokenizer, LlamaConfig, MistralConfig
 from vllm.config import ModelConfig, VllmConfig
 from vllm.renderers import ChatParams, renderer_from_config
 
-from decision import DecisionRequest
 from decision.pipeline import decide
 from decision.prompt.encoder import Encoder
 from decision.prompt.tokenizer import TokenizerSpec
@@ -23,7 +22,8 @@ from tests.support.readme import MODEL
 from tests.support.tokenizers import CHATML, byte_level
 from treepass.frontend import engine
 from treepass.frontend.tokenizer import load_tokenizer
-from treewire.profile import Weights
+from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.request import DecisionRequest
 
 TEKKEN = resources.files("mistral_common") / "data/tekken_240911.json"
 PARTS_ONLY = (

@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from decision import InvalidRequestError
 from speculative import SpeculationOptions
 from speculative.generation import Generation
 from tests.support.engines import eventually, random_query, random_tokens
@@ -13,6 +12,7 @@ from tests.support.generation import CHAIN, completion, count_drafts, tokens
 from tests.support.scripted import ScriptedModel, following, serving
 from tests.support.tokenizers import byte_level, sentencepiece
 from treepass.frontend.tokenizer import check_same_vocabulary
+from treeserve_client.wire.errors import InvalidRequestError
 
 IMPATIENT = SpeculationOptions(max_depth=4, adaptive=False, lookup=False)
 

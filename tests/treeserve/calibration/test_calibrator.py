@@ -4,7 +4,6 @@ from statistics import fmean
 
 import pytest
 
-from decision import DecisionRequest
 from decision.answers.fields import is_sure
 from decision.answers.reporter import Reporter
 from decision.calibration.correction import make_even_scores
@@ -25,7 +24,8 @@ from treeserve.calibration.labels import Labels
 from treeserve.calibration.marks import Marks
 from treeserve.calibration.split import Split
 from treeserve.files.table import FileError
-from treewire.response import ResultUsage
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import ResultUsage
 
 LABELS, NEW_LABELS = draw_labels(2000, 0), draw_labels(3000, 1)
 SCORED, NEW_SCORED = score(LABELS, 0), score(NEW_LABELS, 1)

@@ -15,7 +15,7 @@ from tests.support.calibration import UNLABELLED, make_records, make_setup
 from treeserve.calibration.calibrator import Calibrator, CascadeGoal
 from treeserve.calibration.labels import Labels
 from treeserve.calibration.scores import Embedded, Scored
-from treewire.profile import Weights
+from treeserve_client.wire.profile import Weights
 
 SCHEMA = {"team": {"choices": ["a", "b", "c"]}}
 WEIGHTS, WIDTH = Weights(model="made up", revision="1"), 12

@@ -8,7 +8,7 @@ import pytest
 from deployments.http.routes import ModelCard
 from tests.support.hash_server import HashService, serving_hashes
 from tests.support.hashes import HashEmbedder
-from treeserve.cli import main
+from treeserve.commands.cli import main
 
 SCHEMA = {
     "team": {"choices": ["billing", "technical"]},

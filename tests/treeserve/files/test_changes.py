@@ -15,8 +15,8 @@ from tests.support.tokenizers import byte_level
 from treeserve.data.pools import ApplicationPool
 from treeserve.files.output import Output
 from treeserve_client import connection
-from treewire import DecisionError, DecisionRequest
-from treewire.errors import UnavailableError
+from treeserve_client.wire.errors import DecisionError, UnavailableError
+from treeserve_client.wire.request import DecisionRequest
 
 ROWS = pd.DataFrame({"text": [f"row {n}" for n in range(20)], "team": "billing"})
 WRITERS = {

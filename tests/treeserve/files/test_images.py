@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from treeserve import Profile
-from treewire.contexts import make_image_part
+from treeserve_client.wire.contexts import make_image_part
 
 NUM_ROWS = 24
 IMAGES = "--image-column photo"

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from tests.support.command import treeserve
-from treewire.contexts import write_text
+from treeserve_client.wire.contexts import write_text
 
 NAMES = ["subject", "body", "seats", "price", "paid", "due", "sent"]
 CELLS = [

@@ -13,7 +13,7 @@ from treeserve.data.labeller import Labeller
 from treeserve.data.pools import ApplicationPool
 from treeserve.files.arrow_rows import find_schema, read_batches
 from treeserve.files.source import Sources
-from treeserve.row_context import ContextSpec
+from treeserve_client.tables.row_context import ContextSpec
 
 SINGLE = pa.float32()
 TYPED = pa.table(

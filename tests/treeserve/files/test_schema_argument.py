@@ -5,7 +5,7 @@ import pytest
 from tests.support.caps import run_capped
 from treeserve.commands.schemas import load_schema
 from treeserve.files.table import FileError
-from treewire.limits import MAX_FIELDS, MAX_VALUES
+from treeserve_client.wire.limits import MAX_FIELDS, MAX_VALUES
 
 YAML = """
 answer: &shared

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from treeserve.files.source import Sources
 from treeserve.files.table import FileError, ReadOptions
 from treeserve.files.writing import RowFormat
-from treeserve.row_context import ContextSpec
+from treeserve_client.tables.row_context import ContextSpec
 
 TEXTS = ["Hi, there; you", 'Say "é"\nagain', "text"]
 CLEAN = 'id,text\n1,"Hi, there; you"\n2,"Say ""é""\nagain"\n3,text\n'

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
-from decision import DecisionRequest
 from decision.embedding_api import EmbeddingRequest
 from speculative.request import VerifyRequest
+from treeserve_client.wire.request import DecisionRequest
 
 OURS = ["prediction", "speculation"]
 KEYS = {

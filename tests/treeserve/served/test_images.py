@@ -10,7 +10,7 @@ from typesafe_sdk import Image, Noul, TypeSafeAPIError, TypeSafeClient
 
 from tests.support.images import as_parts, draw_noise
 from tests.support.replay import assert_replays
-from treewire.contexts import make_image_part
+from treeserve_client.wire.contexts import make_image_part
 
 WIDE, TALL = draw_noise(0, 128, 64), draw_noise(1, 64, 128)
 SCHEMA = {"is_cat": {"type": "boolean", "question": "Is it a cat?"}}

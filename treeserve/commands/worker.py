@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from decision import DecisionError, DecisionRequest
 from treeserve.backend import Backend
-from treewire.errors import BodyTooLargeError
-from treewire.json_input import parse_json
-from treewire.limits import MAX_BODY_BYTES
+from treeserve_client.wire.errors import BodyTooLargeError, DecisionError
+from treeserve_client.wire.json_input import parse_json
+from treeserve_client.wire.limits import MAX_BODY_BYTES
+from treeserve_client.wire.request import DecisionRequest
 
 
 def answer_lines(

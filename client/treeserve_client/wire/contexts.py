@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
-from treewire.errors import quote
+from treeserve_client.wire.errors import quote
 
 Context: TypeAlias = str | dict[str, Any] | list[dict[str, Any]]
 """A text, a record, a list of chat messages, or a list of OpenAI's content parts."""

@@ -2,8 +2,8 @@ from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from treewire.errors import ErrorResponse
-from treewire.profile import Weights
+from treeserve_client.wire.errors import ErrorResponse
+from treeserve_client.wire.profile import Weights
 
 Value: TypeAlias = bool | int | float | str | None
 Role: TypeAlias = Literal["target", "draft", "embedder"]

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from treewire.errors import DecisionError, quote
-from treewire.profile import Weights
-from treewire.response import Role
+from treeserve_client.wire.errors import DecisionError, quote
+from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.response import Role
 
 
 def describe_change(before: Mapping[Role, Weights], now: Mapping[Role, Weights]) -> str | None:

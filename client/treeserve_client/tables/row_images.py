@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from decision.images import check_header, check_size
-from treeserve.cells import ABSENT
+from treeserve_client.tables.cells import ABSENT
 from treeserve_client.values import to_plain
-from treewire.contexts import ContextError, make_image_part
-from treewire.errors import InvalidRequestError, quote
+from treeserve_client.wire.contexts import ContextError, make_image_part
+from treeserve_client.wire.errors import InvalidRequestError, quote
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _ROOT_HINT = "name a folder that holds it with --image-root, or image_root in Ray Data"

@@ -8,21 +8,27 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from decision import DecisionError, DecisionRequest, DecisionResponse
 from treeserve.backend import Backend
 from treeserve.calibration.drift import DriftMonitor
-from treeserve.columns import AnswerColumns
 from treeserve.files.checkpoint import Checkpoint
 from treeserve.files.formats import FileFormat
 from treeserve.files.output import Output, OutputFile
 from treeserve.files.source import Source, Sources
 from treeserve.files.table import Cells, FileError, Row
 from treeserve.files.writing import RowFormat, measure_cells
-from treeserve.identity import pin_weights
 from treeserve.terminal import show_progress, warn
 from treeserve_client.batches import Batcher
-from treewire.contexts import Context
-from treewire.errors import DeadlineError, OverloadedError, UnavailableError
+from treeserve_client.identity import pin_weights
+from treeserve_client.tables.columns import AnswerColumns
+from treeserve_client.wire.contexts import Context
+from treeserve_client.wire.errors import (
+    DeadlineError,
+    DecisionError,
+    OverloadedError,
+    UnavailableError,
+)
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import DecisionResponse
 
 
 class Labelling:

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError, model_validator
 
-from treewire.errors import InvalidRequestError, explain, quote
-from treewire.input_model import InputModel
+from treeserve_client.wire.errors import InvalidRequestError, explain, quote
+from treeserve_client.wire.input_model import InputModel
 
 VERSIONS = (1, 2)
 MAX_HELD_OUT_ROWS = 5000

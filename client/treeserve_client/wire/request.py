@@ -10,11 +10,11 @@ from pydantic import (
     model_validator,
 )
 
-from treewire.contexts import Context, ContextError, mend_surrogates, write_text
-from treewire.errors import InvalidRequestError, explain
-from treewire.input_model import RequestModel
-from treewire.json_input import Integer, is_deeper, parse_json
-from treewire.limits import (
+from treeserve_client.wire.contexts import Context, ContextError, mend_surrogates, write_text
+from treeserve_client.wire.errors import InvalidRequestError, explain
+from treeserve_client.wire.input_model import RequestModel
+from treeserve_client.wire.json_input import Integer, is_deeper, parse_json
+from treeserve_client.wire.limits import (
     MAX_CONTEXTS,
     MAX_EXAMPLES,
     MAX_NESTING,
@@ -23,8 +23,8 @@ from treewire.limits import (
     MAX_TIMEOUT_MS,
     MAX_VALUES,
 )
-from treewire.profile import Fit, Probability, Profile
-from treewire.response import Role
+from treeserve_client.wire.profile import Fit, Probability, Profile
+from treeserve_client.wire.response import Role
 
 Mode: TypeAlias = Literal["auto", "tree", "greedy"]
 Layout: TypeAlias = Literal["catalogue", "question"]

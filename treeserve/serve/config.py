@@ -13,7 +13,7 @@ from deployments.http.guards import API_KEY_VARIABLE, check_access
 from treepass.cards import has_only_small_cards
 from treeserve.environment import Device
 from treeserve.terminal import warn
-from treewire.errors import explain
+from treeserve_client.wire.errors import explain
 
 BUILDERS = ("deployments.app:build_app", "deployments.app.build_app")
 
@@ -70,7 +70,7 @@ def load_config(path: Path, **overrides: Unpack[Overrides]) -> ServeDeploySchema
 
 
 def load_default_config(**overrides: Unpack[Overrides]) -> ServeDeploySchema:
-    config = load_config(Path(str(resources.files("treeserve") / "local.yaml")), **overrides)
+    config = load_config(Path(str(resources.files(__package__) / "local.yaml")), **overrides)
     [application] = config.applications
     if "draft" in application.args and overrides.get("device") != "cpu" and has_only_small_cards():
         warn("serving without the drafter, as a card of 8 GB or less has no room for two engines")

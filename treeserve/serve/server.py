@@ -17,9 +17,9 @@ from deployments.cluster.relay import collecting_warnings
 from deployments.cluster.resources import Reservation, count_cards
 from deployments.config import AppConfig
 from treepass import check_vllm_version
-from treeserve.cluster import start_local_ray
 from treeserve.environment import NO_GPU
-from treeserve.server_config import BUILDERS
+from treeserve.serve.cluster import start_local_ray
+from treeserve.serve.config import BUILDERS
 from treeserve.terminal import warn
 
 # For the last responses to pass through the proxy.

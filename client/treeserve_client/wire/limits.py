@@ -1,6 +1,6 @@
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from treewire.errors import InvalidRequestError
+from treeserve_client.wire.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 32

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from decision import DecisionError
 from treeserve.commands.calibrate import calibrate
 from treeserve.commands.decide import decide
 from treeserve.commands.evaluate import evaluate
@@ -12,6 +11,7 @@ from treeserve.commands.serve import serve
 from treeserve.commands.suggest import suggest
 from treeserve.files.table import FileError
 from treeserve.terminal import fail
+from treeserve_client.wire.errors import DecisionError
 
 app = typer.Typer(
     help="Typed decisions with probabilities, from one forward pass.",

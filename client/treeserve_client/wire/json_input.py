@@ -9,8 +9,8 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import BeforeValidator
 
-from treewire.errors import InvalidRequestError, quote
-from treewire.limits import MAX_CONTAINERS, MAX_NESTING
+from treeserve_client.wire.errors import InvalidRequestError, quote
+from treeserve_client.wire.limits import MAX_CONTAINERS, MAX_NESTING
 
 # One that never ends matches too, or each quote in it would start another search to the end.
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)

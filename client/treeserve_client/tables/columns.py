@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from decision.schema.field import Field
 from decision.schema.parse import read_fields
-from treeserve.cells import is_same_name
 from treeserve_client.batches import Outcome
-from treewire.contexts import write_value
-from treewire.errors import DecisionError
-from treewire.response import Result
+from treeserve_client.tables.cells import is_same_name
+from treeserve_client.wire.contexts import write_value
+from treeserve_client.wire.errors import DecisionError
+from treeserve_client.wire.response import Result
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from decision import DecisionError
 from decision.schema.field import Field
 from treeserve.calibration.labels import as_value, read_labels
 from treeserve.files.inputs import InputFile
 from treeserve.files.source import Source, blaming
 from treeserve.files.table import FileError, ReadOptions
-from treewire.limits import MAX_EXAMPLES
-from treewire.request import Example
+from treeserve_client.wire.errors import DecisionError
+from treeserve_client.wire.limits import MAX_EXAMPLES
+from treeserve_client.wire.request import Example
 
 _NO_IMAGES = "an example cannot have an image"
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from treeserve_client.values import to_plain, unwrap
-from treewire.contexts import ContextError
-from treewire.errors import InvalidRequestError, quote
+from treeserve_client.wire.contexts import ContextError
+from treeserve_client.wire.errors import InvalidRequestError, quote
 
 ABSENT: Any = object()
 """What a path gives in a row that lacks it."""

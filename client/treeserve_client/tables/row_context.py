@@ -8,10 +8,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from treeserve.cells import CellPath, is_same_name, read_cell
-from treeserve.row_images import list_images, load_image
 from treeserve_client.batches import ContextOrError
-from treewire.contexts import (
+from treeserve_client.tables.cells import CellPath, is_same_name, read_cell
+from treeserve_client.tables.row_images import list_images, load_image
+from treeserve_client.wire.contexts import (
     Context,
     ContextError,
     is_blank_value,
@@ -19,8 +19,8 @@ from treewire.contexts import (
     write_record,
     write_value,
 )
-from treewire.errors import InvalidRequestError
-from treewire.limits import MAX_IMAGES
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.limits import MAX_IMAGES
 
 DEFAULT_COLUMN = "text"
 

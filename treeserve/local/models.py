@@ -10,7 +10,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from _treeserve_shadowing import check_not_shadowed
-from decision import DecisionRequest, DecisionResponse, pipeline
+from decision import pipeline
 from decision.embedding import Embeddings, NoEmbedderError
 from decision.embedding_api import EmbeddingRequest
 from decision.scoring.executor import JobProgress, LocalExecutor
@@ -18,9 +18,10 @@ from decision.scoring.model import Model
 from tokentree import Scores, Shard
 from treeserve.backend import DEFAULT_EMBEDDER
 from treeserve.environment import NO_GPU, Device, keep_local
-from treewire.errors import UnavailableError
-from treewire.profile import Profile
-from treewire.response import Role
+from treeserve_client.wire.errors import UnavailableError
+from treeserve_client.wire.profile import Profile
+from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.response import DecisionResponse, Role
 
 if TYPE_CHECKING:
     from treepass.embedder import SentenceEmbedder

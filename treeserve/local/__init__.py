@@ -1,0 +1,1 @@
+"""Models in this process, with no cluster."""
