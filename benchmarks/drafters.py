@@ -21,7 +21,7 @@ from speculative import DraftRequest, Sampling
 from speculative.drafter.sequence import DraftBranch
 from speculative.protocol import Commit, DrafterAddress, Round
 from speculative.sockets import connect
-from treepass.config import EngineFeatures
+from treepass.config.build import EngineFeatures
 from treepass.drafter.model import EngineModel
 from treepass.frontend.drafter import Drafter
 from treepass.frontend.engine import Engine

@@ -21,7 +21,7 @@ from benchmarks.workloads import SMALL_DRAFT, SMALL_TARGET, make_file_edit, read
 from deployments.config import AppConfig
 from speculative import SpeculationOptions
 from speculative.generation import Generation
-from treepass.config import EngineFeatures
+from treepass.config.build import EngineFeatures
 from treepass.frontend.engine import Engine
 from treepass.frontend.openai_api import Generator
 from treepass.frontend.usage import StepUsage

@@ -16,7 +16,7 @@ class DraftReplica(ModelReplica):
         self, config: DraftConfig, engine_args: dict[str, Any], shares_card: bool, runs_ahead: bool
     ) -> None:
         super().__init__()
-        from treepass.config import EngineFeatures
+        from treepass.config.build import EngineFeatures
         from treepass.frontend.drafter import Drafter
         from treepass.frontend.engine import Engine
 

@@ -19,7 +19,7 @@ class EmbedderReplica:
 
     async def __init__(self, config: EmbedderConfig) -> None:  # type: ignore[misc]
         prepare_process()
-        from treepass.embedder import SentenceEmbedder
+        from treepass.models.embedder import SentenceEmbedder
 
         device = "cuda" if config.num_gpus else "cpu"
         with taking_turns(0 < config.num_gpus < 1):

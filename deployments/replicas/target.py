@@ -16,7 +16,7 @@ from speculative import SpeculationOptions
 from speculative.request import VerifyRequest, VerifyResponse
 from speculative.validation import DraftError, validate_draft
 from tokentree import NO_ATTACHMENTS, Attachments, Reasoning, Thought
-from treepass.adapters import find_adapters
+from treepass.models.adapters import find_adapters
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 
 
@@ -34,7 +34,7 @@ class TargetReplica(ModelReplica):
         is_draft_on_standby: bool = False,
     ) -> None:
         super().__init__()
-        from treepass.config import EngineFeatures
+        from treepass.config.build import EngineFeatures
         from treepass.frontend.engine import Engine
         from treepass.frontend.openai_api import Generator
 

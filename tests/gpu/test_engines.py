@@ -12,7 +12,7 @@ from tests.support.mixes import assert_mixes_are_exact
 from tests.support.models import TinyModel
 from tests.support.rounds import assert_drafts_follow, assert_generates_and_verifies
 from tests.support.tokenizers import byte_level
-from treepass.config import EngineFeatures
+from treepass.config.build import EngineFeatures
 from treepass.frontend.drafter import Drafter
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 

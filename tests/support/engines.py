@@ -15,7 +15,7 @@ from speculative import SpeculationOptions
 from tests.support.models import VOCAB_SIZE
 from tests.support.servers import SMALL_ENGINE
 from tokentree import Fork, TreeQuery
-from treepass.config import EngineFeatures
+from treepass.config.build import EngineFeatures
 from treepass.frontend.engine import Engine
 
 HAS_GPU = torch.cuda.is_available()

@@ -172,7 +172,7 @@ class HashDrafter:
 def _replace_vllm():
     """Replicas import these modules in their constructors."""
     sys.modules |= {
-        "treepass.config": Mock(),
+        "treepass.config.build": Mock(),
         "treepass.frontend.engine": Mock(Engine=HashEngine),
         "treepass.frontend.openai_api": Mock(Generator=HashGenerator),
         "treepass.frontend.drafter": Mock(Drafter=HashDrafter),

@@ -14,7 +14,7 @@ from tests.support.engines import call_worker, generate, random_query, random_to
 from tests.support.models import last_logprobs, score_forks
 from tests.support.rounding import assert_within_rounding
 from tokentree import Fork, TreeQuery
-from treepass.payload import speculation_args
+from treepass.messages.payload import speculation_args
 
 # With so few to choose from, a random draft is often right.
 _STREAM_TOKENS = [5, 6]

@@ -3,9 +3,9 @@
 import sys
 import time
 
-from treepass.obstacles import list_layers
 from treepass.worker import runner as runner_module
 from treepass.worker.layers.tiles import count_hidden_keys
+from treepass.worker.obstacles import list_layers
 
 
 class Probes:

@@ -16,11 +16,11 @@ from tests.support.images import as_parts, draw_disc, draw_noise, follow, proces
 from tests.support.models import TinyModel
 from tests.support.replay import replay
 from tokentree import Attachments, Images, Reasoning, Shard
-from treepass.adapters import find_adapters
-from treepass.config import EngineFeatures
+from treepass.config.build import EngineFeatures
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorers import BranchScorer, TreeScorer
+from treepass.models.adapters import find_adapters
 from treeserve_client.wire.request import DecisionRequest
 
 STEPS = {"max_model_len": 512, "max_num_batched_tokens": 64, "language_model_only": False}

@@ -1,8 +1,8 @@
 import pytest
 from vllm.config import CompilationConfig
 
-from treepass import cards
-from treepass.defaults import add_gpu_defaults
+from treepass.config import cards
+from treepass.config.defaults import add_gpu_defaults
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from decision.calibration.correction import unpack
 from tests.support.command import treeserve
 from tests.support.hash_server import HashService, serving_hashes
 from tests.support.topics import SCHEMA, draw_rows, write_rows
-from treepass.embedder import SentenceEmbedder, find_classification_prompt
+from treepass.models.embedder import SentenceEmbedder, find_classification_prompt
 from treeserve_client.wire.errors import InvalidRequestError
 
 E5 = "intfloat/e5-small-v2"

@@ -20,7 +20,7 @@ from tests.support.engines import (
 from tests.support.generation import CHAIN, TREE, Pair, completion, count_drafts, tokens
 from tests.support.models import FAMILIES
 from tests.support.rounds import assert_drafts_follow, assert_generates_and_verifies
-from treepass.config import EngineFeatures
+from treepass.config.build import EngineFeatures
 from treepass.frontend.drafter import Drafter
 from treepass.frontend.engine import Engine
 from treepass.frontend.scorers import BranchScorer, TreeScorer

@@ -25,11 +25,11 @@ from tests.support.replay import assert_replays, replay
 from tests.support.schemas import AWKWARD, DEPENDENT, EXAMPLES
 from tests.support.tokenizers import byte_level
 from tokentree import Fork, Reasoning, TreeQuery
-from treepass.config import EngineFeatures
+from treepass.config.build import EngineFeatures
 from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.watchdog import StallLimits
-from treepass.payload import speculation_args
+from treepass.messages.payload import speculation_args
 from treeserve_client.wire.request import DecisionRequest
 
 STEP_TOKENS = 256

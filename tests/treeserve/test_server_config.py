@@ -5,7 +5,7 @@ import yaml
 
 from deployments.config import ConfigError
 from tests.support.schemas import ROOT
-from treepass import cards
+from treepass.config import cards
 from treeserve.serve.config import load_config, load_default_config
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -13,13 +13,13 @@ from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
+from treepass.config.obstacles import has_recurrent_layers
+from treepass.config.settings import IS_DRAFTER_KEY, STEP_TIME_KEY, get_settings
 from treepass.cpu.attention import MaskedAttention
 from treepass.cpu.linear import pack_weights
 from treepass.cpu.loading import loading_narrow_weights
 from treepass.cpu.scan import TORCH_KERNELS
 from treepass.cpu.trace import TracedForward
-from treepass.obstacles import has_recurrent_layers
-from treepass.settings import IS_DRAFTER_KEY, STEP_TIME_KEY, get_settings
 from treepass.worker.draft_runner import DraftRunner
 from treepass.worker.gpu_worker import TreeWorker
 

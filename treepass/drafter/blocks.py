@@ -15,7 +15,7 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from speculative.drafter.sequence import DraftBranch, OpenSequence
 from tokentree.tree import Ints
-from treepass.drafter.rollout import BlockWork
+from treepass.messages.rollout import BlockWork
 
 
 @dataclass(slots=True)

@@ -18,8 +18,8 @@ from speculative.protocol import SequenceState
 from treepass.drafter.blocks import BranchBlocks
 from treepass.drafter.grammar import GrammarMatcher
 from treepass.drafter.passes import plan_passes
-from treepass.drafter.rollout import BlockWork, Rollout, RolloutResult
 from treepass.drafter.scheduler import ReadingScheduler
+from treepass.messages.rollout import BlockWork, Rollout, RolloutResult
 
 # Up to so many rows and keys, a pass is bound by reading the weights.
 _FREE_ROWS, _FREE_KEYS, _CPU_FREE_ROWS = 64, 48_000, 6

@@ -8,7 +8,7 @@ import numpy as np
 
 from speculative.drafter.sequence import DraftBranch
 from treepass.drafter.blocks import BranchBlocks
-from treepass.drafter.rollout import Pass
+from treepass.messages.rollout import Pass
 
 _Row: TypeAlias = tuple[int, int, int]
 """A branch, a position and a token."""

@@ -16,7 +16,8 @@ from decision.scoring.compiler import Compiler
 from decision.scoring.executor import LocalExecutor
 from decision.scoring.model import Model
 from speculative.protocol import DrafterAddress
-from treepass.config import EngineFeatures, build_config
+from treepass.config.build import EngineFeatures, build_config
+from treepass.config.settings import STEP_TIME_KEY, get_settings
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.load import EngineLoad
 from treepass.frontend.reasoner import EngineReasoner
@@ -25,8 +26,7 @@ from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
 from treepass.frontend.vision import find_image_spec
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
-from treepass.settings import STEP_TIME_KEY, get_settings
-from treepass.weights import identify_weights
+from treepass.models.weights import identify_weights
 from treeserve_client.wire.profile import Weights
 
 logger = logging.getLogger("treeserve")

@@ -9,8 +9,8 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from tokentree import Attachments
-from treepass.adapters import Adapter
 from treepass.frontend.vision import ImageReader
+from treepass.models.adapters import Adapter
 from treeserve_client.wire.errors import quote_first
 
 

@@ -31,7 +31,7 @@ from treepass.frontend.chat_text import keep_chat_as_text
 from treepass.frontend.engine import Engine
 from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.usage import RequestUsage, StepUsage, UsageTracker
-from treepass.payload import speculation_args
+from treepass.messages.payload import speculation_args
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError, explain
 
 

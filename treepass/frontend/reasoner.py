@@ -7,7 +7,7 @@ from vllm.utils import random_uuid
 from speculative.target.sequence import Speculation
 from tokentree import NO_ATTACHMENTS, Attachments, Reasoning, Thought
 from treepass.frontend.inputs import EngineInputs
-from treepass.payload import speculation_args
+from treepass.messages.payload import speculation_args
 
 
 @dataclass(frozen=True)

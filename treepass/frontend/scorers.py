@@ -13,7 +13,7 @@ from vllm.utils import random_uuid
 from tokentree import NO_ATTACHMENTS, Attachments, Fork, Scores, TreeQuery
 from tokentree.tasks import map_concurrently
 from treepass.frontend.inputs import EngineInputs
-from treepass.payload import branch_args, tree_params
+from treepass.messages.payload import branch_args, tree_params
 
 _MAX_REQUESTS_PER_CONTEXT = 32
 

@@ -9,7 +9,7 @@ from speculative.request import VerifyRequest, VerifyResponse, VerifyUsage
 from tokentree import Path, TokenTree
 from tokentree.tasks import map_concurrently
 from treepass.frontend.scorers import BranchScorer, TreeScorer
-from treepass.payload import Choices, choice_params
+from treepass.messages.payload import Choices, choice_params
 
 _MAX_REQUESTS_PER_DRAFT = 32
 # As vLLM does for completions: below it, dividing logits overflows.

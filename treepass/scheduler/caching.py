@@ -13,7 +13,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.request import Request
 
-from treepass.payload import find_branch_start, find_payload, find_prefix_len
+from treepass.messages.payload import find_branch_start, find_payload, find_prefix_len
 from treepass.scheduler.hashing import remember_prefix_hashes
 
 

@@ -13,9 +13,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from speculative.target.sequence import Speculation
-from treepass.payload import take_speculation
+from treepass.messages.payload import take_speculation
+from treepass.messages.step import MAX_VERIFIED_ROWS, DraftStep
 from treepass.scheduler.tree import TreeScheduler
-from treepass.step import MAX_VERIFIED_ROWS, DraftStep
 
 
 @dataclass

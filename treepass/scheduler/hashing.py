@@ -9,7 +9,7 @@ from vllm.v1.core.kv_cache_utils import BlockHash, get_request_block_hasher
 from vllm.v1.engine import core
 from vllm.v1.request import Request
 
-from treepass.payload import find_prefix_len
+from treepass.messages.payload import find_prefix_len
 
 Hasher: TypeAlias = Callable[[Request], list[BlockHash]]
 

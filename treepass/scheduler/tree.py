@@ -4,9 +4,9 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from treepass.config.settings import SHARED_STEP_KEY, STEP_TIME_KEY, get_settings
 from treepass.scheduler.caching import CachingScheduler
 from treepass.scheduler.step_timer import StepTimer
-from treepass.settings import SHARED_STEP_KEY, STEP_TIME_KEY, get_settings
 
 # A prompt with fewer tokens left is about to end, and is not worth passing.
 _LONG_TOKENS = 512

@@ -8,7 +8,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from tokentree import TokenTree
-from treepass.payload import Wanted
+from treepass.messages.payload import Wanted
 
 
 @dataclass(eq=False)

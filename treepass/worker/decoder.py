@@ -13,7 +13,7 @@ from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from treepass.drafter.rollout import Pass, Rollout, RolloutResult
+from treepass.messages.rollout import Pass, Rollout, RolloutResult
 from treepass.worker.draft_sampler import DraftSampler
 from treepass.worker.pass_inputs import PassInputs
 from treepass.worker.runner import TreeRunner

@@ -15,10 +15,11 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from speculative.proposal import Proposal
-from treepass.obstacles import has_recurrent_layers, list_layers
-from treepass.step import DraftStep
+from treepass.config.obstacles import has_recurrent_layers
+from treepass.messages.step import DraftStep
 from treepass.worker.batch import TreeRequest
 from treepass.worker.drafting import Drafting
+from treepass.worker.obstacles import list_layers
 from treepass.worker.runner import TreeRunner
 from treepass.worker.speculator import IdleSpeculator
 from treepass.worker.transfer import upload

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.sample import sampler
 
 from speculative.drafter.chances import estimate_chances
 from tokentree.tree import Ints
-from treepass.drafter.rollout import Rollout
+from treepass.messages.rollout import Rollout
 from treepass.worker.transfer import upload
 
 # Enough to tell how sure the model is.

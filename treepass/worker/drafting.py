@@ -16,7 +16,7 @@ from speculative.proposal import Proposal
 from speculative.protocol import DrafterAddress
 from speculative.target.planner import DraftPlanner
 from speculative.target.sequence import DraftedSequence
-from treepass.step import DraftStep
+from treepass.messages.step import DraftStep
 
 
 class Drafting:

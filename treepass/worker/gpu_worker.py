@@ -10,12 +10,12 @@ from vllm.v1.worker.gpu import warmup
 from vllm.v1.worker.gpu_worker import Worker
 
 from speculative.protocol import DrafterAddress
-from treepass.drafter.rollout import Rollout, RolloutResult
-from treepass.obstacles import find_drafter_obstacles
-from treepass.step import MAX_VERIFIED_ROWS
+from treepass.messages.rollout import Rollout, RolloutResult
+from treepass.messages.step import MAX_VERIFIED_ROWS
 from treepass.worker.backends import choose_backends_that_can_run
 from treepass.worker.decoder import Decoder
 from treepass.worker.draft_runner import DraftRunner
+from treepass.worker.obstacles import find_drafter_obstacles
 from treepass.worker.speculator import IdleSpeculator
 
 

@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from tokentree.tree import Ints
-from treepass.drafter.rollout import Pass
+from treepass.messages.rollout import Pass
 from treepass.worker.runner import TreeRunner
 from treepass.worker.transfer import upload, upload_into
 

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from treepass.payload import Choices, Reads
+from treepass.messages.payload import Choices, Reads
 from treepass.worker.batch import TreeChunk
 from treepass.worker.sampling import process_logits, sample_rows, steer_by_rejection
 

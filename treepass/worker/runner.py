@@ -11,8 +11,7 @@ from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
-from treepass.obstacles import find_obstacles, list_layers
-from treepass.payload import find_payload
+from treepass.messages.payload import find_payload
 from treepass.worker.batch import TreeChunk, TreeRequest, find_chunks, place_by_depth
 from treepass.worker.cache_views import view_for_copying
 from treepass.worker.graphs import TreeGraphs
@@ -20,6 +19,7 @@ from treepass.worker.layers.attention import KernelAttention, TreeAttention
 from treepass.worker.layers.recurrence import RECURRENT_LAYERS, TreeRecurrence
 from treepass.worker.layers.recurrence_kernels import TRITON_KERNELS
 from treepass.worker.metadata import mend_builders
+from treepass.worker.obstacles import find_obstacles, list_layers
 from treepass.worker.readout import read_chunks
 
 

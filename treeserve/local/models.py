@@ -24,8 +24,8 @@ from treeserve_client.wire.request import DecisionRequest
 from treeserve_client.wire.response import DecisionResponse, Role
 
 if TYPE_CHECKING:
-    from treepass.embedder import SentenceEmbedder
     from treepass.frontend.engine import Engine
+    from treepass.models.embedder import SentenceEmbedder
 
 
 class EngineDiedError(UnavailableError):
@@ -68,8 +68,8 @@ class LocalTarget:
     def find_fingerprint(self) -> str:
         """Without starting the engine."""
         with _starting(self.name):
-            from treepass.adapters import find_adapters
-            from treepass.weights import find_commit, identify_weights
+            from treepass.models.adapters import find_adapters
+            from treepass.models.weights import find_commit, identify_weights
 
             commit = find_commit(self.name, self._engine_args.get("revision"))
             weights = identify_weights(self.name, commit).model_dump()
@@ -92,9 +92,9 @@ class LocalTarget:
             check_vllm_version()
             if self._device == "cpu":
                 os.environ.update(CPU_ENVIRONMENT)
-            from treepass.adapters import find_adapters
-            from treepass.config import EngineFeatures
+            from treepass.config.build import EngineFeatures
             from treepass.frontend.engine import Engine, has_gpu
+            from treepass.models.adapters import find_adapters
 
             if self._device == "gpu" and not has_gpu():
                 raise RuntimeError(NO_GPU)
@@ -116,7 +116,7 @@ class LocalEmbedder:
     async def embed(self, texts: Sequence[str], prompt: str | None = None) -> Embeddings:
         if self._embedder is None:
             with _starting(f"the embedder {self._name} (--embedder)"):
-                from treepass.embedder import SentenceEmbedder
+                from treepass.models.embedder import SentenceEmbedder
 
                 self._embedder = SentenceEmbedder(self._name, self._revision)
         return await self._embedder.embed(texts, prompt)

@@ -10,7 +10,7 @@ from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDep
 
 from deployments.config import AppConfig, ConfigError, TargetConfig
 from deployments.http.guards import API_KEY_VARIABLE, check_access
-from treepass.cards import has_only_small_cards
+from treepass.config.cards import has_only_small_cards
 from treeserve.environment import Device
 from treeserve.terminal import warn
 from treeserve_client.wire.errors import explain

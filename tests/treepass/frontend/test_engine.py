@@ -10,7 +10,7 @@ from tests.support.engines import running
 from tests.support.generation import CHAIN
 from tests.support.hash_app import CORE_FAILURE
 from treepass import CPU_ENVIRONMENT, check_vllm_version
-from treepass.config import EngineFeatures, build_config
+from treepass.config.build import EngineFeatures, build_config
 from treepass.cpu import detect_platform
 from treepass.frontend.engine import Engine
 

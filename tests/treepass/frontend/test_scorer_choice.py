@@ -7,7 +7,7 @@ from tests.support.engines import call_worker, running
 from tests.support.tokenizers import byte_level
 from treepass.frontend.scorer_choice import choose_scorer
 from treepass.frontend.scorers import BranchScorer, TreeScorer
-from treepass.obstacles import find_unknown_options
+from treepass.worker.obstacles import find_unknown_options
 
 
 @pytest.mark.parametrize(

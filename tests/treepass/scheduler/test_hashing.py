@@ -5,7 +5,7 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
 from tests.support.engines import random_query, random_tokens
-from treepass.payload import tree_params
+from treepass.messages.payload import tree_params
 from treepass.scheduler.hashing import make_hasher
 
 

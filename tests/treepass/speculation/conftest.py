@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.engines import running
 from tests.support.generation import TREE, Pair
-from treepass.config import EngineFeatures
+from treepass.config.build import EngineFeatures
 from treepass.frontend.drafter import Drafter
 
 

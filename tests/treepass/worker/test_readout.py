@@ -1,7 +1,7 @@
 import torch
 
 from tokentree import Fork, TreeQuery
-from treepass.payload import find_payload, tree_params
+from treepass.messages.payload import find_payload, tree_params
 from treepass.worker.batch import TreeChunk, TreeRequest
 from treepass.worker.readout import read_chunks
 

@@ -13,7 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from decision.embedding import Embeddings
 from tokentree.threads import checkpoint, cut_slices, run_in_thread
-from treepass.weights import find_commit, identify_weights
+from treepass.models.weights import find_commit, identify_weights
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 from treeserve_client.wire.limits import MAX_EMBEDDED_CHARACTERS
 

@@ -13,11 +13,11 @@ from vllm.usage.usage_lib import UsageContext
 
 from speculative import SpeculationOptions
 from treepass import SPECULATIVE_METHOD, register_speculation
-from treepass.adapters import Adapter
-from treepass.defaults import add_adapter_defaults, add_cpu_defaults, add_gpu_defaults
-from treepass.obstacles import find_draft_obstacles, has_recurrent_layers
-from treepass.settings import IS_DRAFTER_KEY, SHARED_STEP_KEY, STEP_TIME_KEY
-from treepass.step import MAX_VERIFIED_ROWS
+from treepass.config.defaults import add_adapter_defaults, add_cpu_defaults, add_gpu_defaults
+from treepass.config.obstacles import find_draft_obstacles, has_recurrent_layers
+from treepass.config.settings import IS_DRAFTER_KEY, SHARED_STEP_KEY, STEP_TIME_KEY
+from treepass.messages.step import MAX_VERIFIED_ROWS
+from treepass.models.adapters import Adapter
 
 # Every context recomputes the prefix's last, partial block, so blocks should be small.
 _BLOCK_SIZE = 16

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from huggingface_hub import constants, snapshot_download
 
-from treepass.weights import digest_files
+from treepass.models.weights import digest_files
 
 _CONFIG = "adapter_config.json"
 _FILES = [_CONFIG, "adapter_model.safetensors", "adapter_model.bin"]

@@ -1,10 +1,10 @@
-"""What stops an engine from running the tree pass exactly, or from verifying drafts."""
+"""What stops an engine from running the tree pass exactly, or from drafting."""
 
 from collections.abc import Iterator
 from inspect import signature
 from typing import Any
 
-from vllm.config import ModelConfig, VllmConfig, get_layers_from_vllm_config
+from vllm.config import get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionType
@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
+from treepass.config.obstacles import adapts_head
 from treepass.worker.layers.recurrence import RECURRENT_LAYERS
 from treepass.worker.layers.settings import FP8_DTYPES
 
@@ -39,24 +40,6 @@ _KNOWN_OPTIONS = {
     "kv_sharing_target_layer_name",
     "sinks",
 }
-
-
-def has_recurrent_layers(model: ModelConfig) -> bool:
-    return model.is_hybrid or model.is_attention_free
-
-
-def find_draft_obstacles(config: VllmConfig) -> list[str]:
-    model, parallel = config.model_config, config.parallel_config
-    checks = {
-        "use_replayssm": config.cache_config.use_replayssm,
-        "pipeline or context parallelism": parallel.world_size != parallel.tensor_parallel_size,
-        "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
-        "LoRA on the output head": _adapts_head(config),
-        "watermarking": config.watermark_config,
-        "trace replay or sampling masks": model.enable_trace_replay or model.return_sampling_mask,
-        "vLLM's own speculation": config.speculative_config,
-    }
-    return [name for name, is_present in checks.items() if is_present]
 
 
 def find_drafter_obstacles(runner: GPUModelRunner) -> list[str]:
@@ -123,7 +106,7 @@ def _in_engine(runner: GPUModelRunner) -> Iterator[str]:
         or parallel.decode_context_parallel_size > 1,
         "data parallelism": parallel.data_parallel_size > 1,
         "microbatches": runner.ubatch_runner,
-        "LoRA on the output head": _adapts_head(config),
+        "LoRA on the output head": adapts_head(config),
         "a KV connector": config.kv_transfer_config,
         "the attention option rswa_window": config.model_config.rswa_window is not None,
         "fuse_attn_quant": config.compilation_config.pass_config.fuse_attn_quant,
@@ -131,12 +114,3 @@ def _in_engine(runner: GPUModelRunner) -> Iterator[str]:
         "use_replayssm": cache.use_replayssm,
     }
     yield from (name for name, is_present in checks.items() if is_present)
-
-
-def _adapts_head(config: VllmConfig) -> bool:
-    """vLLM maps adapters only to the rows that it samples itself."""
-    if (lora := config.lora_config) is None:
-        return False
-    if lora.target_modules is None:
-        return lora.enable_embedding_modules
-    return any("lm_head" in name for name in lora.target_modules)

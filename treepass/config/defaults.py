@@ -6,8 +6,8 @@ from typing import Any, get_args
 from vllm.config.lora import MaxLoRARanks
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
-from treepass.adapters import Adapter
-from treepass.cards import has_only_small_cards
+from treepass.config.cards import has_only_small_cards
+from treepass.models.adapters import Adapter
 
 _EVERYWHERE = {
     "max_logprobs": MAX_LOGPROB_TOKEN_IDS,

@@ -1,0 +1,1 @@
+"""From a user's engine arguments to vLLM's config. Importing this file imports no vLLM."""
