@@ -10,7 +10,7 @@ RUN apt-get update \
 # Not into a virtual environment: KubeRay may start Ray in a login shell, which resets PATH.
 RUN --mount=type=bind,target=/source --mount=type=cache,target=/root/.cache \
     pip install uv \
-    && uv --directory /source pip install --system --no-sources --link-mode copy . ./client
+    && uv --directory /source pip install --system --link-mode copy .
 
 # A new volume takes its owner from the folder that it covers.
 RUN useradd --create-home --uid 1000 treeserve \

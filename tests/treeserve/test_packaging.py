@@ -1,13 +1,15 @@
-import json
+import csv
 import os
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tomllib
+import venv
 from collections import Counter
-from email import message_from_bytes
 from importlib import import_module
+from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
@@ -22,22 +24,15 @@ PACKAGES = [
     for init in [*ROOT.glob("*/__init__.py"), *ROOT.glob("client/*/__init__.py")]
     if init.parent.name != "benchmarks"
 ]
-CLIENT_PACKAGES = {"treeserve_client", "treeserve_client.wire"}
-VERSION = tomllib.loads((ROOT / "client/pyproject.toml").read_text())["project"]["version"]
-# This environment has the other packages, so whatever else is wanted cannot be had.
+# This environment has the build's tools, and treeserve's dependencies.
 NO_INDEX = ["--no-index", "--no-build-isolation"]
 
 
-def run(*command, cwd=None, **environment):
-    process = subprocess.run(
-        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
-    )
+def run(*command, cwd):
+    environment = os.environ | {"PIP_CONFIG_FILE": os.devnull}
+    process = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
-    return process.stdout + process.stderr
-
-
-def uv(*arguments, python=sys.executable, **keys):
-    return run(SCRIPTS / "uv", *arguments, "--python", python, **keys)
+    return process.stdout
 
 
 @pytest.fixture(scope="module")
@@ -56,103 +51,89 @@ def checkout(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def built(checkout, tmp_path_factory):
-    """The sdist, and the wheel that is built from it."""
-    uv("build", *NO_INDEX, "-o", folder := tmp_path_factory.mktemp("built"), cwd=checkout)
-    return folder
+def wheels(checkout, tmp_path_factory):
+    """By name. uv builds each from its sdist."""
+    folder = tmp_path_factory.mktemp("dist")
+    options = [*NO_INDEX, "--all-packages", "--python", sys.executable]
+    run(SCRIPTS / "uv", "build", *options, "-o", folder, cwd=checkout)
+    return {path.name.split("-")[0]: path for path in folder.glob("*.whl")}
 
 
 @pytest.fixture(scope="module")
-def released(checkout, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    uv("build", *NO_INDEX, "--all-packages", "-o", folder, cwd=checkout, TREESERVE_RELEASE="1")
-    return folder
+def url():
+    with serving_hashes() as url:
+        yield url
 
 
-def read_wheel(folder, name):
-    """Its packages and its requirements."""
-    with ZipFile(folder / f"{name}-{VERSION}-py3-none-any.whl") as wheel:
-        metadata = message_from_bytes(wheel.read(f"{name}-{VERSION}.dist-info/METADATA"))
-        packages = {path.split("/")[0] for path in wheel.namelist() if path.endswith("__init__.py")}
-    return packages, set(metadata.get_all("Requires-Dist"))
+def test_the_two_distributions_are_in_step():
+    full, client = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        for folder in (ROOT, ROOT / "client")
+    )
+    assert client["version"] == full["version"]
+    assert set(client["dependencies"]) <= set(full["dependencies"])
 
 
-def test_the_wheel_holds_the_default_config_and_the_page(built):
-    with ZipFile(*built.glob("*.whl")) as wheel:
-        assert (
-            wheel.read("treeserve/serve/local.yaml") == (ROOT / "configs/local.yaml").read_bytes()
-        )
-        assert {"deployments/page/index.html", "_treeserve_shadowing.py"} <= set(wheel.namelist())
+def read_files(wheel):
+    with ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist() if ".dist-info" not in name}
 
 
-def test_a_release_has_two_wheels_and_any_other_build_needs_only_one(built, released):
-    server_packages, server_needs = read_wheel(released, "treeserve")
-    client_packages, client_needs = read_wheel(released, "treeserve_client")
-    packages, needs = read_wheel(built, "treeserve")
-    assert packages == {package.name for package in PACKAGES}
-    assert (client_packages, server_packages) == (CLIENT_PACKAGES, packages - CLIENT_PACKAGES)
-    assert server_needs - needs == {f"treeserve-client=={VERSION}"}
-    assert client_needs <= needs
+def test_the_full_wheel_holds_the_clients_and_all_that_the_server_reads(wheels):
+    full, client = read_files(wheels["treeserve"]), read_files(wheels["treeserve_client"])
+    at_the_top = {"_treeserve_shadowing.py", *(package.name for package in PACKAGES)}
+    assert {name.split("/")[0] for name in full} == at_the_top
+    assert client == {name: full[name] for name in full if name.startswith("treeserve_client/")}
+    assert full["treeserve/serve/local.yaml"] == (ROOT / "configs/local.yaml").read_bytes()
+    assert "deployments/page/index.html" in full
 
 
-def plan_with_pip(source, folder):
-    """What it would install, by name."""
-    report = folder / "report.json"
-    install = [sys.executable, "-m", "pip", "install", "--dry-run", "--no-cache-dir", *NO_INDEX]
-    run(*install, "--report", report, source, cwd=folder, PIP_CONFIG_FILE=os.devnull)
-    return {item["metadata"]["name"]: item for item in json.loads(report.read_text())["install"]}
+def borrow_dependencies(folder):
+    """Makes a new environment that finds this one's packages, but not the checkout."""
+    venv.create(folder, symlinks=True)
+    [site_packages] = folder.glob("lib/*/site-packages")
+    (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin"
 
 
-def test_pip_takes_the_client_from_the_checkout(checkout, tmp_path):
-    client = plan_with_pip(checkout, tmp_path)["treeserve-client"]
-    assert client["download_info"]["url"] == (checkout / "client").as_uri()
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_an_install_labels_a_file(checkout, wheels, url, tmp_path, installer, source):
+    scripts = borrow_dependencies(tmp_path / "venv")
+    install = {
+        "pip": [scripts / "python", "-m", "pip", "install", "--ignore-installed", "--no-compile"],
+        "uv": [SCRIPTS / "uv", "pip", "install", "--python", scripts / "python"],
+    }[installer]
+    requirement = wheels["treeserve"] if source == "wheel" else f"git+{checkout.as_uri()}"
+    run(*install, *NO_INDEX, "--no-deps", "--no-cache-dir", requirement, cwd=tmp_path)
+
+    example = [ROOT / "examples/tickets.schema.json", ROOT / "examples/tickets.csv"]
+    output = run(scripts / "treeserve", "decide", *example, "--url", url, cwd=tmp_path)
+    rows = list(csv.DictReader(output.splitlines()))
+    assert len(rows) == 3
+    assert all(row["category"] and not row["error"] for row in rows)
 
 
-def test_pip_takes_the_client_from_the_same_commit(checkout, tmp_path):
-    """And not from its own clone, which would be gone when it reused the wheel."""
-    plan = plan_with_pip(f"git+{checkout.as_uri()}", tmp_path)
-    server, client = (plan[name]["download_info"] for name in ("treeserve", "treeserve-client"))
-    assert client["url"] == f"file://localhost{checkout}"
-    assert client["subdirectory"] == "client"
-    assert client["vcs_info"]["commit_id"] == server["vcs_info"]["commit_id"]
+def test_an_editable_install_reads_the_client_from_the_checkout(tmp_path):
+    code = "import treeserve_client; print(treeserve_client.__path__[0])"
+    found = run(sys.executable, "-c", code, cwd=tmp_path)
+    assert Path(found.strip()) == ROOT / "client/treeserve_client"
 
 
-@pytest.mark.parametrize(
-    ("origin", "is_named"),
-    [
-        ("ssh://git@example.com/repo", True),
-        ("https://token@example.com/repo", False),
-        ("https://me:token@example.com/repo", False),
-    ],
-)
-def test_a_secret_in_a_repositorys_url_stays_out_of_the_wheel(checkout, tmp_path, origin, is_named):
-    run("git", "clone", checkout, clone := tmp_path / "pip-req-build-1")
-    run("git", "remote", "set-url", "origin", origin, cwd=clone)
-    uv("build", *NO_INDEX, "--wheel", "-o", tmp_path, cwd=clone)
-    packages, needs = read_wheel(tmp_path, "treeserve")
-    assert any("example.com" in need for need in needs) == is_named
-    assert packages.isdisjoint(CLIENT_PACKAGES) == is_named
-
-
-def test_uv_installs_from_a_git_url_or_the_sdist_without_an_index(checkout, built, tmp_path):
-    install = ["pip", "install", "--dry-run", "--no-cache", *NO_INDEX]
-    url, [sdist] = f"git+{checkout.as_uri()}", built.glob("*.tar.gz")
-    assert re.search(r"\+ treeserve-client @ git\+file:.*=client", uv(*install, url, cwd=tmp_path))
-    assert "treeserve-client" not in uv(*install, sdist, cwd=tmp_path)
-
-
-def test_the_client_alone_is_small_and_talks_to_a_server(checkout, tmp_path):
-    uv("venv", venv := tmp_path / "venv", cwd=tmp_path)
-    source, python = f"git+{checkout.as_uri()}#subdirectory=client", venv / "bin/python"
-    uv("pip", "install", source, python=python, cwd=tmp_path)
-    assert sum(path.lstat().st_size for path in venv.rglob("*")) < 100e6
+def test_the_client_alone_is_small_and_decides(wheels, url, tmp_path):
+    venv.create(folder := tmp_path / "venv", symlinks=True)
+    python = folder / "bin/python"
+    install = [SCRIPTS / "uv", "pip", "install", "--python", python]
+    run(*install, wheels["treeserve_client"], cwd=tmp_path)
+    assert sum(path.lstat().st_size for path in folder.rglob("*")) < 30e6
     code = """if True:
         import sys
+        from importlib.util import find_spec
+        assert not any(map(find_spec, ["numpy", "pandas", "polars", "pyarrow", "PIL", "decision"]))
         from treeserve_client import Client
         [answer] = Client(sys.argv[1]).decide({"kind": {"const": "a"}}, [{"id": 1}], progress=True)
         print(answer.value)"""
-    with serving_hashes() as url:
-        assert run(python, "-I", "-c", code, url).startswith("{'kind': 'a'}")
+    assert run(python, "-I", "-c", code, url, cwd=tmp_path).startswith("{'kind': 'a'}")
 
 
 def test_both_distributions_export_the_clients_names():
