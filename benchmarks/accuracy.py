@@ -24,7 +24,7 @@ from decision.pipeline import decide
 from deployments.page.grammar import write_grammar
 from speculative import SpeculationOptions
 from speculative.generation import Generation
-from treeserve.backend import DEFAULT_EMBEDDER, DEFAULT_MODEL
+from treeserve.local import DEFAULT_EMBEDDER, DEFAULT_MODEL
 from treeserve.calibration.cache import ScoreCache
 from treeserve.local.models import LocalEmbedder, LocalModels, LocalTarget
 from treeserve_client.wire.request import DecisionRequest

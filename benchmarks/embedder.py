@@ -20,7 +20,7 @@ from decision.calibration.compatibility import describe_setup
 from decision.calibration.correction import pack
 from decision.schema.parse import parse_schema
 from treeserve import AsyncClient
-from treeserve.backend import DEFAULT_EMBEDDER
+from treeserve.local import DEFAULT_EMBEDDER
 from treeserve.calibration.marks import Marks
 from treeserve.learning.linear import Linear
 from treeserve.remote import RemoteModels

@@ -9,7 +9,7 @@ from benchmarks.baseline import answer_with_embedder
 from benchmarks.marking import mark
 from benchmarks.profiles import Profiler
 from benchmarks.tasks import Row, Task
-from treeserve.backend import Backend
+from treeserve_client.backend import Backend
 from treeserve.calibration.cache import ScoreCache
 
 LEARNERS = [

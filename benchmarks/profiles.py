@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.marking import Answer
 from benchmarks.tasks import Row, Task
-from treeserve.backend import Backend
+from treeserve_client.backend import Backend
 from treeserve.calibration.cache import ScoreCache
 from treeserve.calibration.calibrator import Calibrator, CascadeGoal
 from treeserve.calibration.dataset import Dataset, Record

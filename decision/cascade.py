@@ -2,24 +2,22 @@
 
 from decision.answers.fields import is_sure
 from decision.calibration.compatibility import MismatchError
-from decision.job import Job
-from decision.scoring.executor import Executor
-from tokentree.threads import run_in_thread
+from decision.job import Job, StartJob
 from treeserve_client.wire.errors import DecisionError
 from treeserve_client.wire.limits import Limits
 from treeserve_client.wire.response import Result
 
 
-async def answer_with_draft(job: Job, draft: Executor | None, limits: Limits) -> None:
+async def answer_with_draft(job: Job, draft: StartJob | None, limits: Limits) -> None:
     """Answers some of `job`'s contexts. A drafter that fails leaves them all to the target."""
     if draft is None:
         await job.do_without_first_stage("none is configured")
         return
     request = job.request.model_copy(update={"on_error": "item"})
     try:
-        draft_job = await run_in_thread(Job.compile, request, await draft.get_model(), "draft")
-        await draft_job.tokenize(limits)
-        await draft_job.score(draft)
+        draft_job = await draft(request, "draft")
+        await draft_job.prepare(limits)
+        await draft_job.score()
     except MismatchError:
         raise
     except DecisionError as error:

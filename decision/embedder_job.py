@@ -7,14 +7,19 @@ from decision.answers.fields import is_sure
 from decision.answers.reporter import Reporter
 from decision.calibration.compatibility import check_setup
 from decision.calibration.correction import make_even_scores
-from decision.embedding import Embedder, Embeddings, NoEmbedderError, cut_for_embedder, explain_need
+from decision.embedding import Embedder, Embeddings, cut_for_embedder, explain_need
 from decision.schema.field import Field
 from decision.schema.parse import read_fields
 from decision.scoring.plan import count_returned_values
 from decision.scoring.scores import ContextScores
 from tokentree.threads import run_in_thread, with_checkpoints
 from treeserve_client.wire.contexts import ContextError, read_context
-from treeserve_client.wire.errors import DecisionError, ErrorResponse, InvalidRequestError
+from treeserve_client.wire.errors import (
+    DecisionError,
+    ErrorResponse,
+    InvalidRequestError,
+    NoEmbedderError,
+)
 from treeserve_client.wire.limits import Limits
 from treeserve_client.wire.request import DecisionRequest
 from treeserve_client.wire.response import DecisionResponse, Result, ResultUsage, Timings, Usage
@@ -71,7 +76,8 @@ class EmbedderJob:
         try:
             if embedder is None:
                 raise NoEmbedderError
-            self.embeddings = await embedder.embed(self._texts, profile.embedder.prompt)
+            # Even for no contexts, as only its reply says which embedder it is.
+            self.embeddings = await embedder.embed(self._texts or [""], profile.embedder.prompt)
         except DecisionError as error:
             if not fit.target.uses_embedder:
                 return error
@@ -81,8 +87,7 @@ class EmbedderJob:
 
     async def answer(self) -> None:
         """Gives a result to each context that the embedder is sure of."""
-        if self._request.first_role == "embedder":
-            await run_in_thread(self._answer)
+        await run_in_thread(self._answer)
 
     @property
     def is_complete(self) -> bool:

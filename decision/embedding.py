@@ -1,5 +1,6 @@
 """The embedder: a small model that turns each text into a vector."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
@@ -9,15 +10,11 @@ import numpy as np
 from decision.calibration.compatibility import MismatchError, check_weights
 from decision.calibration.correction import unpack
 from treeserve_client.wire.contexts import ContextError
-from treeserve_client.wire.errors import DecisionError, InvalidRequestError
+from treeserve_client.wire.embeddings import Embedding, EmbeddingResponse, EmbeddingUsage
+from treeserve_client.wire.errors import DecisionError
 from treeserve_client.wire.limits import MAX_EMBEDDED_CHARACTERS
 from treeserve_client.wire.profile import EmbeddingSpace, Profile, Weights
 from treeserve_client.wire.request import Truncation
-
-
-class NoEmbedderError(InvalidRequestError):
-    def __init__(self, message: str = "this server's config has no embedder") -> None:
-        super().__init__(message)
 
 
 def explain_need(profile: Profile, fault: DecisionError) -> DecisionError:
@@ -63,6 +60,39 @@ class Embeddings:
             [count for part in parts for count in part.num_tokens],
             [flag for part in parts for flag in part.are_truncated],
             parts[0].classification_prompt,
+        )
+
+    @classmethod
+    def from_response(cls, response: EmbeddingResponse) -> Self:
+        vectors = [
+            np.frombuffer(b64decode(own), "<f4") if isinstance(own, str) else own
+            for own in (row.embedding for row in response.data)
+        ]
+        return cls(
+            response.weights,
+            np.array(vectors, np.float32),
+            [row.tokens for row in response.data],
+            [row.truncated for row in response.data],
+            response.classification_prompt,
+        )
+
+    def to_response(self, encoding_format: str) -> EmbeddingResponse:
+        def write(vector: np.ndarray) -> list[float] | str:
+            if encoding_format == "base64":
+                return b64encode(vector.astype("<f4").tobytes()).decode()
+            return list(vector.tolist())
+
+        rows = zip(self.vectors, self.num_tokens, self.are_truncated, strict=True)
+        total = sum(self.num_tokens)
+        return EmbeddingResponse(
+            model=self.weights.model,
+            data=[
+                Embedding(index=n, embedding=write(vector), tokens=tokens, truncated=truncated)
+                for n, (vector, tokens, truncated) in enumerate(rows)
+            ],
+            usage=EmbeddingUsage(prompt_tokens=total, total_tokens=total),
+            weights=self.weights,
+            classification_prompt=self.classification_prompt,
         )
 
     def check_space(self, space: EmbeddingSpace) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from decision.image_metadata import strip_metadata
-from treeserve_client.wire.contexts import ContextError, ImageUrl
+from treeserve_client.wire.contexts import ContextError, ImageUrl, check_image_size
 from treeserve_client.wire.errors import InvalidRequestError
-from treeserve_client.wire.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
+from treeserve_client.wire.limits import MAX_IMAGE_PIXELS
 
 # Pillow knows dozens more, and runs Ghostscript for some.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
@@ -47,13 +47,8 @@ def read_images(urls: Sequence[ImageUrl], spec: ImageSpec | None) -> tuple[bytes
     return files
 
 
-def check_size(num_bytes: int) -> None:
-    """Raises `ContextError`, as does the next."""
-    if num_bytes > MAX_IMAGE_BYTES:
-        raise ContextError(f"has an image of {num_bytes:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")
-
-
 def check_header(file: bytes) -> None:
+    """Raises `ContextError`."""
     too_large = f"pixels; the limit is {MAX_IMAGE_PIXELS:,}"
     try:
         width, height = _open(file).size
@@ -86,7 +81,7 @@ def _read_data_url(url: str) -> bytes:
     if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
         raise ContextError("has an image that is not a base64 data: URL; the server fetches none")
     payload = "".join(payload.split())
-    check_size(len(payload.rstrip("=")) * 3 // 4)
+    check_image_size(len(payload.rstrip("=")) * 3 // 4)
     try:
         return b64decode(payload, validate=True)
     except ValueError:

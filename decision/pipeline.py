@@ -1,21 +1,27 @@
-"""One decision, from request to response. The server and the commands both run this."""
+"""One decision, from request to response. A server, a `LocalClient` and `evaluate` all run this."""
+
+from functools import partial
 
 from decision.cascade import answer_with_draft
 from decision.embedder_job import EmbedderJob
 from decision.embedding import Embedder
-from decision.job import Job
+from decision.job import StartJob
+from decision.schema.parse import read_fields
 from decision.scoring.executor import Executor, QueueSlot
+from decision.tree_job import TreeJob
 from tokentree.threads import run_in_thread
 from treeserve_client.wire.limits import Limits
-from treeserve_client.wire.request import DecisionRequest
-from treeserve_client.wire.response import DecisionResponse
+from treeserve_client.wire.request import DecisionRequest, Task
+from treeserve_client.wire.response import DecisionResponse, TaskDescription
+
+_DEFAULT_LIMITS = Limits()
 
 
-async def decide(
+async def run_stages(
     request: DecisionRequest,
-    target: Executor,
-    draft: Executor | None = None,
-    limits: Limits = Limits(),  # noqa: B008
+    target: StartJob,
+    draft: StartJob | None = None,
+    limits: Limits = _DEFAULT_LIMITS,
     slot: QueueSlot | None = None,
     embedder: Embedder | None = None,
 ) -> DecisionResponse:
@@ -23,21 +29,43 @@ async def decide(
     embedded, fault = None, None
     if request.uses_embedder:
         embedded = await run_in_thread(EmbedderJob.compile, request, limits)
-        if not (fault := await embedded.embed(embedder)):
+        fault = await embedded.embed(embedder)
+        if not fault and request.first_role == "embedder":
             await embedded.answer()
             if embedded.is_complete:
                 return embedded.respond()
 
-    model = await target.get_model()
-    job = await run_in_thread(Job.compile, request, model)
+    job = await target(request, "target")
     if fault:
         await job.do_without_first_stage(fault.message)
     elif embedded:
         job.follow_embedder(embedded.embeddings, embedded.results, embedded.started)
-    await job.tokenize(limits)
-    if slot:
-        slot.resize(job.num_tokens)
+    await job.prepare(limits, slot)
     if request.first_role == "draft":
         await answer_with_draft(job, draft, limits)
-    await job.score(target, slot)
+    await job.score(slot)
     return job.respond()
+
+
+async def decide(
+    request: DecisionRequest,
+    target: Executor,
+    draft: Executor | None = None,
+    limits: Limits = _DEFAULT_LIMITS,
+    slot: QueueSlot | None = None,
+    embedder: Embedder | None = None,
+) -> DecisionResponse:
+    """Runs the stages with the scores of these executors."""
+    on_target = partial(TreeJob.start, target)
+    on_draft = partial(TreeJob.start, draft) if draft else None
+    return await run_stages(request, on_target, on_draft, limits, slot, embedder)
+
+
+async def describe(
+    task: Task, target: Executor, draft: Executor | None = None, embedder: Embedder | None = None
+) -> TaskDescription:
+    """Raises what any request with this task would. It scores nothing."""
+    response = await decide(task.with_contexts([]), target, draft, embedder=embedder)
+    fields = await run_in_thread(read_fields, task)
+    shared = response.model_dump(exclude={"object"})
+    return TaskDescription(**shared, fields=[field.describe() for field in fields])

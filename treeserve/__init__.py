@@ -5,6 +5,7 @@ from _treeserve_shadowing import check_not_shadowed
 check_not_shadowed("decision", "speculative", "tokentree")
 
 from speculative.request import VerifyRequest, VerifyResponse
+from treeserve.local.client import LocalClient
 from treeserve_client.answer import Answer
 from treeserve_client.client import AsyncClient, Client
 from treeserve_client.images import image
@@ -34,6 +35,7 @@ __all__ = [
     "Example",
     "FieldAnswer",
     "InvalidRequestError",
+    "LocalClient",
     "NotFoundError",
     "OverloadedError",
     "Profile",

@@ -9,21 +9,23 @@ from collections import deque
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
-    Awaitable,
     Callable,
     Generator,
     Iterable,
     Iterator,
+    Mapping,
 )
 from concurrent.futures import Future
 from contextlib import aclosing
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from anyio.from_thread import BlockingPortal
 
-from treeserve_client.connection import MAX_RETRIES, draw_wait
+from treeserve_client.backend import Backend
 from treeserve_client.cutting import Cutter
+from treeserve_client.identity import check_name, pin_weights
 from treeserve_client.repeats import ItemReply, Repeats, ReplySlot
+from treeserve_client.retries import MAX_RETRIES, PassingError, retry
 from treeserve_client.wire.contexts import Context
 from treeserve_client.wire.errors import (
     BodyTooLargeError,
@@ -36,14 +38,13 @@ from treeserve_client.wire.errors import (
     OverloadedError,
     UnavailableError,
 )
-from treeserve_client.wire.response import DecisionResponse, Result
+from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.response import DecisionResponse, Result, Role, TaskDescription
 
 Item = TypeVar("Item")
 ContextOrError: TypeAlias = Context | DecisionError
 """An error stands for a context that could not be read."""
 Outcome: TypeAlias = Result | DecisionError
-Send: TypeAlias = Callable[[list[Context]], Awaitable[DecisionResponse]]
-"""Makes one request, with `on_error: item`."""
 _Items: TypeAlias = (
     Iterable[tuple[Item, ContextOrError]] | AsyncIterable[tuple[Item, ContextOrError]]
 )
@@ -114,22 +115,34 @@ class _Run(Generic[Item]):
 
 
 class Batcher:
+    """Every caller's way to a task's answers, with the same sizes, retries and checks."""
+
+    weights: dict[Role, Weights] | None = None
+    """Once it is pinned: of each model that has answered."""
+
     def __init__(
-        self, send: Send, warn: Callable[[str], None], max_retries: int = MAX_RETRIES
+        self,
+        backend: Backend,
+        task: Mapping[str, Any],
+        warn: Callable[[str], None],
+        max_retries: int = MAX_RETRIES,
     ) -> None:
-        """`warn` hears each of the server's warnings once."""
-        self._send, self._warn, self._size = send, warn, _FIRST_SIZE
-        self._max_retries = max_retries
-        self._warnings: set[str] = set()
+        """`warn` hears each of the backend's warnings once."""
+        self._backend, self._task = backend, {**task, "on_error": "item"}
+        self._warn, self._warnings = warn, set[str]()
+        self._max_retries, self._size = max_retries, _FIRST_SIZE
 
-    async def run(
-        self, items: _Items[Item], *, measure: Callable[[Item], int] | None = None
-    ) -> AsyncGenerator[list[tuple[Item, Outcome]]]:
-        """Reads only a few batches ahead. Raises what is no fault of one context.
+    async def pin(self) -> TaskDescription:
+        """Checks the task. From then on, all answers come from the same models and prompt."""
+        description = await self._backend.describe(self._task)
+        check_name(self._task.get("model"), description)
+        self._task["prompt_version"] = description.prompt_version
+        self.weights = dict(description.weights)
+        return description
 
-        `measure` gives the bytes that an item holds, which count towards its batch's size.
-        """
-        run = _Run[Item](lambda: self._size, measure)
+    async def run(self, items: _Items[Item]) -> AsyncGenerator[list[tuple[Item, Outcome]]]:
+        """Reads only a few batches ahead. Raises what is no fault of one context."""
+        run = _Run[Item](lambda: self._size)
         sent: deque[tuple[_Batch[Item], asyncio.Task[list[ItemReply]]]] = deque()
 
         async def settle_first() -> list[tuple[Item, Outcome]]:
@@ -150,10 +163,16 @@ class Batcher:
             await asyncio.gather(*(task for _, task in sent), return_exceptions=True)
 
     def run_blocking(
-        self, items: Iterable[tuple[Item, ContextOrError]], portal: BlockingPortal
+        self,
+        items: Iterable[tuple[Item, ContextOrError]],
+        portal: BlockingPortal,
+        measure: Callable[[Item], int] | None = None,
     ) -> Generator[list[tuple[Item, Outcome]]]:
-        """As `run`. Only the requests go to the portal's thread, as a cursor belongs to its own."""
-        run = _Run[Item](lambda: self._size)
+        """As `run`. Only the requests go to the portal's thread, as a cursor belongs to its own.
+
+        `measure` gives the bytes that an item holds, which count towards its batch's size.
+        """
+        run = _Run[Item](lambda: self._size, measure)
         sent: deque[tuple[_Batch[Item], Future[list[ItemReply]]]] = deque()
 
         def settle_first() -> list[tuple[Item, Outcome]]:
@@ -187,21 +206,24 @@ class Batcher:
 
     async def _outlast_outage(self, contexts: list[Context]) -> list[ItemReply]:
         """Sends again those that the model was not there for. Raises if it does not come back."""
-        replies, num_tries = await self._decide(contexts), 1
-        while unanswered := _find_errors(replies, _OUTAGE_TYPES):
-            if num_tries > self._max_retries:
-                raise _to_error(next(iter(unanswered.values())))
-            await asyncio.sleep(draw_wait(num_tries))
-            again = await self._decide([contexts[index] for index in unanswered])
-            for index, reply in zip(unanswered, again, strict=True):
-                replies[index] = reply
-            num_tries += 1
-        return replies
+        replies: dict[int, ItemReply] = {}
+        unanswered = list(range(len(contexts)))
+
+        async def attempt() -> None:
+            nonlocal unanswered
+            found = await self._decide([contexts[index] for index in unanswered])
+            replies.update(zip(unanswered, found, strict=True))
+            if outages := _find_errors(found, _OUTAGE_TYPES):
+                unanswered = [unanswered[position] for position in outages]
+                raise PassingError(_to_error(next(iter(outages.values()))))
+
+        await retry(attempt, self._max_retries)
+        return list(replies.values())
 
     async def _decide(self, contexts: list[Context]) -> list[ItemReply]:
         started = time.monotonic()
         try:
-            response = await self._send(contexts)
+            response = await self._backend.decide(self._task | {"contexts": contexts})
         except NotFoundError:
             raise
         except (InvalidRequestError, DeadlineError) as error:
@@ -211,14 +233,20 @@ class Batcher:
             if isinstance(error, BodyTooLargeError):
                 return [error.to_response()]
             raise
-        for warning in response.warnings:
-            if warning not in self._warnings:
-                self._warnings.add(warning)
-                self._warn(warning)
+        self._check(response)
         if not _find_errors(response.results, _OUTAGE_TYPES):  # which fail at no cost
             growth = min(4, _WANTED_SECONDS / (time.monotonic() - started))
             self._size = max(1, int(len(contexts) * growth))
         return response.results
+
+    def _check(self, response: DecisionResponse) -> None:
+        check_name(self._task.get("model"), response)
+        if self.weights is not None:
+            pin_weights(self.weights, response.weights)
+        for warning in response.warnings:
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                self._warn(warning)
 
 
 def cut_batches(

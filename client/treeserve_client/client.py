@@ -2,40 +2,67 @@
 
 import warnings
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Mapping,
+    Sized,
+)
 from contextlib import ExitStack, aclosing, closing
 from enum import Enum
 from functools import partial
-from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import Any, Self, TypeAlias, TypeVar, TypeVarTuple, Unpack, cast, overload
 
 from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel
 
 from treeserve_client.answer import Answer
+from treeserve_client.backend import Backend
 from treeserve_client.batches import Batcher, ContextOrError, Outcome
 from treeserve_client.collection import ArrowTable, iter_items
-from treeserve_client.connection import DEFAULT_URL, MAX_RETRIES, Connection, check_model
+from treeserve_client.connection import DEFAULT_URL, Connection
 from treeserve_client.contexts import to_context
-from treeserve_client.options import Options, write_options
+from treeserve_client.options import LabelOptions, Options, split_row_options, write_task
 from treeserve_client.progress import Progress, report_progress
+from treeserve_client.retries import MAX_RETRIES
 from treeserve_client.schemas import Schema, SchemaAdapter
-from treeserve_client.wire.contexts import Context, ContextError
+from treeserve_client.tables.columns import ask_for_columns
+from treeserve_client.tables.labelling import TableLabelling
+from treeserve_client.wire.contexts import ContextError
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
-from treeserve_client.wire.response import DecisionResponse
 
 Instance = TypeVar("Instance", bound=BaseModel | Enum)
+Table = TypeVar("Table")
+Reply = TypeVar("Reply")
+Args = TypeVarTuple("Args")
 _Plain: TypeAlias = Answer[dict[str, Any]]
 _Texts: TypeAlias = Iterable[object] | ArrowTable
 _AsyncTexts: TypeAlias = _Texts | AsyncIterable[object]
 
 
-class AsyncClient:
+class _BaseClient:
+    backend: Backend
+    _max_retries = MAX_RETRIES
+
+    def make_batcher(
+        self, task: Mapping[str, Any], warn: Callable[[str], None] = warnings.warn
+    ) -> Batcher:
+        return Batcher(self.backend, task, warn, self._max_retries)
+
+
+class AsyncClient(_BaseClient):
     """`api_key` defaults to `TREESERVE_API_KEY`. `max_retries` is for each request."""
 
     def __init__(
         self, url: str = DEFAULT_URL, *, api_key: str | None = None, max_retries: int = MAX_RETRIES
     ) -> None:
-        self._connection = Connection(url, api_key, max_retries)
+        self.backend, self._max_retries = Connection(url, api_key, max_retries), max_retries
+        self.open_blocking = partial(Client, url, api_key=api_key, max_retries=max_retries)
+        """Gives a `Client` of the same server."""
 
     @overload
     async def decide(
@@ -115,7 +142,7 @@ class AsyncClient:
     ) -> AsyncGenerator[Answer[Any]]:
         """As `decide`, but reads only a few batches ahead. Closing it stops its requests."""
         adapter = SchemaAdapter(schema)
-        batcher = _make_batcher(self._connection, adapter, options)
+        batcher = self.make_batcher(write_task(adapter, options))
         items = (
             (_read(item) async for item in texts)
             if isinstance(texts, AsyncIterable)
@@ -123,7 +150,7 @@ class AsyncClient:
         )
 
         async def generate() -> AsyncGenerator[Answer[Any]]:
-            with report_progress(progress, texts) as advance:
+            with report_progress(progress, _count(texts)) as advance:
                 async with aclosing(batcher.run(items)) as batches:
                     async for batch in batches:
                         advance(len(batch))
@@ -132,8 +159,30 @@ class AsyncClient:
 
         return generate()
 
+    async def label(
+        self,
+        schema: Schema,
+        table: Table,
+        *,
+        probabilities: bool = False,
+        progress: Progress = None,
+        **options: Unpack[LabelOptions],
+    ) -> Table:
+        """A copy of a pandas, polars or Arrow table, with each row's answers in further columns."""
+        spec, others = split_row_options(options)
+        labelling = TableLabelling(table, spec)
+        task = ask_for_columns(write_task(SchemaAdapter(schema), others), probabilities)
+        batcher = self.make_batcher(task)
+        items = labelling.begin(task, (await batcher.pin()).fields, probabilities)
+        with report_progress(progress, len(labelling.frame)) as advance:
+            async with aclosing(batcher.run(items)) as batches:
+                async for batch in batches:
+                    labelling.add(batch)
+                    advance(len(batch))
+        return cast(Table, labelling.finish())
+
     async def close(self) -> None:
-        await self._connection.close()
+        await self.backend.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -142,18 +191,28 @@ class AsyncClient:
         await self.close()
 
 
-class Client:
+class Client(_BaseClient):
     """Sends from a thread of its own, so it also works under a running event loop."""
 
     def __init__(
         self, url: str = DEFAULT_URL, *, api_key: str | None = None, max_retries: int = MAX_RETRIES
     ) -> None:
-        self._connection = Connection(url, api_key, max_retries)
-        resources = ExitStack()
-        self._portal = resources.enter_context(start_blocking_portal())
+        self._max_retries = max_retries
+        self._open(Connection(url, api_key, max_retries))
+
+    @staticmethod
+    def of(backend: Backend) -> "Client":
+        client = Client.__new__(Client)
+        client._open(backend)
+        return client
+
+    def _open(self, backend: Backend) -> None:
+        self.backend, resources = backend, ExitStack()
+        self.portal = portal = resources.enter_context(start_blocking_portal())
+        """Leads to the thread whose event loop the backend belongs to."""
         # An iterator that was left open may still have requests in flight.
-        resources.callback(self._portal.call, partial(self._portal.stop, cancel_remaining=True))
-        resources.callback(self._portal.call, self._connection.close)
+        resources.callback(portal.call, partial(portal.stop, cancel_remaining=True))
+        resources.callback(portal.call, backend.close)
         self._release = weakref.finalize(self, resources.close)
 
     @overload
@@ -232,19 +291,51 @@ class Client:
     ) -> Generator[Answer[Any]]:
         """As `decide`, but reads only a few batches ahead. Closing it stops its requests."""
         adapter = SchemaAdapter(schema)
-        batcher = _make_batcher(self._connection, adapter, options)
+        batcher = self.make_batcher(write_task(adapter, options))
         items = map(_read, iter_items(texts))
 
         def generate() -> Generator[Answer[Any]]:
             with (
-                report_progress(progress, texts) as advance,
-                closing(batcher.run_blocking(items, self._portal)) as batches,
+                report_progress(progress, _count(texts)) as advance,
+                closing(batcher.run_blocking(items, self.portal)) as batches,
             ):
                 for batch in batches:
                     advance(len(batch))
                     yield from (_build_answer(adapter, outcome) for _, outcome in batch)
 
         return generate()
+
+    def label(
+        self,
+        schema: Schema,
+        table: Table,
+        *,
+        probabilities: bool = False,
+        progress: Progress = None,
+        **options: Unpack[LabelOptions],
+    ) -> Table:
+        """A copy of a pandas, polars or Arrow table, with each row's answers in further columns."""
+        spec, others = split_row_options(options)
+        labelling = TableLabelling(table, spec)
+        task = ask_for_columns(write_task(SchemaAdapter(schema), others), probabilities)
+        batcher = self.make_batcher(task)
+        items = labelling.begin(task, self.call(batcher.pin).fields, probabilities)
+        with (
+            report_progress(progress, len(labelling.frame)) as advance,
+            closing(batcher.run_blocking(items, self.portal)) as batches,
+        ):
+            for batch in batches:
+                labelling.add(batch)
+                advance(len(batch))
+        return cast(Table, labelling.finish())
+
+    def call(self, function: Callable[[*Args], Awaitable[Reply]], *args: *Args) -> Reply:
+        """Runs it on the backend's event loop. An interrupt cancels it."""
+        future = self.portal.start_task_soon(function, *args)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
 
     def close(self) -> None:
         self._release()
@@ -256,17 +347,8 @@ class Client:
         self.close()
 
 
-def _make_batcher(connection: Connection, adapter: SchemaAdapter, options: Options) -> Batcher:
-    if examples := options.get("examples"):
-        options = options | {"examples": [adapter.write_example(own) for own in examples]}
-    request = write_options(options) | {"schema": adapter.json_schema}
-
-    async def send(contexts: list[Context]) -> DecisionResponse:
-        response = await connection.decide(request | {"contexts": contexts})
-        check_model(request, response)
-        return response
-
-    return Batcher(send, warnings.warn, connection.max_retries)
+def _count(texts: object) -> int | None:
+    return len(texts) if isinstance(texts, Sized) else None
 
 
 def _read(item: object) -> tuple[None, ContextOrError]:

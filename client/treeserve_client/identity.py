@@ -2,9 +2,17 @@
 
 from collections.abc import Mapping
 
-from treeserve_client.wire.errors import DecisionError, quote
+from treeserve_client.wire.errors import DecisionError, NotFoundError, quote
 from treeserve_client.wire.profile import Weights
-from treeserve_client.wire.response import Role
+from treeserve_client.wire.response import DecisionResponse, Role, TaskDescription
+
+
+def check_name(name: str | None, reply: DecisionResponse | TaskDescription) -> None:
+    """A server without adapters ignores a request's `model`, for the sake of other SDKs."""
+    if name and "target" in reply.weights and reply.model != name:
+        raise NotFoundError(
+            f"the model {quote(name)} does not exist; {quote(reply.model)} would answer"
+        )
 
 
 def describe_change(before: Mapping[Role, Weights], now: Mapping[Role, Weights]) -> str | None:

@@ -3,9 +3,8 @@
 from os import PathLike
 from pathlib import Path
 
-from treeserve_client.wire.contexts import ContextError
+from treeserve_client.wire.contexts import ContextError, check_image_size
 from treeserve_client.wire.errors import quote
-from treeserve_client.wire.limits import MAX_IMAGE_BYTES
 
 
 class ImageSource:
@@ -17,14 +16,14 @@ class ImageSource:
     def read(self) -> bytes:
         """Raises `ContextError`."""
         if isinstance(self._source, bytes):
-            _check_size(len(self._source), "an image")
+            check_image_size(len(self._source))
             return self._source
         name = f"the image {quote(str(self._source), 200)}"
         try:
             # Reading a pipe or a device might never end.
             if not self._source.is_file():
                 raise ContextError(f"has {name}, but there is no such regular file")
-            _check_size(self._source.stat().st_size, name)
+            check_image_size(self._source.stat().st_size, name)
             return self._source.read_bytes()
         except OSError as error:
             raise ContextError(f"has {name}, which cannot be read: {error.strerror}") from None
@@ -37,8 +36,3 @@ class ImageSource:
 def image(source: str | PathLike[str] | bytes) -> ImageSource:
     """An image, by its file's path or bytes. A file is read only when its context is sent."""
     return ImageSource(source if isinstance(source, bytes) else Path(source))
-
-
-def _check_size(num_bytes: int, name: str) -> None:
-    if num_bytes > MAX_IMAGE_BYTES:
-        raise ContextError(f"has {name} of {num_bytes:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")

@@ -1,15 +1,18 @@
-"""The keys of `DecisionRequest` that callers choose, for the client and the commands alike.
+"""The keys of a `Task` that callers choose, for the client and the commands alike.
 
-Their defaults and descriptions are the request's own.
+Their defaults and descriptions are the task's own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypedDict
 
 from pydantic_core import to_jsonable_python
 
 from treeserve_client.contexts import to_context
+from treeserve_client.schemas import SchemaAdapter
+from treeserve_client.tables.row_context import ContextSpec
 from treeserve_client.wire.contexts import ContextError
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.profile import Profile
@@ -51,6 +54,45 @@ class Options(ProfileOptions, total=False):
     prompt_cache_key: str
     top_probabilities: int
     timeout_ms: int
+
+
+class RowOptions(TypedDict, total=False):
+    """What a row's context is made of. Without any, it is the column `text`."""
+
+    column: str | Sequence[str]
+    columns: str | Sequence[str]
+    template: str | None
+    image_column: str | Sequence[str]
+    image_root: str | PathLike[str] | None
+
+
+class LabelOptions(Options, RowOptions, total=False):
+    """Keyword arguments of `label`."""
+
+
+def split_row_options(options: Mapping[str, Any]) -> tuple[ContextSpec, dict[str, Any]]:
+    """Also gives the other options."""
+
+    def list_names(key: str) -> list[str]:
+        names = options.get(key)
+        is_several = isinstance(names, Iterable) and not isinstance(names, str)
+        return [] if names is None else [*map(str, names if is_several else [names])]
+
+    root = options.get("image_root")
+    spec = ContextSpec(
+        list_names("column") + list_names("columns"),
+        options.get("template"),
+        list_names("image_column"),
+        Path(root).absolute() if root else None,
+    )
+    return spec, {key: own for key, own in options.items() if key not in RowOptions.__annotations__}
+
+
+def write_task(schema: SchemaAdapter, options: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON, with a profile's file read."""
+    if examples := options.get("examples"):
+        options = {**options, "examples": [schema.write_example(own) for own in examples]}
+    return write_options(options) | {"schema": schema.json_schema}
 
 
 def write_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,14 +12,14 @@ from decision.calibration.guarantee import Guarantee
 from decision.schema.field import Field
 from decision.scoring.scores import ContextScores
 from treeserve_client.wire.profile import Weights
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 from treeserve_client.wire.response import FieldAnswer, Result, Role
 
 
 class Reporter:
     def __init__(
         self,
-        request: DecisionRequest,
+        request: Task,
         fields: Sequence[Field],
         role: Role,
         weights: Weights,

@@ -9,7 +9,7 @@ from decision.schema.field import Field, list_variables
 from decision.schema.parse import find_description
 from treeserve_client.wire.errors import InvalidRequestError, quote
 from treeserve_client.wire.profile import Profile, Setup, Weights
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 
 _MAX_CHANGES = 8
 
@@ -18,7 +18,7 @@ class MismatchError(InvalidRequestError):
     pass
 
 
-def describe_setup(request: DecisionRequest, fields: Sequence[Field]) -> Setup:
+def describe_setup(request: Task, fields: Sequence[Field]) -> Setup:
     """`request` leaves none of the prompt's options open."""
     assert request.prompt_version is not None
     assert request.scoring
@@ -38,7 +38,7 @@ def describe_setup(request: DecisionRequest, fields: Sequence[Field]) -> Setup:
     )
 
 
-def check_setup(request: DecisionRequest, fields: Sequence[Field]) -> None:
+def check_setup(request: Task, fields: Sequence[Field]) -> None:
     if (profile := request.calibration) is None:
         return
     setup = describe_setup(request.inherit_from_profile(), fields)

@@ -13,7 +13,7 @@ from decision.calibration.thresholds import (
 from decision.schema.field import Field
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.profile import FieldOutcomes, Holdout, Outcomes
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 from treeserve_client.wire.response import FieldAnswer
 
 _NO_OUTCOMES = FieldOutcomes(probabilities=[], are_right=[], truths=[])
@@ -23,7 +23,7 @@ _DECISION = "the whole decision"
 class Guarantee:
     """Raises if the rows are too few for every field, and warns of each that falls short."""
 
-    def __init__(self, request: DecisionRequest, fields: Sequence[Field], holdout: Holdout) -> None:
+    def __init__(self, request: Task, fields: Sequence[Field], holdout: Holdout) -> None:
         self._request, self._fields = request, fields
         self.warnings: list[str] = []
         outcomes = {_title(f): holdout.fields.get(f.name, _NO_OUTCOMES) for f in fields}

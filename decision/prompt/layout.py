@@ -19,7 +19,7 @@ from decision.schema.parse import field_error, find_description
 from tokentree import Path, Reasoning
 from tokentree.threads import with_checkpoints
 from treeserve_client.wire.errors import InvalidRequestError
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 
 # Where the template has no word of its own before an answer.
 _ANSWER_HEADING = "\n\nAnswer:\n"
@@ -41,7 +41,7 @@ class PromptBuilder:
     encoder: Encoder
     spec: TokenizerSpec
     wording: Wording
-    request: DecisionRequest
+    request: Task
 
     def build(self, shots: Sequence[Shot]) -> tuple[Prompt, Iterator[Branch]]:
         """With a branch for each of the wording's questions."""

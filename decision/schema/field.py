@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
-from treeserve_client.wire.response import Value
+from treeserve_client.wire.response import FieldDescription, Value
 
 Aggregate: TypeAlias = Literal["mode", "median", "mean"]
 BOOLEAN_TEXTS = ("true", "false")
@@ -127,6 +127,15 @@ class Field:
         ]
         is_numeric = len(numbers) + (None in self.values) == len(self.values)
         return sorted(numbers) if is_numeric and not self.label_counts else []
+
+    def describe(self) -> FieldDescription:
+        return FieldDescription(
+            name=self.name,
+            values=self.values,
+            keys=self.keys,
+            is_list=bool(self.label_counts),
+            is_numeric=bool(self.numbers),
+        )
 
 
 def list_cases(fields: Iterable[Field]) -> list[Field]:

@@ -24,7 +24,7 @@ from treeserve_client.wire.limits import (
     MAX_QUESTIONS,
     MAX_VALUES,
 )
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 
 _Count = Annotated[NonNegativeInt, BeforeValidator(as_integer)]
 
@@ -60,9 +60,9 @@ class _Place(NamedTuple):
         return Field(self.path, texts, self.about, **details)
 
 
-def read_fields(request: DecisionRequest | Mapping[str, Any]) -> tuple[Field, ...]:
+def read_fields(request: Task | Mapping[str, Any]) -> tuple[Field, ...]:
     """Of a valid request or its data, under its prompt version, or else its profile's."""
-    if isinstance(request, DecisionRequest):
+    if isinstance(request, Task):
         return parse_schema(request.schema_, request.inherit_from_profile().prompt_version)
     setup = (request.get("calibration") or {}).get("setup", {})
     version = request.get("prompt_version") or setup.get("prompt_version")

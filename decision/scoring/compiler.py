@@ -1,6 +1,7 @@
 import hashlib
 import json
 from threading import Condition
+from typing import TypeVar
 
 from cachetools import LRUCache, cached
 
@@ -12,7 +13,9 @@ from decision.schema.order import Order
 from decision.schema.parse import read_fields
 from decision.scoring.plan import Plan
 from treeserve_client.wire.errors import InvalidRequestError, quote
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
+
+AnyTask = TypeVar("AnyTask", bound=Task)
 
 # The cache is bounded in tokens, as plans differ in size ten thousandfold.
 _MAX_CACHED_TOKENS = 4_000_000
@@ -31,10 +34,10 @@ class Compiler:
         plans = LRUCache[bytes, Plan](max_cached_tokens, lambda p: p.size + _PLAN_OVERHEAD_TOKENS)
         self._find_plan = cached(plans, _fingerprint, condition=Condition())(self._compile)
 
-    def compile(self, request: DecisionRequest, order_number: int = 0) -> Plan:
+    def compile(self, request: Task, order_number: int = 0) -> Plan:
         return self._find_plan(settle(request, self.default_version), order_number)
 
-    def _compile(self, request: DecisionRequest, order_number: int) -> Plan:
+    def _compile(self, request: Task, order_number: int) -> Plan:
         assert request.prompt_version
         kind = WORDINGS[request.prompt_version][request.layout]
         wording = kind(read_fields(request), Order(order_number, request.permutations))
@@ -44,7 +47,7 @@ class Compiler:
         return Plan(request, PromptBuilder(encoder, spec, wording, request))
 
 
-def settle(request: DecisionRequest, default_version: int) -> DecisionRequest:
+def settle(request: AnyTask, default_version: int) -> AnyTask:
     """With a prompt version and a scoring: its own, or else its profile's, or else the default."""
     request = request.inherit_from_profile()
     version = default_version if request.prompt_version is None else request.prompt_version
@@ -56,7 +59,7 @@ def settle(request: DecisionRequest, default_version: int) -> DecisionRequest:
     )
 
 
-def _fingerprint(request: DecisionRequest, order_number: int) -> bytes:
+def _fingerprint(request: Task, order_number: int) -> bytes:
     inputs: list[object] = [request.schema_, request.instructions, request.layout]
     inputs += [request.prompt_version]
     inputs += [[(example.context, example.decision) for example in request.examples]]

@@ -12,7 +12,7 @@ from decision.scoring.trie import Forest, IndistinctValuesError, ValueTrie
 from tokentree import TreeQuery
 from tokentree.threads import checkpoint
 from treeserve_client.wire.errors import InvalidRequestError, quote
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 
 # Every fork holds the path to it, its question included.
 _MAX_FORK_TOKENS = 4_000_000
@@ -21,7 +21,7 @@ _MAX_FORK_TOKENS = 4_000_000
 class Plan:
     """A compiled schema: all that is the same for every context."""
 
-    def __init__(self, request: DecisionRequest, builder: PromptBuilder) -> None:
+    def __init__(self, request: Task, builder: PromptBuilder) -> None:
         wording = builder.wording
         self.fields = wording.fields
         self.questions = questions = wording.list_questions()
@@ -60,14 +60,14 @@ class Plan:
         self.size = len(self.prompt.prefix) + self._num_traced + sum(len(f.path) for f in forks)
         """Tokens held, as a measure of memory."""
 
-    def count_returned_values(self, request: DecisionRequest) -> int:
+    def count_returned_values(self, request: Task) -> int:
         """For one context, apart from its prompt's tokens in a trace."""
         count = count_returned_values(self.fields, request, {q.name for q in self.greedy_questions})
         return count + (self._num_traced if request.trace else 0)
 
 
 def count_returned_values(
-    fields: Sequence[Field], request: DecisionRequest, greedy: Collection[str] = ()
+    fields: Sequence[Field], request: Task, greedy: Collection[str] = ()
 ) -> int:
     """For one context, without a trace. `greedy` holds names of fields."""
     top, variables = request.top_probabilities, list_variables(fields)
@@ -76,9 +76,7 @@ def count_returned_values(
     return count + (sum(sizes) if request.coverage else 0)
 
 
-def _choose_shots(
-    request: DecisionRequest, builder: PromptBuilder
-) -> tuple[list[Shot], PromptBuilder]:
+def _choose_shots(request: Task, builder: PromptBuilder) -> tuple[list[Shot], PromptBuilder]:
     """All that the model is shown, and a builder whose wording knows what is demonstrated."""
     wording = builder.wording
     examples = read_examples(request.examples, wording.fields)
@@ -91,7 +89,7 @@ def _choose_shots(
     return wording.order.arrange(shuffle(examples)), builder
 
 
-def _is_tree(question: Field, request: DecisionRequest, parents: set[str]) -> bool:
+def _is_tree(question: Field, request: Task, parents: set[str]) -> bool:
     reasons = {
         f"aggregate {question.aggregate}": question.aggregate != "mode",
         "calibration": request.calibration,

@@ -8,14 +8,14 @@ from decision.scoring.plan import Plan
 from decision.scoring.scores import ContextScores
 from decision.scoring.trie import GreedyWalk, Node
 from tokentree import Scores, Thought, TreeQuery
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 from treeserve_client.wire.response import FieldAnswer, FieldTrace, ResultUsage
 
 
 class ContextRounds:
     """One context's progress: score `query` and `record` it, until there is no query left."""
 
-    def __init__(self, plan: Plan, context: TokenizedContext, request: DecisionRequest) -> None:
+    def __init__(self, plan: Plan, context: TokenizedContext, request: Task) -> None:
         self._plan, self._context, self._request = plan, context, request
         self._walks = {q.id: GreedyWalk(plan.tries[q.id].root) for q in plan.greedy_questions}
         self._thought: Thought | None = None

@@ -13,14 +13,14 @@ from decision.scoring.rounds import ContextRounds
 from decision.scoring.scores import ContextScores
 from tokentree import Scores, Shard, TreeQuery
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 
 
 class TokenizedBatch:
     def __init__(
         self,
         plan: Plan,
-        request: DecisionRequest,
+        request: Task,
         contexts: dict[int, TokenizedContext],
         cache_salt: str | None,
     ) -> None:

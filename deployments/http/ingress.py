@@ -1,5 +1,4 @@
 import asyncio
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI
@@ -7,11 +6,10 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from deployments.http.guards import add_guards
-from deployments.http.routes import Health, ModelCard, build_api
+from deployments.http.routes import Health, build_api
 from deployments.router.router import Router
 from treeserve_client.wire.errors import UnavailableError
 
-_STARTED = int(time.time())
 # With no replica running, these mean that the target sleeps or is waking.
 _WILLING = ("HEALTHY", "UPSCALING", "DOWNSCALING")
 # Its own, so that a health check never queues behind requests.
@@ -38,13 +36,3 @@ class Ingress(Router):
         if target.status in _WILLING:
             return Health(model="asleep")
         raise UnavailableError("no replica of the model is running")
-
-    def list_models(self) -> list[ModelCard]:
-        target = self._config.target
-        return [
-            ModelCard(id=target.served_name, created=_STARTED),
-            *(
-                ModelCard(id=n, created=_STARTED, parent=target.served_name)
-                for n in target.adapters
-            ),
-        ]

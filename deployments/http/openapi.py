@@ -12,23 +12,19 @@ from pydantic.json_schema import models_json_schema
 
 from speculative.request import VerifyRequest
 from treeserve_client.wire.errors import ErrorResponse
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import DecisionRequest, Task
 
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css")
 DOCS_PATHS = {"/docs", "/openapi.json", *(f"/docs/{name}" for name in _ASSETS)}
 
 _COMPONENT = "#/components/schemas/{model}"
 # Routes read their own bodies, so FastAPI does not know these.
-_BODY_MODELS = (DecisionRequest, VerifyRequest)
+_BODY_MODELS = (DecisionRequest, Task, VerifyRequest)
 _TEXT, _QUESTION = "I was charged twice.", "Do they want money back?"
+_SCHEMA = {"team": {"choices": ["billing", "technical", "shipping"]}, "urgent": {"type": "boolean"}}
 _EXAMPLES: dict[str, dict[str, Any]] = {
-    "/v1/decision": {
-        "contexts": [_TEXT],
-        "schema": {
-            "team": {"choices": ["billing", "technical", "shipping"]},
-            "urgent": {"type": "boolean"},
-        },
-    },
+    "/v1/decision": {"contexts": [_TEXT], "schema": _SCHEMA},
+    "/v1/task": {"schema": _SCHEMA},
     "/v1/systemone": {
         "state": _TEXT,
         "questions": {"refund": {"type": "noul", "instructions": _QUESTION}},

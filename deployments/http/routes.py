@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import UTC, datetime
@@ -29,9 +30,10 @@ from treeserve_client.wire.errors import (
     quote,
 )
 from treeserve_client.wire.json_input import parse_json
-from treeserve_client.wire.request import DecisionRequest
-from treeserve_client.wire.response import DecisionResponse
+from treeserve_client.wire.request import DecisionRequest, Task
+from treeserve_client.wire.response import DecisionResponse, TaskDescription
 
+_STARTED = int(time.time())
 _POST_ERRORS = describe_errors(400, 401, 408, 413, 429, 500, 503, 504)
 
 
@@ -70,6 +72,7 @@ class Health(BaseModel):
 
 class Service(Protocol):
     async def decide(self, request: DecisionRequest) -> DecisionResponse: ...
+    async def describe(self, task: Task) -> TaskDescription: ...
     async def system_one(self, request: Any) -> dict[str, Any]: ...
     async def openai_decisions(self, request: Any) -> dict[str, Any]: ...
     async def embed(self, request: Any) -> dict[str, Any]: ...
@@ -78,7 +81,7 @@ class Service(Protocol):
         self, request: object, *, is_chat: bool, stream: bool
     ) -> AsyncGenerator[str]: ...
     async def check_ready(self) -> Health: ...
-    def list_models(self) -> list[ModelCard]: ...
+    def list_models(self) -> list[str]: ...
 
 
 def build_api(service: Service) -> FastAPI:
@@ -95,6 +98,13 @@ def build_api(service: Service) -> FastAPI:
     async def decide(request: Request) -> Response:
         """Answer every field of a schema for each context, with probabilities."""
         return send(await service.decide(reader.read(await read_body(request))))
+
+    @api.post(
+        **describe_post("/v1/task", Task), response_model=TaskDescription, responses=_POST_ERRORS
+    )
+    async def describe(request: Request) -> Response:
+        """Check a request without contexts, and give its fields and the models that answer."""
+        return send(await service.describe(Task.from_body(await read_body(request))))
 
     @api.post(**describe_post(systemone.PATH))
     async def system_one(request: Request) -> Response:
@@ -138,12 +148,12 @@ def build_api(service: Service) -> FastAPI:
     @api.head("/v1/models", include_in_schema=False)
     @api.get("/v1/models")
     async def list_models() -> ModelList:
-        return ModelList(data=service.list_models())
+        return ModelList(data=_list_cards(service))
 
     @api.head("/v1/models/{name:path}", include_in_schema=False)
     @api.get("/v1/models/{name:path}", responses=describe_errors(404))
     async def get_model(name: str) -> ModelCard:
-        for card in service.list_models():
+        for card in _list_cards(service):
             if card.id == name:
                 return card
         raise NotFoundError(f"the model {quote(name)} does not exist; see /v1/models")
@@ -172,6 +182,12 @@ def build_api(service: Service) -> FastAPI:
     add_page(api)
     add_docs(api)
     return api
+
+
+def _list_cards(service: Service) -> list[ModelCard]:
+    model, *adapters = service.list_models()
+    cards = [ModelCard(id=name, created=_STARTED, parent=model) for name in adapters]
+    return [ModelCard(id=model, created=_STARTED), *cards]
 
 
 async def _generate(service: Service, request: Request, is_chat: bool) -> Response:

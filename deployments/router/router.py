@@ -10,8 +10,6 @@ from typing import Any, TypeVar
 from ray.serve.handle import DeploymentHandle
 
 from decision import pipeline
-from decision.embedding import NoEmbedderError
-from decision.embedding_api import EmbeddingRequest, EmbeddingResponse
 from deployments.cluster.process import prepare_process
 from deployments.config import AppConfig
 from deployments.formats.openai_decisions import answer_openai
@@ -31,9 +29,15 @@ from deployments.router.parsing import (
 from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.request import VerifyRequest, VerifyResponse
 from tokentree.tasks import map_concurrently
-from treeserve_client.wire.errors import DeadlineError, DecisionError, InvalidRequestError
-from treeserve_client.wire.request import DecisionRequest
-from treeserve_client.wire.response import DecisionResponse, Result
+from treeserve_client.wire.embeddings import EmbeddingRequest
+from treeserve_client.wire.errors import (
+    DeadlineError,
+    DecisionError,
+    InvalidRequestError,
+    NoEmbedderError,
+)
+from treeserve_client.wire.request import DecisionRequest, Task
+from treeserve_client.wire.response import DecisionResponse, Result, TaskDescription
 
 JsonObject = dict[str, Any]
 Reply = TypeVar("Reply")
@@ -83,6 +87,20 @@ class Router:
             self._count_results(request, response)
             return response
 
+    async def describe(self, task: Task | Mapping[str, Any]) -> TaskDescription:
+        """Checks a request without contexts, and says which models would answer it."""
+        with self._observe("task"):
+            if not isinstance(task, Task):
+                task = Task.from_data(task)
+            with self._queue.enter(0):
+                models = self._pool, self._draft_pool, self._embedder
+                async with self._deadline(time.monotonic(), task.timeout_ms):
+                    return await _on_one_model(partial(pipeline.describe, task, *models))
+
+    def list_models(self) -> list[str]:
+        """The target's name, and then its adapters'."""
+        return [self._config.target.served_name, *self._config.target.adapters]
+
     async def embed(self, request: JsonObject) -> JsonObject:
         """OpenAI's embeddings, as dicts."""
         with self._observe("embedding"):
@@ -93,7 +111,7 @@ class Router:
                 async with self._deadline(time.monotonic()):
                     embed = partial(self._embedder.embed, asked.input, asked.prompt)
                     embeddings = await _on_one_model(embed)
-            reply = await asyncio.to_thread(EmbeddingResponse.of, embeddings, asked.encoding_format)
+            reply = await asyncio.to_thread(embeddings.to_response, asked.encoding_format)
             return reply.model_dump()
 
     async def system_one(self, request: JsonObject) -> JsonObject:
@@ -127,11 +145,9 @@ class Router:
     ) -> AsyncGenerator[str]:
         """The JSON text of each chunk, or of the whole response."""
         with self._observe("chat" if is_chat else "completion"):
-            target = self._config.target
-            models = [target.served_name, *target.adapters]
-            generation = read_generation(request, models, is_chat, stream)
-            model = generation.body.get("model")
-            work = GenerationWork(generation, model if model in target.adapters else None)
+            generation = read_generation(request, self.list_models(), is_chat, stream)
+            model, adapters = generation.body.get("model"), self._config.target.adapters
+            work = GenerationWork(generation, model if model in adapters else None)
             started = time.monotonic()
             with self._queue.enter(estimate_tokens([repr(generation)])):
                 async with aclosing(self._pool.generate(work)) as chunks:

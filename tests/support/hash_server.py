@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from decision.embedding import NoEmbedderError
-from decision.embedding_api import EmbeddingRequest, EmbeddingResponse
-from decision.pipeline import decide
+from decision.pipeline import decide, describe
 from decision.scoring.executor import LocalExecutor
-from deployments.http.routes import ModelCard, build_api
+from deployments.http.routes import build_api
 from tests.support.hashes import HashScorer
 from tests.support.scorer import make_model
 from tests.support.servers import free_port, wait_for
+from treeserve_client.wire.embeddings import EmbeddingRequest
+from treeserve_client.wire.errors import NoEmbedderError
 
 
 class HashService:
@@ -22,15 +22,18 @@ class HashService:
     async def decide(self, request):
         return await decide(request, LocalExecutor(self.model, self.scorer), embedder=self.embedder)
 
+    async def describe(self, task):
+        return await describe(task, LocalExecutor(self.model, self.scorer), embedder=self.embedder)
+
     async def embed(self, data):
         if not self.embedder:
             raise NoEmbedderError
         request = EmbeddingRequest.from_data(data)
         embeddings = await self.embedder.embed(request.input, request.prompt)
-        return EmbeddingResponse.of(embeddings, request.encoding_format).model_dump()
+        return embeddings.to_response(request.encoding_format).model_dump()
 
     def list_models(self):
-        return [ModelCard(id="hash", created=0)]
+        return ["hash", *self.model.adapters]
 
 
 @contextmanager

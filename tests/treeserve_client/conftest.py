@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.hash_server import serving_hashes
-from treeserve_client import connection
+from treeserve_client import retries
 
 
 @pytest.fixture(scope="module")
@@ -12,4 +12,4 @@ def url():
 
 @pytest.fixture
 def no_waits(monkeypatch):
-    monkeypatch.setattr(connection, "_MAX_WAIT_S", 0)
+    monkeypatch.setattr(retries, "_MAX_WAIT_S", 0)

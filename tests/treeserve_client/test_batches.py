@@ -36,13 +36,13 @@ class Echo:
     def scored(self):
         return [context for request in self.requests for context in request]
 
-    async def send(self, contexts):
-        self.requests.append(contexts)
+    async def decide(self, request):
+        self.requests.append(contexts := request["contexts"])
         await asyncio.sleep(0.001 * (len(self.requests) % 3))  # so that replies overtake each other
         return SimpleNamespace(warnings=[], results=[*map(self._reply, contexts)])
 
     def run(self, contexts):
-        return aclosing(Batcher(self.send, print).run(enumerate(contexts)))
+        return aclosing(Batcher(self, {}, print).run(enumerate(contexts)))
 
     async def answer(self, contexts):
         async with self.run(contexts) as batches:

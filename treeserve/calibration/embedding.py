@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from treeserve.backend import Backend
 from treeserve.calibration.scores import Embedded
 from treeserve.terminal import show_progress
+from treeserve_client.backend import Backend
 from treeserve_client.batches import Item, cut_batches
 from treeserve_client.wire.errors import UnavailableError
 from treeserve_client.wire.profile import EmbeddingSpace

@@ -9,11 +9,11 @@ from typing import Any, Self, get_type_hints
 import msgspec
 
 from decision.schema.parse import read_fields
-from treeserve.backend import Backend
 from treeserve.calibration.cache import ScoreCache, make_key
 from treeserve.calibration.dataset import Dataset
 from treeserve.calibration.scores import RawAnswer, Scored
 from treeserve.terminal import show_progress, warn
+from treeserve_client.backend import Backend
 from treeserve_client.batches import Batcher, ContextOrError
 from treeserve_client.options import PromptOptions
 from treeserve_client.wire.contexts import Context

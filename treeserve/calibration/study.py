@@ -9,13 +9,13 @@ from decision.calibration.compatibility import check_weights, describe_setup
 from decision.calibration.correction import make_even_scores
 from decision.embedding import cut_for_embedder, explain_need
 from decision.scoring.scores import ContextScores
-from treeserve.backend import Backend
 from treeserve.calibration.cache import ScoreCache
 from treeserve.calibration.dataset import Dataset
 from treeserve.calibration.embedding import NO_IMAGES, embed_rows
 from treeserve.calibration.scorer import RowScorer
 from treeserve.calibration.scores import Answers, Embedded, Scored
 from treeserve.terminal import warn
+from treeserve_client.backend import Backend
 from treeserve_client.wire.contexts import ContextError
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 from treeserve_client.wire.profile import Setup

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
-from decision.embedding import NoEmbedderError
+from treeserve_client.wire.errors import NoEmbedderError
 from treeserve.calibration.dataset import Dataset
 from treeserve.calibration.split import DEFAULT_HELD_OUT, Split
 from treeserve.commands import options

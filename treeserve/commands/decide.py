@@ -8,7 +8,7 @@ import typer
 from treeserve.commands import options
 from treeserve.commands.flags import with_flags
 from treeserve.commands.labelling import Labelling
-from treeserve.commands.models import ModelFlags
+from treeserve.commands.models import ModelFlags, reserving_stdout
 from treeserve.commands.rows import RowFlags
 from treeserve.commands.schemas import locate_schema
 from treeserve.commands.worker import answer_lines
@@ -60,25 +60,24 @@ def decide(
         }
         if given - _WORKER_OPTIONS:
             raise typer.BadParameter("--worker takes the schema and its options from each line")
-        with options.running(backend := models.choose_backend()) as (runner, stdout):
-            answer_lines(runner, backend, models.adapter, sys.stdin.buffer, stdout)
+        with reserving_stdout() as stdout, models.open_client() as client:
+            answer_lines(client, models.adapter, sys.stdin.buffer, stdout)
         return
     if not (schema and input_):
         raise typer.BadParameter("give SCHEMA and INPUT, or --worker")
     reading = rows.to_options()
-    request = options.read_request(schema, keys, reading, models.adapter)
-    backend = models.choose_backend(options.find_profile(request))
+    task = options.read_request(schema, keys, reading, models.adapter)
     options.check_output(output, locate_schema(schema), keys["examples"], keys["calibration"])
     labelling = Labelling(
-        request,
+        task,
         Sources(input_, reading),
         output,
         probabilities=probabilities,
         escapes_formulas=escape_formulas,
     )
     try:
-        with options.running(backend) as (runner, stdout):
-            done = runner.run(labelling.run(backend, stdout, overwrite))
+        with reserving_stdout() as stdout, models.open_client() as client:
+            done = labelling.run(client, stdout, overwrite)
     except KeyboardInterrupt:
         fail("interrupted" + (". The same command resumes." if output else ""), 130)
     if done.num_failed:

@@ -3,12 +3,13 @@
 import hashlib
 import json
 import os
-from contextlib import aclosing, nullcontext
+from collections.abc import Generator
+from contextlib import closing, nullcontext
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
-from treeserve.backend import Backend
+from decision.schema.parse import read_fields
 from treeserve.calibration.drift import DriftMonitor
 from treeserve.files.checkpoint import Checkpoint
 from treeserve.files.formats import FileFormat
@@ -16,19 +17,20 @@ from treeserve.files.output import Output, OutputFile
 from treeserve.files.source import Source, Sources
 from treeserve.files.table import Cells, FileError, Row
 from treeserve.files.writing import RowFormat, measure_cells
-from treeserve.terminal import show_progress, warn
-from treeserve_client.batches import Batcher
-from treeserve_client.identity import pin_weights
-from treeserve_client.tables.columns import AnswerColumns
-from treeserve_client.wire.contexts import Context
+from treeserve.terminal import warn
+from treeserve_client.batches import Batcher, Outcome
+from treeserve_client.client import Client
+from treeserve_client.progress import Progress, report_progress
+from treeserve_client.tables.columns import AnswerColumns, ask_for_columns
 from treeserve_client.wire.errors import (
     DeadlineError,
     DecisionError,
     OverloadedError,
     UnavailableError,
 )
-from treeserve_client.wire.request import DecisionRequest
-from treeserve_client.wire.response import DecisionResponse
+from treeserve_client.wire.request import Task
+
+_Batches: TypeAlias = Generator[list[tuple[tuple[Cells, str], Outcome]]]
 
 
 class Labelling:
@@ -37,14 +39,14 @@ class Labelling:
 
     def __init__(
         self,
-        request: dict[str, Any],
+        task: dict[str, Any],
         sources: Sources,
         output_path: Path | None,
         *,
         probabilities: bool = False,
         escapes_formulas: bool = True,
     ) -> None:
-        self._request, self._sources, self._path = request, sources, output_path
+        self._task, self._sources, self._path = task, sources, output_path
         self._has_probabilities, self._escapes_formulas = probabilities, escapes_formulas
         self._is_parquet = False
         if output_path:
@@ -52,13 +54,11 @@ class Labelling:
             _check_apart(output_path, sources)
             self._is_parquet = FileFormat.of(output_path.name) == FileFormat("parquet")
         self._lay_out(marks_truncation=True)
-        parsed = DecisionRequest.from_data(request | {"contexts": [""]})
-        self._may_spare_target = parsed.first_role == "embedder"
-        self._drift = DriftMonitor(parsed)
+        self._drift = DriftMonitor(Task.from_data(task))
 
-    async def run(self, backend: Backend, stdout: BinaryIO, overwrite: bool) -> Checkpoint:
-        job = self._describe_job(await backend.find_name()) if self._file else {}
-        fresh = Checkpoint(job=job, prompt_version=self._request.get("prompt_version"))
+    def run(self, client: Client, stdout: BinaryIO, overwrite: bool) -> Checkpoint:
+        job = self._describe_job(client.call(client.backend.list_models)[0]) if self._file else {}
+        fresh = Checkpoint(job=job, prompt_version=self._task.get("prompt_version"))
         # Before any wait for the model, as most refusals need none.
         begun = self._file.find_checkpoint(fresh, overwrite) if self._file else fresh
         if begun.version == 1 and any(map(_was_read_otherwise, self._sources.each)):
@@ -66,19 +66,21 @@ class Labelling:
             begun, overwrite = fresh, True
         elif begun.version == 1:
             self._lay_out(marks_truncation=False)
-        if not self._may_spare_target:
-            await backend.start()
-        # An empty text costs no pass. Yet the request is checked, and its models are named.
-        probe = {"contexts": [""], "prompt_version": begun.prompt_version}
-        fresh.weights = (await backend.decide(self._request | probe)).weights
+        task = ask_for_columns(self._task, self._has_probabilities)
+        batcher = client.make_batcher(task | {"prompt_version": begun.prompt_version}, warn)
+        description = client.call(batcher.pin)
+        fresh.weights, fresh.prompt_version = description.weights, description.prompt_version
 
         to_stdout = nullcontext(Output(stdout, fresh))
         with self._file.open(fresh, overwrite) if self._file else to_stdout as output:
             done = output.checkpoint
             if not done.num_bytes:
                 output.append(self._format.write_header())
+            batcher.weights = done.weights  # so that the checkpoint has each model that answers
+            batches = self._answer_rest(client, batcher, done.num_rows)
+            is_in_the_way = not self._file and stdout.isatty()
             try:
-                await self._label_rest(backend, output, bool(self._file) or not stdout.isatty())
+                self._label_rest(batches, output, False if is_in_the_way else None)
             except (UnavailableError, OverloadedError, DeadlineError) as error:
                 advice = ". The same command resumes." if self._file and done.num_rows else ""
                 raise UnavailableError(error.message + advice) from None
@@ -90,8 +92,11 @@ class Labelling:
     def _lay_out(self, *, marks_truncation: bool) -> None:
         """A job keeps the columns that it began with."""
         sources, path = self._sources, self._path
-        request = self._request if marks_truncation else self._request | {"truncate": None}
-        answers = AnswerColumns(request, sources.columns, probabilities=self._has_probabilities)
+        task = self._task if marks_truncation else self._task | {"truncate": None}
+        fields = [field.describe() for field in read_fields(task)]
+        answers = AnswerColumns(
+            task, fields, sources.columns, probabilities=self._has_probabilities
+        )
         self._answers = answers
         if path and self._is_parquet:
             from treeserve.files.parquet_output import ParquetOutput  # pyarrow is slow to import
@@ -103,29 +108,21 @@ class Labelling:
             columns = [*sources.columns, *answers.names]
             self._format = RowFormat.like(sources, columns, path, self._escapes_formulas)
 
-    async def _label_rest(self, backend: Backend, output: Output, shows_progress: bool) -> None:
-        request, done = self._request | self._answers.request_keys, output.checkpoint
+    def _label_rest(self, batches: _Batches, output: Output, progress: Progress) -> None:
+        done, total = output.checkpoint, self._sources.num_rows
+        with closing(batches), report_progress(progress, total, None, done.num_rows) as advance:
+            for batch in batches:
+                labelled = (cells | self._answers.fill(own, at) for (cells, at), own in batch)
+                data = self._format.write_rows(labelled, are_first=not done.num_rows)
+                results = [own for _, own in batch if not isinstance(own, DecisionError)]
+                output.append(data, len(batch), len(batch) - len(results))
+                advance(len(batch))
+                self._drift.add(results)
 
-        async def send(contexts: list[Context]) -> DecisionResponse:
-            keys = {"contexts": contexts, "prompt_version": done.prompt_version}
-            response = await backend.decide(request | keys)
-            pin_weights(done.weights, response.weights)
-            done.prompt_version = response.prompt_version
-            return response
-
-        rows = islice(self._sources.read_rows(), done.num_rows, None)
+    def _answer_rest(self, client: Client, batcher: Batcher, num_done: int) -> _Batches:
+        rows = islice(self._sources.read_rows(), num_done, None)
         items = ((self._keep(source, row), source.read_context(row)) for source, row in rows)
-        with show_progress(shows_progress) as bar:
-            task = bar.add_task("Labelling", total=self._sources.num_rows, completed=done.num_rows)
-            batches = Batcher(send, warn).run(items, measure=lambda kept: measure_cells(kept[0]))
-            async with aclosing(batches):
-                async for batch in batches:
-                    labelled = (cells | self._answers.fill(own, at) for (cells, at), own in batch)
-                    data = self._format.write_rows(labelled, are_first=not done.num_rows)
-                    results = [own for _, own in batch if not isinstance(own, DecisionError)]
-                    output.append(data, len(batch), len(batch) - len(results))
-                    bar.advance(task, len(batch))
-                    self._drift.add(results)
+        return batcher.run_blocking(items, client.portal, lambda kept: measure_cells(kept[0]))
 
     def _keep(self, source: Source, row: Row) -> tuple[Cells, str]:
         """The cells to copy, and the row's place. Parquet reads the input again at its end."""
@@ -134,7 +131,7 @@ class Labelling:
 
     def _describe_job(self, model: str) -> dict[str, str]:
         """A key that older checkpoints lack is empty by default, so that those still resume."""
-        keys, reading = dict(self._request), self._sources.options
+        keys, reading = dict(self._task), self._sources.options
         keys.pop("prompt_version", None)
         examples, spec = keys.pop("examples", None), reading.context
         first, *others = self._sources.each[0].reader.paths.values()

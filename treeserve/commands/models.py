@@ -1,17 +1,21 @@
 """The options that say which models answer, and where."""
 
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 
-from treeserve.backend import DEFAULT_MODEL, Backend
 from treeserve.commands import options
 from treeserve.commands.engine_args import parse_engine_args
-from treeserve.remote import RemoteModels
-from treeserve_client.wire.profile import Profile
-
-NO_EMBEDDER = "none"
+from treeserve.local import NO_EMBEDDER
+from treeserve.local.client import LocalClient
+from treeserve_client.client import Client
+from treeserve_client.wire.errors import NotFoundError, quote, quote_first
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,19 @@ class ModelFlags:
     device: options.DeviceName = None
     embedder: options.EmbedderName = None
 
-    def choose_backend(self, profile: Profile | None = None) -> Backend:
-        return self._connect(self.url) if self.url else self._run_here(profile)
+    def open_client(self) -> Client:
+        """A server is asked for its models at once. One that is to run here starts when needed."""
+        if self.url:
+            return self._connect(self.url)
+        return LocalClient(
+            self.model,
+            adapter=self.adapter,
+            engine_args=parse_engine_args(self.engine_args),
+            device=self.device,
+            embedder=self.embedder,
+        )
 
-    def _connect(self, url: str) -> Backend:
+    def _connect(self, url: str) -> Client:
         if self.model or self.engine_args or self.device:
             raise typer.BadParameter(
                 "a server has its own model; leave out --model, --engine-args and --device"
@@ -41,15 +54,27 @@ class ModelFlags:
         if self.embedder not in (None, NO_EMBEDDER):
             raise typer.BadParameter("a server has its own embedder; leave out --embedder")
         try:
-            return RemoteModels(url, adapter=self.adapter)
+            client = Client(url)
         except ValueError as error:
             raise typer.BadParameter(str(error), param_hint="--url") from None
+        _, *adapters = client.call(client.backend.list_models)
+        if self.adapter and self.adapter not in adapters:
+            known = quote_first(adapters) or "none"
+            raise NotFoundError(
+                f"no adapter is named {quote(self.adapter)}; the server has {known}"
+            )
+        return client
 
-    def _run_here(self, profile: Profile | None) -> Backend:
-        from treeserve.local.models import LocalModels, LocalTarget, choose_embedder
 
-        args = parse_engine_args(self.engine_args)
-        target = LocalTarget(self.model or DEFAULT_MODEL, args, self.device, adapter=self.adapter)
-        if self.embedder == NO_EMBEDDER:
-            return LocalModels(target)
-        return LocalModels(target, choose_embedder(self.embedder, profile))
+@contextmanager
+def reserving_stdout() -> Iterator[BinaryIO]:
+    """Gives standard output, to which nothing else can write meanwhile: an engine may print."""
+    # So that a command that is terminated also stops its engine.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    with os.fdopen(os.dup(1), "wb") as stdout:
+        os.dup2(2, 1)
+        try:
+            yield stdout
+        finally:
+            sys.stdout.flush()
+            os.dup2(stdout.fileno(), 1)

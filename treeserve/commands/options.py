@@ -13,7 +13,7 @@ import typer
 
 from decision.calibration.compatibility import check_setup
 from decision.schema.parse import read_fields
-from treeserve.backend import Backend
+from treeserve_client.backend import Backend
 from treeserve.calibration.dataset import Dataset
 from treeserve.calibration.examples import load_examples
 from treeserve.commands.schemas import load_schema

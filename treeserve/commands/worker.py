@@ -1,33 +1,32 @@
 """`treeserve decide --worker`: a line out for each line in."""
 
-import asyncio
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from treeserve.backend import Backend
+from treeserve.local.client import LocalClient
+from treeserve_client.client import Client
 from treeserve_client.wire.errors import BodyTooLargeError, DecisionError
 from treeserve_client.wire.json_input import parse_json
 from treeserve_client.wire.limits import MAX_BODY_BYTES
 from treeserve_client.wire.request import DecisionRequest
 
 
-def answer_lines(
-    runner: asyncio.Runner, backend: Backend, adapter: str | None, stdin: BinaryIO, stdout: BinaryIO
-) -> None:
+def answer_lines(client: Client, adapter: str | None, stdin: BinaryIO, stdout: BinaryIO) -> None:
     """`adapter` answers the lines that name no `model`."""
-    runner.run(backend.start())
+    if isinstance(client, LocalClient):
+        client.start()
     for line in _read_lines(stdin):
-        stdout.write(runner.run(_answer(backend, adapter, line)).encode() + b"\n")
+        stdout.write(_answer(client, adapter, line).encode() + b"\n")
         stdout.flush()
 
 
-async def _answer(backend: Backend, adapter: str | None, line: bytes) -> str:
+def _answer(client: Client, adapter: str | None, line: bytes) -> str:
     try:
         if len(line) > MAX_BODY_BYTES:
             raise BodyTooLargeError(f"the line is over the limit of {MAX_BODY_BYTES:,} bytes")
         request = DecisionRequest.from_data(parse_json(line, "the line"))
         keys = request.model_dump(exclude_unset=True) | {"model": request.model or adapter}
-        return (await backend.decide(keys)).model_dump_json()
+        return client.call(client.backend.decide, keys).model_dump_json()
     except DecisionError as error:
         return error.to_response().model_dump_json()
 

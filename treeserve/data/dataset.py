@@ -10,12 +10,12 @@ from ray.util.annotations import RayDeprecationWarning
 
 from decision.calibration.compatibility import check_setup
 from decision.schema.parse import read_fields
-from treeserve.data.labeller import Labeller, make_reader
+from treeserve.data.labeller import Labeller
 from treeserve.data.pools import ApplicationPool, EnginePool
-from treeserve_client.options import ProfileOptions, write_options
+from treeserve_client.options import ProfileOptions, split_row_options, write_task
 from treeserve_client.schemas import Schema, SchemaAdapter
-from treeserve_client.tables.row_context import ContextSpec
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.tables.labelling import make_reader
+from treeserve_client.wire.request import Task
 
 # While one batch ends, the next keeps the engine full.
 _BATCHES_PER_ACTOR = 2
@@ -50,11 +50,13 @@ def decide(
     With `url` or `handle`, a running application answers. Otherwise a pool of engines does.
     Raises `InvalidRequestError` at once for a mistake that needs no row and no model to find.
     """
-    request = _write_request(schema, adapter, options)
-    root = Path(image_root).absolute() if image_root else None  # an actor has its own folder
-    spec = ContextSpec(_as_list(column), template, _as_list(image_column), root)
+    task = write_task(SchemaAdapter(schema), options) | {"model": adapter}
+    parsed = Task.from_data(task)
+    check_setup(parsed, read_fields(parsed))
+    rows = {"column": column, "template": template, "image_column": image_column}
+    spec, _ = split_row_options(rows | {"image_root": image_root})
     if known := dataset.schema(fetch_if_missing=False):
-        make_reader(spec, known.names, Path.cwd())
+        make_reader(spec, known.names)
 
     pool: ApplicationPool | EnginePool
     if not (url or handle):
@@ -78,7 +80,7 @@ def decide(
     with warnings.catch_warnings(action="ignore", category=RayDeprecationWarning):
         return blocks.map_batches(
             Labeller,
-            fn_constructor_args=(pool, request, spec, Path.cwd(), probabilities),
+            fn_constructor_args=(pool, task, spec, Path.cwd(), probabilities),
             batch_size=batch_size,
             batch_format="pyarrow",
             udf_modifying_row_count=False,
@@ -86,18 +88,3 @@ def decide(
             max_task_retries=_MAX_RETRIES,
             **pool.resources,
         )
-
-
-def _write_request(schema: Schema, adapter: str | None, options: ProfileOptions) -> dict[str, Any]:
-    """All but its contexts."""
-    request = write_options(options) | {
-        "schema": SchemaAdapter(schema).json_schema,
-        "model": adapter,
-    }
-    parsed = DecisionRequest.from_data(request | {"contexts": [""]})
-    check_setup(parsed, read_fields(parsed))
-    return request
-
-
-def _as_list(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)

@@ -1,40 +1,25 @@
 """What each of a job's actors reserves, and where it gets its answers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import ray
-import tenacity
-from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
 
-from treeserve.backend import DEFAULT_MODEL
-from treeserve.environment import Device
-from treeserve.local.models import LocalModels, LocalTarget, choose_embedder
-from treeserve.remote import RemoteModels
-from treeserve_client.connection import MAX_RETRIES, check_model
-from treeserve_client.identity import pin_weights
-from treeserve_client.wire.errors import FatalInputError, OverloadedError, UnavailableError
-from treeserve_client.wire.profile import Weights
-from treeserve_client.wire.request import DecisionRequest
-from treeserve_client.wire.response import DecisionResponse, Role
+from treeserve.data.handle import HandleBackend
+from treeserve.local.client import LocalClient
+from treeserve_client.client import Client
 
 # Each keeps eight requests open, so these fill several replicas.
 _MAX_CALLERS = 4
-
-
-class Decider(Protocol):
-    async def decide(self, request: Mapping[str, Any]) -> DecisionResponse: ...
-
-    async def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class EnginePool:
     """Each actor runs the model itself."""
 
-    model: str
+    model: str | None
     engine_args: Mapping[str, Any]
     embedder: str | None
     resources: Mapping[str, Any]
@@ -65,17 +50,16 @@ class EnginePool:
             defaults["gpu_memory_utilization"] = 0.9 * num_gpus
         resources = {"num_gpus": num_gpus, "num_cpus": num_cpus}
         max_actors = None if num_gpus else len(nodes)
-        return cls(
-            model or DEFAULT_MODEL, {**defaults, **engine_args}, embedder, resources, max_actors
-        )
+        return cls(model, {**defaults, **engine_args}, embedder, resources, max_actors)
 
-    async def connect(self, request: DecisionRequest) -> Decider:
-        device: Device = "gpu" if self.resources["num_gpus"] else "cpu"
-        target = LocalTarget(self.model, self.engine_args, device, request.model)
-        models = LocalModels(target, choose_embedder(self.embedder, request.calibration))
-        if request.first_role != "embedder":
-            await models.start()
-        return models
+    def open_client(self, adapter: str | None) -> Client:
+        return LocalClient(
+            self.model,
+            adapter=adapter,
+            engine_args=self.engine_args,
+            device="gpu" if self.resources["num_gpus"] else "cpu",
+            embedder=self.embedder,
+        )
 
 
 @dataclass(frozen=True)
@@ -92,46 +76,9 @@ class ApplicationPool:
     def resources(self) -> Mapping[str, Any]:
         return {"num_cpus": self.num_cpus}
 
-    async def connect(self, request: DecisionRequest) -> Decider:
+    def open_client(self, adapter: str | None) -> Client:
+        """The application has its own adapters, which a task names."""
         if self.handle:
-            return _PinnedDecider(_HandleDecider(self.handle))
+            return Client.of(HandleBackend(self.handle))
         assert self.url
-        server = RemoteModels(self.url, self.api_key, request.model)
-        await server.start()
-        return _PinnedDecider(server)
-
-
-@dataclass(frozen=True)
-class _PinnedDecider:
-    """Fails the job if another model answers than was asked for, or than answered before."""
-
-    decider: Decider
-    weights: dict[Role, Weights] = field(default_factory=dict)
-
-    async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
-        response = await self.decider.decide(request)
-        check_model(request, response)
-        pin_weights(self.weights, response.weights)
-        return response
-
-    async def close(self) -> None:
-        await self.decider.close()
-
-
-@dataclass(frozen=True)
-class _HandleDecider:
-    handle: DeploymentHandle[Any]
-
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception_type((OverloadedError, UnavailableError, RayActorError))
-        & tenacity.retry_if_not_exception_type(FatalInputError),
-        wait=tenacity.wait_random_exponential(max=20),
-        stop=tenacity.stop_after_attempt(1 + MAX_RETRIES),
-        reraise=True,
-    )
-    async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
-        response: DecisionResponse = await self.handle.decide.remote(request)
-        return response
-
-    async def close(self) -> None:
-        pass
+        return Client(self.url, api_key=self.api_key)

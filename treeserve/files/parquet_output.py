@@ -12,6 +12,7 @@ from treeserve.files.arrow_rows import find_schema, read_batches
 from treeserve.files.output import OutputFile
 from treeserve.files.source import Sources
 from treeserve_client.replacing import replacing
+from treeserve_client.tables.arrow_frame import to_arrow_type
 from treeserve_client.tables.columns import AnswerColumns
 
 _GROUP_BYTES = 2**24
@@ -30,9 +31,8 @@ class ParquetOutput(OutputFile):
         return self._draft
 
     def _publish(self) -> None:
-        schema = pa.schema(
-            [*self._input_schema, *self._answers.arrow_schema], self._input_schema.metadata
-        )
+        added = [(name, to_arrow_type(kind)) for name, kind in self._answers.types.items()]
+        schema = pa.schema([*self._input_schema, *added], self._input_schema.metadata)
         with replacing(self._path) as file, pq.ParquetWriter(file, schema) as writer:
             for group in _group(self._join(schema)):
                 writer.write_table(group)
@@ -41,8 +41,9 @@ class ParquetOutput(OutputFile):
     def _join(self, schema: pa.Schema) -> Iterator[pa.Table]:
         with self._draft.open("rb") as lines:
             for batch in read_batches(self._sources, self._input_schema):
-                added = self._answers.to_arrow([*map(json.loads, islice(lines, len(batch)))])
-                yield pa.Table.from_arrays([*batch.columns, *added.columns], schema=schema)
+                columns = self._answers.gather([*map(json.loads, islice(lines, len(batch)))])
+                added = [pa.array(own.cells, to_arrow_type(own.type)) for own in columns.values()]
+                yield pa.Table.from_arrays([*batch.columns, *added], schema=schema)
 
 
 def _group(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:

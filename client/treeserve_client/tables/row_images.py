@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from decision.images import check_header, check_size
 from treeserve_client.tables.cells import ABSENT
 from treeserve_client.values import to_plain
-from treeserve_client.wire.contexts import ContextError, make_image_part
+from treeserve_client.wire.contexts import ContextError, check_image_size, make_image_part
 from treeserve_client.wire.errors import InvalidRequestError, quote
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-_ROOT_HINT = "name a folder that holds it with --image-root, or image_root in Ray Data"
+_IMAGE_START = re.compile(rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP", re.DOTALL)
+_ROOT_HINT = "name a folder that holds it with --image-root, or image_root in Python"
 
 
 def list_images(cell: Any) -> list[str | bytes]:
@@ -39,8 +39,9 @@ def load_image(image: str | bytes, folder: Path, root: Path) -> dict[str, Any]:
     name = f" {quote(image)}" if isinstance(image, str) else ""
     try:
         data = image if isinstance(image, bytes) else _read(image, folder, root)
-        check_size(len(data))
-        check_header(data)
+        check_image_size(len(data))
+        if not _IMAGE_START.match(data):
+            raise ContextError("has an image that is not PNG, JPEG, WebP or GIF")
     except ContextError as error:
         raise InvalidRequestError(f"the row {error}{name and ':'}{name}") from None
     except (OSError, ValueError) as error:
@@ -62,5 +63,5 @@ def _read(place: str, folder: Path, root: Path) -> bytes:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is not a regular file")
-    check_size(status.st_size)
+    check_image_size(status.st_size)
     return path.read_bytes()

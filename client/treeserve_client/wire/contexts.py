@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 from treeserve_client.wire.errors import quote
+from treeserve_client.wire.limits import MAX_IMAGE_BYTES
 
 Context: TypeAlias = str | dict[str, Any] | list[dict[str, Any]]
 """A text, a record, a list of chat messages, or a list of OpenAI's content parts."""
@@ -86,6 +87,11 @@ def write_value(value: object) -> str:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError):
         raise ContextError(f"holds {quote(value)}, which is not JSON") from None
+
+
+def check_image_size(num_bytes: int, name: str = "an image") -> None:
+    if num_bytes > MAX_IMAGE_BYTES:
+        raise ContextError(f"has {name} of {num_bytes:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")
 
 
 def make_image_part(data: bytes) -> dict[str, Any]:

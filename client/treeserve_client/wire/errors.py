@@ -63,6 +63,11 @@ class UnknownModelError(NotFoundError):
         return cls(f"the model {quote(name)} does not exist; this server has {served}")
 
 
+class NoEmbedderError(InvalidRequestError):
+    def __init__(self, message: str = "this server's config has no embedder") -> None:
+        super().__init__(message)
+
+
 class BodyTimeoutError(InvalidRequestError):
     code = 408
     headers: ClassVar = {"Connection": "close"}
@@ -99,7 +104,7 @@ class DeadlineError(DecisionError):
 
 _BY_CODE = {
     kind.code: kind
-    for kind in DecisionError.__subclasses__() + InvalidRequestError.__subclasses__()
+    for kind in InvalidRequestError.__subclasses__() + DecisionError.__subclasses__()
 }
 
 

@@ -4,12 +4,14 @@ Version 2 only adds keys.
 """
 
 from base64 import b64decode
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError, model_validator
 
+from treeserve_client.replacing import replacing
 from treeserve_client.wire.errors import InvalidRequestError, explain, quote
 from treeserve_client.wire.input_model import InputModel
 
@@ -216,6 +218,18 @@ class Profile(_Model):
                 if (size or not own.uses_model) and not 0 < size == width * len(own.bias):
                     raise ValueError("a correction's embedding does not fit the embedder")
         return self
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """An old file stays until the new one is whole."""
+        with replacing(Path(path)) as file:
+            file.write(self.model_dump_json().encode())
+
+    def __repr_args__(self) -> Iterator[tuple[str, object]]:
+        """In full, it would fill a notebook with numbers."""
+        yield "model", self.target.weights.model
+        yield "fields", list(self.setup.field_digests or self.target.holdout.fields)
+        yield "embedder", self.embedder and self.embedder.weights.model
+        yield "held_out_rows", len(self.target.holdout.decision.are_right)
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:

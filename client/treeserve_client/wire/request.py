@@ -80,7 +80,9 @@ class Example(RequestModel):
     """As in a result. It may leave fields out."""
 
 
-class DecisionRequest(RequestModel):
+class Task(RequestModel):
+    """What to decide, and how: all of a request but its contexts."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -90,8 +92,6 @@ class DecisionRequest(RequestModel):
         use_attribute_docstrings=True,
     )
 
-    contexts: list[_Context] = Field(min_length=1, max_length=MAX_CONTEXTS)
-    """Texts, records, chats or content parts to decide on. Results keep their order."""
     schema_: Annotated[dict[str, Any], AfterValidator(_check_nesting)] = Field(alias="schema")
     """Compact `{name: spec}`, or a JSON Schema object."""
     instructions: Text = ""
@@ -218,8 +218,20 @@ class DecisionRequest(RequestModel):
     @classmethod
     def from_data(cls, data: object) -> Self:
         if not isinstance(data, Mapping):
-            raise InvalidRequestError("the request must be a JSON object with contexts and schema")
+            keys = "contexts and schema" if "contexts" in cls.model_fields else "a schema"
+            raise InvalidRequestError(f"the request must be a JSON object with {keys}")
         try:
             return cls.model_validate(dict(data), by_name=False)
         except ValidationError as error:
             raise InvalidRequestError(explain(error, data=data)) from None
+
+    def with_contexts(self, contexts: list[Context]) -> "DecisionRequest":
+        """They are not validated, so there may be any number."""
+        return DecisionRequest.model_construct(**dict(self) | {"contexts": contexts})
+
+
+class DecisionRequest(Task):
+    """A task, and the contexts to decide on."""
+
+    contexts: list[_Context] = Field(min_length=1, max_length=MAX_CONTEXTS)
+    """Texts, records, chats or content parts. Results keep their order."""

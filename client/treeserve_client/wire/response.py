@@ -96,7 +96,7 @@ class Timings(_Model):
             scoring_ms=1000 * (prepared - started),
             total_ms=1000 * (finished - started),
             rounds=rounds,
-            per_decision_ms=1000 * (finished - started) / num_contexts,
+            per_decision_ms=1000 * (finished - started) / max(1, num_contexts),
         )
 
 
@@ -117,3 +117,27 @@ class DecisionResponse(_Model):
     """Of each language model that scored. One changes with any setting that moves its scores."""
     warnings: list[str] = []
     """What could not be done as asked."""
+
+
+class FieldDescription(_Model):
+    name: str
+    values: list[Value]
+    keys: list[str]
+    """Of each value in an answer's `probabilities`."""
+    is_list: bool
+    is_numeric: bool
+
+
+class TaskDescription(_Model):
+    """What every response to a task would say, and the fields that its results would have."""
+
+    object: Literal["task"] = "task"
+    model: str
+    prompt_version: int
+    scoring: Literal["forks", "whole"]
+    demonstrations: bool
+    fields: list[FieldDescription]
+    weights: dict[Role, Weights]
+    """Without the target's if the embedder answers first, as that may leave it asleep."""
+    fingerprints: dict[Role, str]
+    warnings: list[str]

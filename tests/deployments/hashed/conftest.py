@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cluster import HASH_APP, App, hash_args, running_cluster
-from treeserve.backend import DEFAULT_EMBEDDER
+from treeserve.local import DEFAULT_EMBEDDER
 
 
 @pytest.fixture(scope="package")

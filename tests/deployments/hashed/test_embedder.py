@@ -12,7 +12,7 @@ from tests.support.cluster import API_KEY
 from tests.support.command import treeserve
 from tests.support.servers import wait_for
 from tests.support.topics import SCHEMA, draw_rows, write_rows
-from treeserve.backend import DEFAULT_EMBEDDER
+from treeserve.local import DEFAULT_EMBEDDER
 
 TEXTS = ["I want my money back", "The app keeps freezing", "Where is my package?"]
 

@@ -7,12 +7,12 @@ import httpx
 import pytest
 from backports import zstd
 
-from decision.embedding_api import EmbeddingRequest
 from deployments.formats.openai_decisions import OpenAIDecisionRequest
 from deployments.formats.systemone import SystemOneRequest
 from deployments.router.parsing import read_generation, read_verify_batch
 from tests.support.caps import run_capped
 from tests.support.hash_server import serving_hashes
+from treeserve_client.wire.embeddings import EmbeddingRequest
 from treeserve_client.wire.errors import InvalidRequestError, explain
 from treeserve_client.wire.json_input import parse_json
 from treeserve_client.wire.request import DecisionRequest

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from deployments.http.routes import ModelCard
 from tests.support.hash_server import HashService, serving_hashes
 from tests.support.hashes import HashEmbedder
 from treeserve.commands.cli import main
@@ -18,17 +17,13 @@ SCHEMA = {
 
 class RecordingService(HashService):
     async def decide(self, request):
-        if request.contexts != [""]:  # which only checks the request
-            self.requests.append(request)
+        self.requests.append(request)
         return await super().decide(request)
-
-    def list_models(self):
-        return [ModelCard(id=name, created=0) for name in ["hash", *self.model.adapters]]
 
     @property
     def contexts(self):
-        """Of the last command, without its probes."""
-        return [own for request in self.requests for own in request.contexts if own != "-"]
+        """Of the last command."""
+        return [own for request in self.requests for own in request.contexts]
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from tests.support.scorer import make_model
 from tests.support.tokenizers import byte_level
 from treeserve.data.pools import ApplicationPool
 from treeserve.files.output import Output
-from treeserve_client import connection
+from treeserve_client import retries
 from treeserve_client.wire.errors import DecisionError, UnavailableError
 from treeserve_client.wire.request import DecisionRequest
 
@@ -29,7 +29,7 @@ COMMAND = "decide schema.json in.csv -o"
 
 @pytest.fixture(autouse=True)
 def rows(folder, monkeypatch):
-    monkeypatch.setattr(connection, "_MAX_WAIT_S", 0)
+    monkeypatch.setattr(retries, "_MAX_WAIT_S", 0)
     ROWS.to_csv("in.csv", index=False)
 
 
@@ -135,8 +135,7 @@ def test_a_retrained_adapter_does_not_resume(run, interrupt, service, monkeypatc
 
 def test_the_same_weights_resume_under_another_name(run, interrupt, service, monkeypatch):
     interrupt(f"{COMMAND} out.csv")
-    card = service.list_models()[0].model_copy(update={"id": "renamed"})
-    monkeypatch.setattr(type(service), "list_models", lambda _: [card])
+    monkeypatch.setattr(type(service), "list_models", lambda _: ["renamed"])
     run(f"{COMMAND} out.csv")
     assert "row 0" not in service.contexts
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
-from decision.embedding_api import EmbeddingRequest
 from speculative.request import VerifyRequest
+from treeserve_client.wire.embeddings import EmbeddingRequest
 from treeserve_client.wire.request import DecisionRequest
 
 OURS = ["prediction", "speculation"]

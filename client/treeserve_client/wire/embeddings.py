@@ -1,12 +1,9 @@
-"""OpenAI's embeddings on the wire. Our own keys let a command fit a profile to them."""
+"""OpenAI's embeddings on the wire. Our own keys let a caller fit a profile to them."""
 
-from base64 import b64decode, b64encode
 from typing import Annotated, Literal, Self
 
-import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from decision.embedding import Embeddings
 from treeserve_client.wire.errors import InvalidRequestError, explain
 from treeserve_client.wire.input_model import RequestModel
 from treeserve_client.wire.limits import MAX_CONTEXTS
@@ -62,36 +59,3 @@ class EmbeddingResponse(BaseModel):
     usage: EmbeddingUsage
     weights: Weights
     classification_prompt: str | None = None
-
-    @classmethod
-    def of(cls, embeddings: Embeddings, encoding_format: str) -> Self:
-        def write(vector: np.ndarray) -> list[float] | str:
-            if encoding_format == "base64":
-                return b64encode(vector.astype("<f4").tobytes()).decode()
-            return list(vector.tolist())
-
-        rows = zip(embeddings.vectors, embeddings.num_tokens, embeddings.are_truncated, strict=True)
-        total = sum(embeddings.num_tokens)
-        return cls(
-            model=embeddings.weights.model,
-            data=[
-                Embedding(index=n, embedding=write(vector), tokens=tokens, truncated=truncated)
-                for n, (vector, tokens, truncated) in enumerate(rows)
-            ],
-            usage=EmbeddingUsage(prompt_tokens=total, total_tokens=total),
-            weights=embeddings.weights,
-            classification_prompt=embeddings.classification_prompt,
-        )
-
-    def to_embeddings(self) -> Embeddings:
-        vectors = [
-            np.frombuffer(b64decode(own), "<f4") if isinstance(own, str) else own
-            for own in (row.embedding for row in self.data)
-        ]
-        return Embeddings(
-            self.weights,
-            np.array(vectors, np.float32),
-            [row.tokens for row in self.data],
-            [row.truncated for row in self.data],
-            self.classification_prompt,
-        )

@@ -1,0 +1,30 @@
+"""Where a client's answers come from: a server, a Serve handle, or models in this process."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from treeserve_client.wire.embeddings import EmbeddingResponse
+from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.response import DecisionResponse, TaskDescription
+
+
+class Backend(Protocol):
+    """Its methods raise `DecisionError`. Tasks and requests are JSON, which it validates."""
+
+    async def describe(self, task: Mapping[str, Any]) -> TaskDescription:
+        """Starts the models that every request with this task would need."""
+
+    async def decide(self, request: Mapping[str, Any]) -> DecisionResponse: ...
+
+    async def embed(
+        self, texts: Sequence[str], prompt: str | None = None, wanted: Weights | None = None
+    ) -> EmbeddingResponse:
+        """With the `wanted` embedder, if it can choose. Raises `NoEmbedderError` if it has none."""
+
+    async def list_models(self) -> list[str]:
+        """The target's name, and then its adapters'. This starts no model."""
+
+    async def find_fingerprint(self) -> str | None:
+        """The target's, if it is known without `describe`, so that a full cache starts no model."""
+
+    async def close(self) -> None: ...

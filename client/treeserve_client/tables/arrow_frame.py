@@ -1,0 +1,40 @@
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import pyarrow as pa
+
+from treeserve_client.tables.arrow_cells import read_cells
+from treeserve_client.tables.frame import Column, ColumnType, check_unique
+
+_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+
+
+class ArrowFrame:
+    """A `Frame`, of a Table or a RecordBatch."""
+
+    def __init__(self, table: Any) -> None:
+        self.table, self.columns = table, list[str](table.column_names)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def read_rows(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+        check_unique(self.columns, names)
+        return read_cells(self.table.select(names))
+
+    def take(self, positions: Sequence[int]) -> Self:
+        return type(self)(self.table.take(pa.array(positions, pa.int64())))
+
+    def with_columns(self, columns: Mapping[str, Column]) -> Self:
+        table = self.table.select([n for n, name in enumerate(self.columns) if name not in columns])
+        for name, column in columns.items():
+            table = table.append_column(name, pa.array(column.cells, to_arrow_type(column.type)))
+        return type(self)(table)
+
+
+def to_arrow_type(kind: ColumnType) -> pa.DataType:
+    item = _TYPES[kind.item]
+    if kind.keys:
+        # pandas reads a struct as a dict, but a map as a list of pairs.
+        return pa.struct(dict.fromkeys(kind.keys, item))
+    return pa.list_(item) if kind.is_list else item

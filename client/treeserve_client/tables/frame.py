@@ -1,0 +1,82 @@
+"""A caller's table in memory, whichever library it is from. Only that library is imported."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from ctypes import c_float
+from typing import Any, NamedTuple, Protocol, Self
+
+from treeserve_client.wire.errors import quote
+
+_FLOAT32_NAMES = ("float32", "Float32", "float", "float[pyarrow]")
+
+
+class ColumnType(NamedTuple):
+    item: type[bool | int | float | str]
+    is_list: bool = False
+    keys: Sequence[str] = ()
+    """If it has any, each cell is an object with an item under each."""
+
+
+class Column(NamedTuple):
+    type: ColumnType
+    cells: list[Any]
+
+
+class Frame(Protocol):
+    table: Any
+    """In its own library's type. It is never changed."""
+    columns: list[str]
+
+    def __len__(self) -> int: ...
+
+    def read_rows(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """The cells of these columns."""
+
+    def take(self, positions: Sequence[int]) -> Self: ...
+
+    def with_columns(self, columns: Mapping[str, Column]) -> Self:
+        """They come last, and replace any of the same names."""
+
+
+def find_frame(table: object) -> Frame | None:
+    # By the class, as a DataFrame's columns pass for its attributes.
+    kind = type(table)
+    if hasattr(kind, "itertuples"):
+        from treeserve_client.tables.pandas_frame import PandasFrame
+
+        return PandasFrame(table)
+    if hasattr(kind, "iter_rows") and hasattr(kind, "height"):
+        from treeserve_client.tables.polars_frame import PolarsFrame
+
+        return PolarsFrame(table)
+    if hasattr(kind, "to_pylist") and hasattr(kind, "num_rows"):
+        from treeserve_client.tables.arrow_frame import ArrowFrame
+
+        return ArrowFrame(table)
+    return None
+
+
+def open_frame(table: object) -> Frame:
+    if (frame := find_frame(table)) is None:
+        kinds = "a DataFrame of pandas or polars, or a Table of pyarrow"
+        raise TypeError(f"the table must be {kinds}, but is of type {type(table).__name__}")
+    return frame
+
+
+def check_unique(columns: Sequence[str], names: Iterable[str]) -> None:
+    if repeated := [name for name in names if columns.count(name) > 1]:
+        raise ValueError(f"the table has several columns named {quote(repeated[0])}")
+
+
+def respell_floats(
+    rows: Iterable[dict[str, Any]], names: Sequence[str], types: Iterable[object]
+) -> Iterator[dict[str, Any]]:
+    """As a file's are read. pandas and polars widen a 32-bit 19.99 to 19.989999771118164."""
+    narrow = [name for name, own in zip(names, types, strict=True) if str(own) in _FLOAT32_NAMES]
+    for row in rows:
+        yield row | {name: _shorten(row[name]) for name in narrow if isinstance(row[name], float)}
+
+
+def _shorten(number: float) -> float:
+    """With the fewest digits that give the same 32-bit float."""
+    spellings = (float(f"{number:.{digits}g}") for digits in range(1, 10))
+    return next((own for own in spellings if c_float(own).value == number), number)
