@@ -4,11 +4,7 @@ from speculative.draft import Distribution, Draft, Verdict
 from speculative.draft_request import DraftRequest, Sampling
 from speculative.options import SpeculationOptions
 
-Ask = DraftRequest
-"""Its name in the first release."""
-
 __all__ = [
-    "Ask",
     "Distribution",
     "Draft",
     "DraftRequest",

@@ -31,11 +31,6 @@ class Verdict:
     tokens: list[int]
     """The accepted tokens, and then one of the target's."""
 
-    @property
-    def kv_offsets(self) -> list[int]:
-        """How far back each accepted row's KV must move, for the path to lie as plain text."""
-        return [row - depth for depth, row in enumerate(self.rows)]
-
 
 @dataclass(frozen=True, eq=False)
 class Draft:

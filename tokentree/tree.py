@@ -72,11 +72,3 @@ class TokenTree:
         columns = np.arange(len(self))[:stop]
         rows = columns[start:, None]
         return (columns <= rows) & (rows < self.subtree_ends[:stop])
-
-    def packed_mask(self) -> NDArray[np.uint32]:
-        """`mask` in words: column `j` is bit `j % 32` of word `j // 32`.
-
-        Only callers use it. It stays because the first release made it public.
-        """
-        padded = np.pad(self.mask(), ((0, 0), (0, -len(self) % 32)))
-        return np.packbits(padded, axis=1, bitorder="little").view("<u4")

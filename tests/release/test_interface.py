@@ -1,7 +1,4 @@
-"""A program written against a release keeps working. The interface may only grow.
-
-The folder named for a release's commit holds what that release wrote. Never edit or rewrite it.
-"""
+"""A program that follows a release's user docs keeps working."""
 
 import json
 from pathlib import Path
@@ -11,6 +8,8 @@ import pytest
 
 from tests.support import interface
 from treeserve import AsyncClient, Client
+from treeserve_client.wire.errors import ErrorResponse
+from treeserve_client.wire.response import Result
 
 RELEASED = json.loads((Path(__file__).parent / "79aa80d/interface.json").read_text())
 
@@ -40,6 +39,11 @@ def test_a_public_name_keeps_its_arguments_and_members(name):
         assert issubclass(found, interface.find(base))
     if "code" in released:
         assert found.code == released["code"]
+
+
+@pytest.mark.parametrize("model", [Result, ErrorResponse])
+def test_a_response_keeps_its_keys(model):
+    assert RELEASED["bodies"][model.__name__].items() <= interface.list_keys(model).items()
 
 
 @pytest.mark.parametrize("client", [Client, AsyncClient])

@@ -62,16 +62,13 @@ def test_expected_acceptances(target, paths, best_path, length, emits):
 
 
 @given(path_lists, st.lists(st.integers(0, 2), min_size=13, max_size=13))
-def test_the_first_longest_agreement_wins_and_compacts_to_plain_text(paths, target):
+def test_the_first_longest_agreement_wins(paths, target):
     draft = Draft.of(paths)
     verdict = draft.verify(follow(draft, target))
     lengths = [max(n for n in range(len(p) + 1) if p[:n] == target[:n]) for p in paths]
     assert verdict.best_path == lengths.index(max(lengths))
     assert verdict.tokens == target[: max(lengths) + 1]
-    cache = draft.tree.tokens.tolist()
-    for row, offset in zip(verdict.rows, verdict.kv_offsets, strict=True):
-        cache[row - offset] = cache[row]
-    assert cache[: max(lengths)] == verdict.tokens[:-1]
+    assert draft.tree.tokens[verdict.rows].tolist() == verdict.tokens[:-1]
 
 
 @given(path_lists, st.integers(0, 30))
