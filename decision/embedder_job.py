@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Self
 
 from decision.answers.fields import is_sure
-from decision.answers.reporter import Reporter
 from decision.calibration.compatibility import check_setup
 from decision.calibration.correction import make_even_scores
 from decision.embedding import Embedder, Embeddings, cut_for_embedder, explain_need
+from decision.reporter import Reporter
 from decision.schema.field import Field
 from decision.schema.parse import read_fields
 from decision.scoring.plan import count_returned_values

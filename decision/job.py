@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from decision.answers.reporter import Reporter
 from decision.embedding import Embeddings
+from decision.reporter import Reporter
 from decision.schema.field import Field
 from decision.scoring.executor import QueueSlot
 from decision.scoring.scores import ContextScores, count_reasoning_tokens

@@ -44,7 +44,7 @@ def test_nesting_up_to_the_limit_is_read():
         (b"", "not valid JSON"),
         (b'{"contexts": ["\xff"]}', "not valid JSON"),
         (b"[]", "must be a JSON object"),
-        (b"{}", "contexts: Field required; schema: Field required"),
+        (b"{}", "schema: Field required; contexts: Field required"),
         (b'{"schema": {"a": {}, "a": {}}}', "the key 'a' appears twice"),
         (b"[" * 100_000, "nested more than 32 levels"),
         (body(schema=nested(32)), "schema: nested more than 32 levels"),

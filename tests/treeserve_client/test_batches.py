@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from treeserve_client import connection, cutting, repeats
+from treeserve_client import cutting, repeats, retries
 from treeserve_client.batches import Batcher
 from treeserve_client.wire.contexts import make_image_part
 from treeserve_client.wire.errors import (
@@ -113,7 +113,7 @@ async def test_memory_is_bounded_and_keeps_what_is_used(monkeypatch):
     await echo.answer(["first", *(str(n) if n % 50 else "common" for n in range(12_000)), "first"])
     assert (echo.scored.count("first"), echo.scored.count("common")) == (2, 1)
 
-    memory, reply = repeats.Repeats(), (await echo.send(["a"])).results[0]
+    memory, reply = repeats.Repeats(), (await echo.decide({"contexts": ["a"]})).results[0]
     tracemalloc.start()
     for n in range(15_000):
         memory.fill(memory.expect(n.to_bytes(32)), reply)
@@ -154,14 +154,14 @@ async def test_an_outage_that_lasts_is_raised():
     echo = Outage(lambda _: True)
     with pytest.raises(UnavailableError, match="failed to start"):
         await echo.answer(["0", "1"])
-    assert echo.requests == [["0", "1"], *[["1"]] * connection.MAX_RETRIES]
+    assert echo.requests == [["0", "1"], *[["1"]] * retries.MAX_RETRIES]
 
 
 class Poisoned(Echo):
     """A context that has "poison" in it fails with the three others of its shard."""
 
-    async def send(self, contexts):
-        response = await super().send(contexts)
+    async def decide(self, request):
+        response, contexts = await super().decide(request), request["contexts"]
         for start in range(0, len(contexts), 4):
             if "poison" in "".join(shard := contexts[start : start + 4]):
                 error = FatalInputError("3 replicas died").to_response()

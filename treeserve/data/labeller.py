@@ -27,7 +27,7 @@ class Labeller:
     ) -> None:
         self._task, self._has_probabilities = task, probabilities
         self._spec, self._image_folder = spec, image_folder
-        self._client = client = pool.open_client(task["model"])
+        self._client = client = pool.open_client(task.get("model"))
         self._batcher = client.make_batcher(ask_for_columns(task, probabilities), logger.warning)
         self._fields = client.call(self._batcher.pin).fields
 

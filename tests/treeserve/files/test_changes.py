@@ -7,16 +7,18 @@ from itertools import count
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from decision.scoring.executor import LocalExecutor
 from tests.support.scorer import make_model
 from tests.support.tokenizers import byte_level
+from treeserve.data.labeller import Labeller
 from treeserve.data.pools import ApplicationPool
 from treeserve.files.output import Output
 from treeserve_client import retries
+from treeserve_client.tables.row_context import ContextSpec
 from treeserve_client.wire.errors import DecisionError, UnavailableError
-from treeserve_client.wire.request import DecisionRequest
 
 ROWS = pd.DataFrame({"text": [f"row {n}" for n in range(20)], "team": "billing"})
 WRITERS = {
@@ -35,17 +37,21 @@ def rows(folder, monkeypatch):
 
 @pytest.fixture
 def before_request(service, monkeypatch):
-    """Takes a function, which is called before the first request that has this text."""
+    """Takes a function, which is called before the first request that has this text.
+
+    With no text, it is called as the task is checked, before any row is sent.
+    """
 
     def schedule(text, change):
-        decide, changes = service.decide, [change]
+        method = "decide" if text else "describe"
+        decide, changes = getattr(service, method), [change]
 
         async def change_and_decide(request):
-            if text in request.contexts and changes:
+            if changes and (not text or text in request.contexts):
                 changes.pop()()
             return await decide(request)
 
-        monkeypatch.setattr(service, "decide", change_and_decide)
+        monkeypatch.setattr(service, method, change_and_decide)
 
     return schedule
 
@@ -149,15 +155,14 @@ def test_a_model_that_is_replaced_midway_stops_the_command(
     assert not Path("out.csv").exists() or "row 19" not in Path("out.csv").read_text()
 
 
-async def test_a_model_that_is_replaced_midway_fails_a_ray_data_actor(service, monkeypatch):
-    request = {"schema": {"urgent": {"type": "boolean"}}, "contexts": ["a"]}
+def test_a_model_that_is_replaced_midway_fails_a_ray_data_actor(service, folder, monkeypatch):
+    task, batch = {"schema": {"urgent": {"type": "boolean"}}}, pa.table({"text": ["a"]})
     pool, service.requests = ApplicationPool(service.url, None, None, 0), []
-    decider = await pool.connect(DecisionRequest.from_data(request))
-    await decider.decide(request)
+    labeller = Labeller(pool, task, ContextSpec(), folder, False)
+    labeller(batch)
     monkeypatch.setattr(service, "model", make_model(revision="2"))
     with pytest.raises(DecisionError, match="replaced during the run"):
-        await decider.decide(request)
-    await decider.close()
+        labeller(batch)
 
 
 def make_outage(patch, is_down):

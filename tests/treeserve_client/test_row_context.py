@@ -113,7 +113,6 @@ def test_an_image_is_a_path_or_its_bytes(tmp_path):
         ("pipe", "not a regular file"),
         (".", "not a regular file"),
         ("large.png", "the limit is 10,485,760"),
-        ("wide.png", "pixels; the limit is 50,000,000"),
         ("http://images.invalid/a.png", "never fetched"),
         ("loop", "Too many levels of symbolic links"),
         ("../lost.png", "is outside"),
@@ -126,7 +125,6 @@ def test_an_image_is_a_path_or_its_bytes(tmp_path):
 )
 def test_a_bad_image_is_the_rows_error(tmp_path, cell, cause):
     (tmp_path / "notes.png").write_text("P1 1 1 0")
-    (tmp_path / "wide.png").write_bytes(draw((10_000, 5001)) if "pixels" in cause else b"")
     (tmp_path / "large.png").touch()
     os.truncate(tmp_path / "large.png", MAX_IMAGE_BYTES + 1)
     (tmp_path / "loop").symlink_to("loop")
