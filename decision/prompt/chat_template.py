@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
-from unittest.mock import patch
 
 from jinja2 import TemplateError
 
@@ -92,14 +91,14 @@ class _Template(NamedTuple):
     def split(self, messages: Sequence[_Message], *later_markers: str) -> list[str] | None:
         """The text around the catalogue, the context and these, if it holds them in that order."""
         try:
-            with patch("transformers.utils.chat_template_utils.datetime", now=lambda: _DATE):
-                text = self.tokenizer.apply_chat_template(
-                    [self._wrap(message) for message in messages],
-                    tokenize=False,
-                    add_generation_prompt=messages[-1]["role"] == "user",
-                    enable_thinking=self.is_thinking,
-                    thinking=self.is_thinking,
-                )
+            text = self.tokenizer.apply_chat_template(
+                [self._wrap(message) for message in messages],
+                tokenize=False,
+                add_generation_prompt=messages[-1]["role"] == "user",
+                enable_thinking=self.is_thinking,
+                thinking=self.is_thinking,
+                strftime_now=_DATE.strftime,
+            )
         except TemplateError:
             return None
         pieces = _MARKERS.split(str(text))

@@ -4,15 +4,15 @@ import asyncio
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from _treeserve_shadowing import check_not_shadowed
 from decision.scoring.executor import JobProgress, LocalExecutor
 from decision.scoring.model import Model
 from tokentree import Scores, Shard
-from treeserve.environment import NO_GPU, Device, keep_local
+from treepass import check_vllm_version
+from treeserve.environment import NO_GPU, Device, starting_engine, turn_off_telemetry
 from treeserve_client.wire.errors import UnavailableError
 
 if TYPE_CHECKING:
@@ -74,12 +74,9 @@ class LocalTarget:
             self.engine.shutdown()
 
     async def _start(self) -> "Engine":
-        with starting(self.name):
-            from treepass import CPU_ENVIRONMENT, check_vllm_version
-
+        with starting(self.name), ExitStack() as stack:
             check_vllm_version()
-            if self._device == "cpu":
-                os.environ.update(CPU_ENVIRONMENT)
+            stack.enter_context(starting_engine(self._device))
             from treepass.config.build import EngineFeatures
             from treepass.frontend.engine import Engine, has_gpu
             from treepass.models.adapters import find_adapters
@@ -95,10 +92,9 @@ class LocalTarget:
 
 @contextmanager
 def starting(what: str) -> Iterator[None]:
-    keep_local()
+    turn_off_telemetry()
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     try:
-        check_not_shadowed("treepass")
         yield
     except Exception as error:
         raise UnavailableError(f"cannot start {what}: {error}") from None
