@@ -8,15 +8,17 @@ import ray
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica
 
+from treepass.patches import Place, check_patches, patch
 from treeserve_client.wire.errors import DecisionError
 
 
 def prepare_process() -> None:
     """Call it in the deployment's constructor."""
+    check_patches(Place.RAY)
     serve_logger = logging.getLogger("ray.serve")
     logging.getLogger("treeserve").parent = serve_logger
     serve_logger.addFilter(_hide_callers_text)
-    replica.add_port_to_grpc_server = _listen_on_node_address  # type: ignore[attr-defined]
+    patch(replica, "add_port_to_grpc_server", _listen_on_node_address)
     # An engine's process starts its ranks through Ray, and would otherwise found a new cluster.
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
 

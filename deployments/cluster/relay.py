@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from unittest.mock import patch
 
 from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+
+from treepass.config.environment import restoring_variables
 
 _PATH_VARIABLE = "TREESERVE_WARNINGS_FILE"
 
@@ -22,7 +23,8 @@ def collecting_warnings() -> Iterator[Callable[[], list[str]]]:
     with NamedTemporaryFile("r", encoding="utf-8", prefix="treeserve-") as file:
         # As a runtime environment, the hook would keep Ray from using its waiting workers.
         hook = {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{__name__}.{send_warnings.__name__}"}
-        with patch.dict(os.environ, hook | {_PATH_VARIABLE: file.name}):
+        with restoring_variables([*hook, _PATH_VARIABLE]):
+            os.environ.update(hook | {_PATH_VARIABLE: file.name})
             yield lambda: file.read().splitlines()
 
 

@@ -9,14 +9,15 @@ from vllm import SamplingParams
 from vllm.inputs import tokens_input
 from vllm.model_executor.models import registry
 from vllm.utils import random_uuid
-from vllm.v1.engine import utils as launcher
 
 from speculative import SpeculationOptions
 from tests.support.models import VOCAB_SIZE
 from tests.support.servers import SMALL_ENGINE
 from tokentree import Fork, TreeQuery
 from treepass.config.build import EngineFeatures
+from treepass.frontend import launch
 from treepass.frontend.engine import Engine
+from treepass.patches import patch
 
 HAS_GPU = torch.cuda.is_available()
 SERVER_FEATURES = EngineFeatures(SpeculationOptions())
@@ -26,9 +27,9 @@ SHARING = {"kv_cache_memory_bytes": 2**30} | ({"gpu_memory_utilization": 0.05} i
 # These engines share one import of vLLM. Those in Serve's replicas are spawned as ever.
 _PRELOADED = ["vllm.v1.engine.core"] + ([] if HAS_GPU else ["treepass.cpu.worker"])
 multiprocessing.set_forkserver_preload(_PRELOADED)
-launcher.get_mp_context = lambda: multiprocessing.get_context("forkserver")
+launch._Core._Popen = staticmethod(multiprocessing.context.ForkServerProcess._Popen)
 # Nor is it imported once more to inspect each architecture.
-registry._run_in_subprocess = lambda function: function()
+patch(registry, "_run_in_subprocess", lambda fn: fn())
 
 
 def running(model, features=None, **engine_args):

@@ -7,7 +7,7 @@ from treepass.config.defaults import add_gpu_defaults
 
 @pytest.fixture
 def small_card(monkeypatch):
-    monkeypatch.setattr(cards, "_measure_cards", lambda: [8 * 2**30])
+    monkeypatch.setattr(cards, "measure_cards", lambda: [8 * 2**30])
 
 
 def test_a_small_card_gets_fewer_sequences_and_graphs(small_card):

@@ -119,7 +119,7 @@ def test_the_device_holds_for_every_model():
 def test_the_default_leaves_its_drafter_off_a_small_card(
     monkeypatch, capsys, gibibytes, device, has_drafter
 ):
-    monkeypatch.setattr(cards, "_measure_cards", lambda: [size * 2**30 for size in gibibytes])
+    monkeypatch.setattr(cards, "measure_cards", lambda: [size * 2**30 for size in gibibytes])
     [application] = load_default_config(device=device).applications
     assert ("draft" in application.args) == has_drafter
     assert ("without the drafter" in capsys.readouterr().err) != has_drafter

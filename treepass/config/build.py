@@ -86,7 +86,7 @@ def build_config(
     # vLLM has only now settled whether scheduling is asynchronous.
     prefix = "Async" if config.scheduler_config.async_scheduling else ""
     if features.is_drafter:
-        scheduler = f"drafter.scheduler.{prefix}ReadingScheduler"
+        scheduler = f"drafter.host.{prefix}HostScheduler"
     elif obstacles:
         scheduler = f"scheduler.tree.{prefix}TreeScheduler"
     else:

@@ -7,10 +7,10 @@ _SMALL_CARD_BYTES = 8 * 2**30
 
 def has_only_small_cards() -> bool:
     """On those, what an engine holds beside its weights leaves little room for a cache."""
-    return 0 < max(_measure_cards(), default=0) <= _SMALL_CARD_BYTES
+    return 0 < max(measure_cards(), default=0) <= _SMALL_CARD_BYTES
 
 
-def _measure_cards() -> list[int]:
+def measure_cards() -> list[int]:
     try:
         pynvml.nvmlInit()
         try:

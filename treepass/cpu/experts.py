@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
+from treepass.patches import patch
+
 
 def replace_expert_ops() -> None:
-    cpu_moe.cpu_prepack_moe_weight = lambda weight, _isa: weight  # type: ignore[attr-defined, assignment]
-    cpu_moe.cpu_fused_moe = run_experts  # type: ignore[attr-defined, assignment]
+    patch(cpu_moe, "cpu_prepack_moe_weight", lambda weight, _isa: weight)
+    patch(cpu_moe, "cpu_fused_moe", run_experts)
 
 
 def run_experts(

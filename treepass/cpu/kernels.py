@@ -1,5 +1,6 @@
 """Swaps the kernels on every step's path, which cost 2 ms to 1 s each in Triton's interpreter."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from vllm.triton_utils.dispatcher import register_kernels
 from treepass.cpu import batch_kernels, sampling_kernels
 from treepass.cpu.experts import replace_expert_ops
 from treepass.cpu.recurrent import replace_recurrent_ops
+from treepass.patches import patch
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,10 @@ KERNELS: dict[str, Any] = {
 def replace_kernels() -> None:
     from vllm.v1.worker.gpu.sample import sampler
 
-    register_kernels(KERNELS)
+    # It looks at every module's globals, of which deprecated ones warn.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        register_kernels(KERNELS)
     replace_recurrent_ops()
     replace_expert_ops()
     # This launches several kernels, so the launcher is replaced whole.
-    sampler.gumbel_sample = sampling_kernels.gumbel_sample  # type: ignore[attr-defined, assignment]
+    patch(sampler, "gumbel_sample", sampling_kernels.gumbel_sample)

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from safetensors import safe_open
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+from treepass.patches import patching
 
 
 @contextmanager
@@ -31,9 +32,9 @@ def loading_narrow_weights() -> Iterator[None]:
         return model
 
     with (
-        patch.object(BaseModelLoader, "create_model", create),
+        patching(BaseModelLoader, "create_model", create),
         # A mapped file's pages would count as ours until it was closed.
-        patch.object(weight_utils, "safe_open", partial(safe_open, backend="pread")),
+        patching(weight_utils, "safe_open", partial(safe_open, backend="pread")),
     ):
         yield
 

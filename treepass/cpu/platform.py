@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
+from treepass.patches import patch
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -31,7 +33,7 @@ class TorchCpuPlatform(CpuPlatform):
         from vllm.model_executor.models import registry
 
         # To leave CUDA untouched, vLLM imports itself once more to inspect a new architecture.
-        registry._run_in_subprocess = lambda fn: fn()
+        patch(registry, "_run_in_subprocess", lambda fn: fn())
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:

@@ -19,21 +19,18 @@ from vllm.model_executor.layers.mamba.short_conv import ShortConv
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
 from treepass.cpu.scan import Scan
+from treepass.patches import patch
 from treepass.worker.layers.recurrence import ScanInputs, make_delta_net_inputs
 
 
 def replace_recurrent_ops() -> None:
-    replacements = [
-        (gdn_attention, "cpu_gdn_attention_core", _call_forward_core),
-        (QwenGatedDeltaNetAttention, "_forward_core", gated_delta_net),
-        (causal_conv1d, "causal_conv1d_update_cpu", convolve_step),
-        # vLLM's own for CPUs knows nothing of drafts.
-        (ShortConv, "forward_native", ShortConv.forward_cuda),
-        (_cpu_ops, "mamba_chunk_scan_fwd_cpu", mamba_scan),
-        (_cpu_ops, "selective_state_update_cpu", mamba_step),
-    ]
-    for module, name, replacement in replacements:
-        setattr(module, name, replacement)
+    patch(gdn_attention, "cpu_gdn_attention_core", _call_forward_core)
+    patch(QwenGatedDeltaNetAttention, "_forward_core", gated_delta_net)
+    patch(causal_conv1d, "causal_conv1d_update_cpu", convolve_step)
+    # vLLM's own for CPUs knows nothing of drafts.
+    patch(ShortConv, "forward_native", ShortConv.forward_cuda)
+    patch(_cpu_ops, "mamba_chunk_scan_fwd_cpu", mamba_scan)
+    patch(_cpu_ops, "selective_state_update_cpu", mamba_step)
 
 
 def _call_forward_core(

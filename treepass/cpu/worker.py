@@ -4,7 +4,6 @@ import math
 import mmap
 from contextlib import nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from vllm.utils.torch_utils import set_random_seed
@@ -20,6 +19,7 @@ from treepass.cpu.linear import pack_weights
 from treepass.cpu.loading import loading_narrow_weights
 from treepass.cpu.scan import TORCH_KERNELS
 from treepass.cpu.trace import TracedForward
+from treepass.patches import Place, check_patches, patch, patching
 from treepass.worker.draft_runner import DraftRunner
 from treepass.worker.gpu_worker import TreeWorker
 
@@ -30,7 +30,7 @@ class CpuTreeRunner(DraftRunner):
     recurrence_kernels = TORCH_KERNELS
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
-        with patch.object(utils, "_allocate_kv_cache_buffer", _map_zeros):
+        with patching(utils, "_allocate_kv_cache_buffer", _map_zeros):
             super().initialize_kv_cache(*args, **kwargs)
 
     def _init_kv_zero_meta(self) -> None:
@@ -50,6 +50,7 @@ def _map_zeros(size: int, _device: torch.device) -> torch.Tensor:
 
 class CpuTreeWorker(CPUWorker, TreeWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_patches(Place.CPU_RANK)
         # Each collection walks all that was imported. Loading runs several, and so does exiting,
         # which would outlast the 5 s after which vLLM kills the process.
         gc.freeze()
@@ -83,7 +84,7 @@ class CpuTreeWorker(CPUWorker, TreeWorker):
         settings, model = get_settings(self.vllm_config), self.get_model()
         is_traceable = not (has_recurrent_layers(self.model_config) or self.model_config.is_moe)
         if settings.get(IS_DRAFTER_KEY) and is_traceable:
-            model.forward = TracedForward(model)
+            patch(model, "forward", TracedForward(model))
         return times
 
     def determine_available_memory(self) -> int:

@@ -1,19 +1,38 @@
 """Runs the draft loop in vLLM's engine core, between the engine's own steps."""
 
+import pickle
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
 import zmq
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.engine.core import EngineCoreProc
 
 from speculative.drafter.loop import DraftLoop
 from speculative.protocol import SequenceState
 from treepass.drafter.model import EngineModel
 from treepass.drafter.scheduler import ReadingScheduler
+from treepass.patches import patch
 
 _IDLE_POLL_MS = 1000
+
+
+class HostScheduler(ReadingScheduler):
+    """vLLM has no other hook in the engine core. Its client can call any method of the core."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        patch(EngineCoreProc, "start_drafting", _start_drafting)
+
+
+class AsyncHostScheduler(HostScheduler, AsyncScheduler):
+    pass
+
+
+def _start_drafting(core: EngineCoreProc, host: str, runs_ahead: bool) -> bytes:
+    return pickle.dumps(LoopHost(core, host, runs_ahead).loop.address)
 
 
 class LoopHost:
@@ -32,12 +51,12 @@ class LoopHost:
 
         self._stock_put = core.input_queue._put
         self._take_input: Callable[[], None] = core._process_input_queue
-        core.input_queue._put = self._put  # type: ignore[method-assign]
-        core._process_input_queue = self._serve  # type: ignore[method-assign]
+        patch(core.input_queue, "_put", self._put)
+        patch(core, "_process_input_queue", self._serve)
         self._stock_step = core._process_engine_step
-        core._process_engine_step = self._step  # type: ignore[method-assign]
+        patch(core, "_process_engine_step", self._step)
         core.process_input_queue_block = False
-        core.count_sequences = self.loop.__len__  # type: ignore[attr-defined]
+        patch(core, "count_sequences", self.loop.__len__)
 
     @property
     def _is_paused(self) -> bool:

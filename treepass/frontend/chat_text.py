@@ -7,6 +7,7 @@ from typing import Any
 from vllm.renderers import BaseRenderer, ChatParams
 
 from decision.prompt.encoder import Encoder
+from treepass.patches import patch
 
 _ATTACHMENTS = ("tools", "documents")
 
@@ -34,4 +35,4 @@ def keep_chat_as_text(renderer: BaseRenderer[Any], encoder: Encoder, window: int
             prompt["prompt_token_ids"] = encoder.encode(text)  # type: ignore[typeddict-unknown-key]
         return conversation, prompt
 
-    renderer.render_messages_async = render  # type: ignore[method-assign]
+    patch(renderer, "render_messages_async", render)

@@ -19,6 +19,7 @@ from speculative.protocol import DrafterAddress
 from treepass.config.build import EngineFeatures, build_config
 from treepass.config.settings import STEP_TIME_KEY, get_settings
 from treepass.frontend.inputs import EngineInputs
+from treepass.frontend.launch import launch_engine
 from treepass.frontend.load import EngineLoad
 from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorer_choice import choose_scorer
@@ -27,9 +28,15 @@ from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
 from treepass.frontend.vision import find_image_spec
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.models.weights import identify_weights
+from treepass.patches import Place, check_patches
 from treeserve_client.wire.profile import Weights
 
 logger = logging.getLogger("treeserve")
+
+
+class _QuietLLM(AsyncLLM):
+    def __del__(self) -> None:
+        """vLLM's prints a traceback as Python exits. Its client's finaliser stops the core."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +65,20 @@ class Engine:
         # Forking a process that holds threads, as Ray's and PyTorch's do, can deadlock.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         features = features or EngineFeatures()
-        config, draft_obstacles = build_config(model, engine_args, features)
-        tokenizer, tokenizer_spec = load_tokenizer(config.model_config)
+        check_patches(Place.FRONTEND)
+        config, draft_obstacles = await asyncio.to_thread(
+            build_config, model, engine_args, features
+        )
+        tokenizer, tokenizer_spec = await asyncio.to_thread(load_tokenizer, config.model_config)
         if features.drafter_args:
-            check_same_vocabulary(tokenizer, features.drafter_args)
+            await asyncio.to_thread(check_same_vocabulary, tokenizer, features.drafter_args)
         load = EngineLoad()
-        llm = AsyncLLM.from_vllm_config(
-            config,
-            stat_loggers=[lambda *_: load],
-            disable_log_stats=engine_args.get("disable_log_stats", True),
+        llm = await launch_engine(
+            lambda: _QuietLLM.from_vllm_config(
+                config,
+                stat_loggers=[lambda *_: load],
+                disable_log_stats=engine_args.get("disable_log_stats", True),
+            )
         )
         load.replace_prometheus(llm)
         try:

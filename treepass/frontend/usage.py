@@ -10,6 +10,8 @@ from vllm.utils import random_uuid
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.output_processor import OutputProcessor, OutputProcessorOutput
 
+from treepass.patches import patch
+
 
 class StepUsage(NamedTuple):
     """What one step gave one sequence. The last token is the target's own."""
@@ -34,7 +36,7 @@ class UsageTracker:
         self._processor, self._on_step = processor, on_step
         self._usages: dict[str, RequestUsage] = {}
         self._stock_process = processor.process_outputs
-        processor.process_outputs = self._process  # type: ignore[method-assign, assignment]
+        patch(processor, "process_outputs", self._process)
 
     @contextmanager
     def open(self) -> Iterator[RequestUsage]:

@@ -14,6 +14,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.request import Request
 
 from treepass.messages.payload import find_branch_start, find_payload, find_prefix_len
+from treepass.patches import Place, check_patches, patch
 from treepass.scheduler.hashing import remember_prefix_hashes
 
 
@@ -33,6 +34,7 @@ class CachingScheduler(Scheduler):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_patches(Place.CORE)
         super().__init__(*args, **kwargs)
         remember_prefix_hashes()
         self._contexts = WeakKeyDictionary[Request, _Context]()
@@ -41,9 +43,9 @@ class CachingScheduler(Scheduler):
         self._sparse_managers = [m for m in managers if not isinstance(m, FullAttentionManager)]
         if self._sparse_managers:
             for name in ("allocate_slots", "cache_blocks"):
-                setattr(cache, name, partial(self._end_at_checkpoint, getattr(cache, name)))
+                patch(cache, name, partial(self._end_at_checkpoint, getattr(cache, name)))
         for manager in self._sparse_managers:
-            manager.remove_skipped_blocks = partial(self._free_passed_blocks, manager)  # type: ignore[method-assign]
+            patch(manager, "remove_skipped_blocks", partial(self._free_passed_blocks, manager))
 
     def add_request(self, request: Request) -> None:
         if payload := find_payload(request.sampling_params):

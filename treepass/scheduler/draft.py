@@ -15,6 +15,7 @@ from vllm.v1.request import Request
 from speculative.target.sequence import Speculation
 from treepass.messages.payload import take_speculation
 from treepass.messages.step import MAX_VERIFIED_ROWS, DraftStep
+from treepass.patches import patch
 from treepass.scheduler.tree import TreeScheduler
 
 
@@ -45,7 +46,7 @@ class DraftScheduler(TreeScheduler):
             m: m.num_speculative_blocks for m in managers if isinstance(m, MambaManager)
         }
         if self._num_draft_states:
-            cache.allocate_slots = partial(self._allocate, cache.allocate_slots)  # type: ignore[method-assign, assignment]
+            patch(cache, "allocate_slots", partial(self._allocate, cache.allocate_slots))
 
     def _allocate(
         self, stock: Callable[..., object], request: Request, *args: Any, **kwargs: Any

@@ -10,6 +10,7 @@ from vllm.v1.engine import core
 from vllm.v1.request import Request
 
 from treepass.messages.payload import find_prefix_len
+from treepass.patches import patch
 
 Hasher: TypeAlias = Callable[[Request], list[BlockHash]]
 
@@ -18,7 +19,7 @@ _MAX_REMEMBERED_BLOCKS = 2**16
 
 def remember_prefix_hashes() -> None:
     """The engine core makes its hasher just after its scheduler."""
-    core.get_request_block_hasher = make_hasher  # type: ignore[attr-defined, assignment]
+    patch(core, "get_request_block_hasher", make_hasher)
 
 
 def make_hasher(block_size: int, hash_function: Callable[[Any], bytes], lookahead: int) -> Hasher:

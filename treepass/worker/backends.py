@@ -12,6 +12,7 @@ from vllm.utils.flashinfer import has_flashinfer
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
+from treepass.patches import patch
 from treepass.worker.toolkit import use_toolkit_of_wheels
 
 # Triton's backend accepts an FP8 cache on any card, and then fails below this capability.
@@ -23,7 +24,7 @@ def choose_backends_that_can_run() -> None:
     # vLLM keeps this answer, so its other uses of FlashInfer stay off if we supply a toolkit.
     if not has_flashinfer():
         stock = current_platform.get_attn_backend_cls
-        current_platform.get_attn_backend_cls = partial(_choose, stock)  # type: ignore[method-assign]
+        patch(current_platform, "get_attn_backend_cls", partial(_choose, stock))
 
 
 def _choose(

@@ -17,6 +17,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from speculative.proposal import Proposal
 from treepass.config.obstacles import has_recurrent_layers
 from treepass.messages.step import DraftStep
+from treepass.patches import patch
 from treepass.worker.batch import TreeRequest
 from treepass.worker.drafting import Drafting
 from treepass.worker.obstacles import list_layers
@@ -50,7 +51,7 @@ class DraftRunner(TreeRunner):
         self._verifier = Verifier(self.sampler, self.speculative_config, self.device)
         self.rejection_sampler = self._verifier
         state = self.model_state
-        state.prepare_attn = partial(self._end_preparing, state.prepare_attn)  # type: ignore[method-assign]
+        patch(state, "prepare_attn", partial(self._end_preparing, state.prepare_attn))
         if get_tp_group().is_first_rank:
             self.drafting = Drafting(self.vocab_size, self.max_model_len, self.steps_overlap)
 

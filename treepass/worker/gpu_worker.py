@@ -3,7 +3,6 @@ import pickle
 import socket
 from functools import cached_property
 from typing import Any, cast
-from unittest.mock import patch
 
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu import warmup
@@ -12,6 +11,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from speculative.protocol import DrafterAddress
 from treepass.messages.rollout import Rollout, RolloutResult
 from treepass.messages.step import MAX_VERIFIED_ROWS
+from treepass.patches import Place, check_patches, patching
 from treepass.worker.backends import choose_backends_that_can_run
 from treepass.worker.decoder import Decoder
 from treepass.worker.draft_runner import DraftRunner
@@ -20,6 +20,10 @@ from treepass.worker.speculator import IdleSpeculator
 
 
 class TreeWorker(Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_patches(Place.RANK)
+        super().__init__(*args, **kwargs)
+
     def _make_model_runner(self) -> DraftRunner:
         assert self.device is not None
         return DraftRunner(self.vllm_config, self.device)
@@ -36,7 +40,7 @@ class TreeWorker(Worker):
         if not isinstance(runner.speculator, IdleSpeculator):
             return super().compile_or_warm_up_model()
         most = max(2, max(MAX_VERIFIED_ROWS, runner.max_num_reqs) // runner.decode_query_len)
-        with patch.object(warmup, "_cap_num_warmup_reqs", lambda *args: min(cap(*args), most)):
+        with patching(warmup, "_cap_num_warmup_reqs", lambda *args: min(cap(*args), most)):
             return super().compile_or_warm_up_model()
 
     def list_obstacles(self) -> list[str]:

@@ -9,6 +9,8 @@ from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuil
 from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
 from vllm.v1.worker.utils import AttentionGroup
 
+from treepass.patches import patch
+
 
 def mend_builders(attn_groups: Iterable[Iterable[AttentionGroup]]) -> None:
     builders: list[Any] = [
@@ -16,11 +18,11 @@ def mend_builders(attn_groups: Iterable[Iterable[AttentionGroup]]) -> None:
     ]
     for builder in builders:
         if isinstance(builder, BaseMambaAttentionMetadataBuilder):
-            builder.build_for_cudagraph_capture = partial(  # type: ignore[method-assign]
-                _capture_any_depth, builder.build_for_cudagraph_capture, builder.num_spec_tokens
-            )
+            stock = builder.build_for_cudagraph_capture
+            capture = partial(_capture_any_depth, stock, builder.num_spec_tokens)
+            patch(builder, "build_for_cudagraph_capture", capture)
         elif isinstance(builder, TritonAttentionMetadataBuilder):
-            builder.build = partial(_build_with_plain_length, builder.build)  # type: ignore[method-assign]
+            patch(builder, "build", partial(_build_with_plain_length, builder.build))
 
 
 def _capture_any_depth(

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
 from treepass.messages.payload import find_payload
+from treepass.patches import patch
 from treepass.worker.batch import TreeChunk, TreeRequest, find_chunks, place_by_depth
 from treepass.worker.cache_views import view_for_copying
 from treepass.worker.graphs import TreeGraphs
@@ -45,7 +46,7 @@ class TreeRunner(GPUModelRunner):
                 self._recurrence.attach(layer)
         if readout := self.prompt_logprobs_worker:
             stock = readout.compute_prompt_token_id_logprobs
-            readout.compute_prompt_token_id_logprobs = partial(self._read_out, stock)  # type: ignore[method-assign]
+            patch(readout, "compute_prompt_token_id_logprobs", partial(self._read_out, stock))
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         """vLLM calls this before it captures graphs: once to measure them, and once for good."""

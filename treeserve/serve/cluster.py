@@ -5,12 +5,13 @@ import site
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray._private import services
 
 from deployments.cluster.transport import PROXY_ENVIRONMENT
+from treepass.config.environment import restoring_variables
+from treepass.patches import patching
 
 
 def start_local_ray(**options: Any) -> Path:
@@ -20,13 +21,15 @@ def start_local_ray(**options: Any) -> Path:
     # Even with usage statistics off, Ray's API server asks the clouds' metadata services where
     # it runs, unless it finds this file at home. So that one process gets a home of its own.
     def start_with_own_home(*args: Any, **kwargs: Any) -> Any:
-        with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
+        variables = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+        with restoring_variables(variables):
+            os.environ.update(variables)
             return start_api_server(*args, **kwargs)
 
     os.environ.update(PROXY_ENVIRONMENT | dict(os.environ))
     home = Path(_HOME.name)
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    with patch.object(services, "start_api_server", start_with_own_home):
+    with patching(services, "start_api_server", start_with_own_home):
         context: Any = ray.init(address="local", include_dashboard=False, **options)
     return Path(context.address_info["session_dir"], "logs")
 

@@ -17,6 +17,7 @@ from deployments.cluster.relay import collecting_warnings
 from deployments.cluster.resources import Reservation, count_cards
 from deployments.config import AppConfig
 from treepass import check_vllm_version
+from treepass.patches import Place, check_patches
 from treeserve.environment import NO_GPU
 from treeserve.serve.cluster import start_local_ray
 from treeserve.serve.config import BUILDERS
@@ -45,6 +46,7 @@ def run_server(
     http = config.http_options
     try:
         check_vllm_version()
+        check_patches(Place.RAY)
     except RuntimeError as error:
         raise StartError(error) from None
     _check_port(http.host, http.port)

@@ -1,7 +1,7 @@
 """Tree rows in attention layers."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from treepass.patches import Place, check_patches, patch
 from treepass.worker.batch import TreeChunk
 from treepass.worker.layers.attention_kernel import PagedCache, attend_tree, choose_tile
 from treepass.worker.layers.settings import AttentionSettings, has_bidirectional_images
@@ -35,7 +36,7 @@ class TreeAttention:
         """By layer, in the blocks of that layer's own view of the cache."""
         for layer in layers:
             stock = partial(type(layer.impl).forward, layer.impl)
-            layer.impl.forward = partial(self._attend, stock, AttentionSettings.of(layer))  # type: ignore[method-assign]
+            patch(layer.impl, "forward", partial(self._attend, stock, AttentionSettings.of(layer)))
 
     def prepare(self, batch: InputBatch, chunks: list[TreeChunk]) -> None:
         self.chunks = chunks
@@ -69,6 +70,8 @@ class KernelAttention(TreeAttention):
         self._all_tiles = {tiling: TreeTiles(tiling, *limits) for tiling in set(tilings.values())}
         self._tiles = {name: self._all_tiles[tiling] for name, tiling in tilings.items()}
         self._num_hidden_keys = torch.zeros_like(runner.input_buffers.seq_lens)
+        if any(tiling.hides_keys for tiling in self._all_tiles):
+            _install_key_hider()
 
     def prepare(self, batch: InputBatch, chunks: list[TreeChunk]) -> None:
         if chunks or self.chunks:
@@ -103,8 +106,8 @@ class KernelAttention(TreeAttention):
         else:
             run_stock()
         scales = layer._q_scale, layer._k_scale, layer._v_scale
-        cache = PagedCache(kv_cache, self.block_tables[layer.layer_name], *scales)
-        attend_tree(query, cache, output, settings, tiles, log_sums)
+        paged = PagedCache(kv_cache, self.block_tables[layer.layer_name], *scales)
+        attend_tree(query, paged, output, settings, tiles, log_sums)
         return output
 
 
@@ -113,22 +116,43 @@ def attend_older_keys(run_backend: Callable[[], object], num_hidden_keys: Tensor
 
     Returns the log of each softmax's sum, as [heads, tokens].
     """
-    from vllm.v1.attention.backends import flash_attn
-
-    stock, log_sums = flash_attn.flash_attn_varlen_func, []  # type: ignore[attr-defined]
-
-    def attend(seqused_k: Tensor, **options: Any) -> None:
-        # Its causal mask is aligned to the last key, so every row's view moves back alike.
-        shorter = seqused_k - num_hidden_keys[: len(seqused_k)]
-        log_sums.append(stock(seqused_k=shorter, return_softmax_lse=True, **options)[1])
-
-    flash_attn.flash_attn_varlen_func = attend  # type: ignore[attr-defined, assignment]
+    hider = _install_key_hider()
+    hider.num_hidden_keys, hider.log_sums = num_hidden_keys, []
     try:
         run_backend()
     finally:
-        flash_attn.flash_attn_varlen_func = stock  # type: ignore[attr-defined]
-    [found] = log_sums
-    return found.contiguous()  # type: ignore[no-any-return]
+        hider.num_hidden_keys = None
+    [log_sums], hider.log_sums = hider.log_sums, []
+    return log_sums.contiguous()
+
+
+class _KeyHider:
+    """Stands in for FlashAttention's function, and changes a call only while keys are hidden."""
+
+    def __init__(self, stock: Callable[..., Any]) -> None:
+        self._stock = stock
+        self.num_hidden_keys: Tensor | None = None
+        self.log_sums: list[Tensor] = []
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if self.num_hidden_keys is None:
+            return self._stock(*args, **options)
+        # Its causal mask is aligned to the last key, so every row's view moves back alike.
+        lengths = options.pop("seqused_k")
+        shorter = lengths - self.num_hidden_keys[: len(lengths)]
+        results = self._stock(*args, seqused_k=shorter, return_softmax_lse=True, **options)
+        self.log_sums.append(results[1])
+        return results[0]
+
+
+@cache
+def _install_key_hider() -> _KeyHider:
+    from vllm.v1.attention.backends import flash_attn
+
+    check_patches(Place.FLASH_ATTENTION)
+    hider = _KeyHider(flash_attn.flash_attn_varlen_func)  # type: ignore[attr-defined]
+    patch(flash_attn, "flash_attn_varlen_func", hider)
+    return hider
 
 
 def _choose_tiling(layer: Attention, is_causal: bool) -> Tiling:
