@@ -2,6 +2,9 @@
 
 It is measured once for each schema, on fixed texts, so it costs a context nothing. It is part of
 prompt version 2, so it never changes.
+
+Each probability is divided by a power of its mean over those texts. For a boolean or a label, the
+log-odds are lowered instead.
 """
 
 import asyncio

@@ -45,7 +45,11 @@ class Marginals:
 def _join_labels(
     field: Field, openings: VariableScores, labels: list[VariableScores]
 ) -> list[VariableScores]:
-    """A label is in a list if it comes first, or if another does, more follow, and it applies."""
+    """A label gets into a list in two ways: it opens the list, or it follows another.
+
+    The chance of the second is that another label opens a longer list, times this label's own
+    yes. If the list may not be empty, each chance is conditional on its having a label.
+    """
     alone, followed = np.reshape(openings.probabilities[:-1], (2, -1))
     applies = np.array([label.probabilities[0] for label in labels])
     chances = alone + followed + (followed.sum() - followed) * applies

@@ -54,7 +54,11 @@ class TextRow(NamedTuple):
 
 
 def choose_header(head: list[TextRow], column: str) -> TextRow | None:
-    """None if `column` is only a value, under a row that could be the header."""
+    """None if `column` is only a value, under a row that could be the header.
+
+    A row that spans the table is never dropped as a title, so a table of one column has none.
+    With an empty row directly above the header, any row with fewer cells is a title.
+    """
     if not (header := _find_name(head, column)):
         return None
     index = head.index(header)

@@ -12,6 +12,7 @@ def find_misfits(
     """Each row, with why it cannot be trusted. `wanted` are the indices of a context's columns.
 
     A row may leave out its last cells, unless it and a neighbour would fit in one row.
+    A line that ends with a closing quote never continues below.
     """
     num_columns, num_named, is_spaced = len(header.cells), header.width, header.is_spaced
 
