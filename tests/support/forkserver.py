@@ -1,0 +1,17 @@
+"""Run once by the process that the tests' engines are forked from, to save each of them seconds."""
+
+import gc
+import multiprocessing
+
+import vllm.v1.engine.core  # noqa: F401
+from vllm.platforms import current_platform
+from vllm.v1.executor import multiproc_executor
+
+if current_platform.is_cpu():
+    import treepass.cpu.worker  # noqa: F401
+
+    # Spawned ranks would each import vLLM again.
+    multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+    # An engine collects garbage as it starts and stops. This spares it the imported modules.
+    gc.freeze()
+    gc.unfreeze = lambda: None
