@@ -18,6 +18,7 @@ from treepass.patches.table import PATCHES
 from treepass.worker.layers import attention
 
 ELSEWHERE = Place.FLASH_ATTENTION if current_platform.is_cpu() else Place.CPU_RANK
+HERE = [place for place in Place if place is not ELSEWHERE]
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(patches, "_check", patches._check.__wrapped__)
 
 
-@pytest.mark.parametrize("place", [place for place in Place if place is not ELSEWHERE])
+@pytest.mark.parametrize("place", HERE)
 def test_the_installed_versions_have_all_that_is_listed(place):
     assert check_patches(place) is None
 
@@ -68,8 +69,7 @@ def list_our_classes():
     yield PrefixRouter
     for found in pkgutil.walk_packages(treepass.__path__, "treepass."):
         is_runnable = current_platform.is_cpu() or not found.name.startswith("treepass.cpu.")
-        # The kernels stub CUDA for the whole process, and have no subclass.
-        if is_runnable and not found.name.endswith(("kernels", "cpu.worker", "embedder")):
+        if is_runnable and not found.name.endswith("embedder"):
             module = importlib.import_module(found.name)
             classes = filter(inspect.isclass, vars(module).values())
             yield from (kind for kind in classes if kind.__module__ == found.name)
@@ -77,7 +77,10 @@ def list_our_classes():
 
 def test_every_override_is_listed():
     listed = [
-        (pkgutil.resolve_name(owner), name) for owner, name in patches._ENTRIES if ":" in owner
+        (pkgutil.resolve_name(owner), entry.partition("(")[0])
+        for place in HERE
+        for owner, entries in PATCHES[place].items()
+        for entry in entries
     ]
     unlisted = []
     for kind in list_our_classes():

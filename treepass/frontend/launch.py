@@ -11,13 +11,15 @@ from contextvars import ContextVar
 from functools import cache, partial
 from multiprocessing import resource_tracker, spawn, util
 from multiprocessing.context import BaseContext, SpawnContext, SpawnProcess
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.utils.system_utils import kill_process_tree
 from vllm.v1.engine import utils as vllm_launcher
-from vllm.v1.engine.async_llm import AsyncLLM
 
 from treepass.patches import patch
+
+if TYPE_CHECKING:  # a core imports this file too
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 
 class _Launch(SpawnContext):
@@ -65,7 +67,7 @@ class _Core(SpawnProcess):
             kill_process_tree(self.pid)
 
 
-async def launch_engine(make: Callable[[], AsyncLLM]) -> AsyncLLM:
+async def launch_engine(make: Callable[[], "AsyncLLM"]) -> "AsyncLLM":
     """Runs `make`, which blocks for up to minutes, in a thread. Cancelling kills the core."""
     _install()
     launch = _Launch()
@@ -80,7 +82,7 @@ async def launch_engine(make: Callable[[], AsyncLLM]) -> AsyncLLM:
         raise
 
 
-def _discard(made: Future[AsyncLLM]) -> None:
+def _discard(made: Future["AsyncLLM"]) -> None:
     if not made.cancelled() and not made.exception():
         made.result().shutdown()
 
