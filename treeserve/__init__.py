@@ -2,9 +2,11 @@
 
 from _treeserve_shadowing import check_not_shadowed
 
-check_not_shadowed("decision", "speculative", "tokentree")
+check_not_shadowed("treepass", "decision", "speculative", "tokentree")
 
 from speculative.request import VerifyRequest, VerifyResponse
+from treeserve.calibration.api import calibrate, evaluate, suggest
+from treeserve.calibration.report.report import Report
 from treeserve.local.client import LocalClient
 from treeserve_client.answer import Answer
 from treeserve_client.client import AsyncClient, Client
@@ -39,10 +41,14 @@ __all__ = [
     "NotFoundError",
     "OverloadedError",
     "Profile",
+    "Report",
     "Result",
     "UnauthorizedError",
     "UnavailableError",
     "VerifyRequest",
     "VerifyResponse",
+    "calibrate",
+    "evaluate",
     "image",
+    "suggest",
 ]

@@ -10,13 +10,13 @@ from decision.calibration.compatibility import describe_setup
 from decision.schema.parse import parse_schema, read_fields
 from decision.scoring.compiler import settle
 from tests.support.scorer import make_model
-from treeserve.calibration.calibrator import Calibrator
-from treeserve.calibration.dataset import Record
-from treeserve.calibration.labels import Labels
-from treeserve.calibration.scores import Embedded, Scored
-from treeserve.learning.names import list_name_texts
+from treeserve.calibration.fit.calibrator import Calibrator
+from treeserve.calibration.fit.names import list_name_texts
+from treeserve.calibration.rows.dataset import Record
+from treeserve.calibration.rows.labels import Labels
+from treeserve.calibration.scoring.scores import Embedded, Scored
 from treeserve_client.wire.profile import Profile, Weights
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 
 SCHEMA = {
     "team": {"type": "enum", "choices": ["billing", "technical", "shipping", "legal"]},
@@ -77,7 +77,7 @@ def make_records(labels, suggested=()):
 
 
 def make_setup(schema=SCHEMA, **keys):
-    request = DecisionRequest(contexts=[""], schema=schema, **{"prompt_version": 1} | keys)
+    request = Task(schema=schema, **{"prompt_version": 1} | keys)
     return describe_setup(settle(request, 2), read_fields(request))
 
 

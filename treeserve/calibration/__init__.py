@@ -1,1 +1,1 @@
-"""`treeserve evaluate` and `treeserve calibrate`. Requests apply a profile in `decision`."""
+"""`calibrate`, `evaluate` and `suggest`. Requests apply a profile in `decision.calibration`."""

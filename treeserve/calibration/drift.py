@@ -10,9 +10,9 @@ import numpy as np
 from decision.answers.fields import weigh_decision
 from decision.schema.field import Field
 from decision.schema.parse import read_fields
-from treeserve.calibration.marks import as_label
+from treeserve.calibration.rows.labels import as_label
 from treeserve_client.wire.profile import Reference
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 from treeserve_client.wire.response import FieldAnswer, Result
 
 _LEVELS = np.linspace(0.05, 0.95, 19)
@@ -45,7 +45,7 @@ def make_reference(
 class DriftMonitor:
     """Keeps only counts, so a file may have any length."""
 
-    def __init__(self, request: DecisionRequest) -> None:
+    def __init__(self, request: Task) -> None:
         fit, self._fields = request.fit, read_fields(request)
         stage = fit and (fit.cascade if request.cascade is True else fit.target)
         # Another threshold than the profile's changes the answers by itself.

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from decision.answers.fields import weigh_decision
 from decision.schema.field import Field
-from treeserve.calibration.dataset import Record
-from treeserve.calibration.labels import Label, Labels
+from treeserve.calibration.rows.dataset import Record
+from treeserve.calibration.rows.labels import Label, Labels, as_label
 from treeserve_client.wire.profile import FieldOutcomes, Holdout, Outcomes
-from treeserve_client.wire.response import FieldAnswer, Value
+from treeserve_client.wire.response import FieldAnswer
 
 
 class Mark(NamedTuple):
@@ -65,10 +65,6 @@ def mark_rows(
     for n in rows:
         marks.add(answers[n], records[n].labels, n)
     return marks
-
-
-def as_label(field: Field, value: Value | list[Value]) -> Label:
-    return frozenset(map(field.find, value if isinstance(value, list) else [value]))
 
 
 def _mark(field: Field, answer: FieldAnswer, label: Label, row: int) -> Mark:

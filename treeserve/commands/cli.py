@@ -9,8 +9,8 @@ from treeserve.commands.decide import decide
 from treeserve.commands.evaluate import evaluate
 from treeserve.commands.serve import serve
 from treeserve.commands.suggest import suggest
+from treeserve.commands.terminal import fail, showing_warnings
 from treeserve.files.table import FileError
-from treeserve.terminal import fail
 from treeserve_client.wire.errors import DecisionError
 
 app = typer.Typer(
@@ -40,7 +40,8 @@ def _take_options(
 def main() -> None:
     """Every foreseen failure is one line."""
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
+        with showing_warnings():
+            sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
     except typer.TyperException as error:
         fail(error.format_message())
     except (FileError, DecisionError) as error:

@@ -11,9 +11,9 @@ from treeserve.commands.labelling import Labelling
 from treeserve.commands.models import ModelFlags, reserving_stdout
 from treeserve.commands.rows import RowFlags
 from treeserve.commands.schemas import locate_schema
+from treeserve.commands.terminal import fail
 from treeserve.commands.worker import answer_lines
 from treeserve.files.source import Sources
-from treeserve.terminal import fail
 from treeserve_client.options import ProfileOptions
 
 _WORKER_OPTIONS = {"worker", *(field.name for field in fields(ModelFlags))}

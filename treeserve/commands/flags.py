@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints
 
 import typer
 
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -57,7 +57,7 @@ def _expand(parameter: inspect.Parameter) -> Iterable[inspect.Parameter]:
 
 
 def _make_flag(name: str, kind: Any) -> inspect.Parameter:
-    field = DecisionRequest.model_fields[name]
+    field = Task.model_fields[name]
     annotation = _NARROWER.get(name, Annotated[kind, typer.Option(help=field.description)])
     default = None if name == "examples" else field.default
     return inspect.Parameter(

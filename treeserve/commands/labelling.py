@@ -17,7 +17,7 @@ from treeserve.files.output import Output, OutputFile
 from treeserve.files.source import Source, Sources
 from treeserve.files.table import Cells, FileError, Row
 from treeserve.files.writing import RowFormat, measure_cells
-from treeserve.terminal import warn
+from treeserve.log import warn
 from treeserve_client.batches import Batcher, Outcome
 from treeserve_client.client import Client
 from treeserve_client.progress import Progress, report_progress

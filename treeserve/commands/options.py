@@ -1,28 +1,20 @@
 """The options that commands share, and what they are turned into."""
 
-import asyncio
 import os
-import signal
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any
 
 import typer
 
-from decision.calibration.compatibility import check_setup
 from decision.schema.parse import read_fields
-from treeserve_client.backend import Backend
-from treeserve.calibration.dataset import Dataset
-from treeserve.calibration.examples import load_examples
+from treeserve.calibration.options import MAX_HELD_OUT
+from treeserve.calibration.task import read_task
 from treeserve.commands.schemas import load_schema
 from treeserve.environment import Device
-from treeserve.files.source import Sources, blaming
+from treeserve.files.source import blaming
 from treeserve.files.table import FileError, ReadOptions
-from treeserve_client.options import write_options
-from treeserve_client.wire.profile import Profile
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 
 
 def schema_argument() -> Any:
@@ -54,7 +46,8 @@ UsesCache = Annotated[
     typer.Option("--cache/--no-cache", help="Keep the model's scores on disk, and reuse them."),
 ]
 HeldOut = Annotated[
-    float, typer.Option(min=0, max=0.9, help="The share of labelled rows kept for guarantees.")
+    float,
+    typer.Option(min=0, max=MAX_HELD_OUT, help="The share of labelled rows kept for guarantees."),
 ]
 EscapesFormulas = Annotated[
     bool,
@@ -64,25 +57,21 @@ EscapesFormulas = Annotated[
 ]
 
 
+def read_schema(argument: str) -> dict[str, Any]:
+    """Checked by itself, so that a mistake in it names its file."""
+    with blaming(argument):
+        task = Task.from_data({"schema": load_schema(argument)})
+        read_fields(task)
+    return task.schema_
+
+
 def read_request(
     schema: str, keys: Mapping[str, Any], reading: ReadOptions, adapter: str | None = None
 ) -> dict[str, Any]:
-    """All but its contexts, checked as far as it can be without a model. Defaults are left out."""
-    with blaming(schema):
-        body = {"contexts": [""], "schema": load_schema(schema), "model": adapter}
-        read_fields(DecisionRequest.from_data(body))
-    fields = read_fields(body | write_options({**keys, "examples": []}))
-    path = keys["examples"]
-    examples = load_examples(path, reading, fields) if path else []
-    request = DecisionRequest.from_data(body | write_options({**keys, "examples": examples}))
-    check_setup(request, fields)
-    data = request.model_dump(exclude={"contexts", "calibration"}, exclude_defaults=True)
-    return data | ({"calibration": request.calibration.model_dump()} if request.calibration else {})
-
-
-def open_dataset(sources: Sources, request: Mapping[str, Any]) -> Dataset:
-    examples = [example["context"] for example in request.get("examples", [])]
-    return Dataset(sources, read_fields(request), examples)
+    """A task as JSON. Defaults are left out."""
+    task = read_task(read_schema(schema), {**keys, "model": adapter}, reading)
+    data = task.model_dump(exclude={"calibration"}, exclude_defaults=True)
+    return data | ({"calibration": task.calibration.model_dump()} if task.calibration else {})
 
 
 def check_output(path: Path | None, *inputs: Any) -> None:
@@ -95,21 +84,3 @@ def check_output(path: Path | None, *inputs: Any) -> None:
         raise FileError(f"{path}: cannot be written there")
     if path.is_file() and not os.access(path.resolve().parent, os.W_OK):
         raise FileError(f"{path}: cannot be replaced, as its folder is read-only")
-
-
-def find_profile(request: Mapping[str, Any]) -> Profile | None:
-    return Profile.model_validate(request["calibration"]) if "calibration" in request else None
-
-
-@contextmanager
-def running(backend: Backend) -> Iterator[tuple[asyncio.Runner, BinaryIO]]:
-    """Also gives standard output, to which nothing else can write meanwhile: vLLM logs there."""
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    with os.fdopen(os.dup(1), "wb") as stdout, asyncio.Runner() as runner:
-        os.dup2(2, 1)
-        try:
-            yield runner, stdout
-        finally:
-            runner.run(backend.close())
-            sys.stdout.flush()
-            os.dup2(stdout.fileno(), 1)

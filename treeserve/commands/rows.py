@@ -1,13 +1,13 @@
 """The options of every command that reads rows."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from treeserve.calibration.options import sort_options
 from treeserve.files.table import ReadOptions
-from treeserve_client.tables.row_context import ContextSpec
 
 
 def _option(about: str, *names: str, **settings: Any) -> Any:
@@ -45,8 +45,10 @@ class RowFlags:
     ] = None
     encoding: Annotated[str, _option("Of the input.")] = "utf-8"
 
-    def to_options(self) -> ReadOptions:
+    def to_keywords(self) -> dict[str, Any]:
         # A shell makes a real line break hard to type.
         template = self.template and self.template.replace(r"\n", "\n").replace(r"\t", "\t")
-        context = ContextSpec(self.column or (), template, self.image_column or (), self.image_root)
-        return ReadOptions(context, self.encoding, self.format, self.sheet, self.quotes, self.limit)
+        return asdict(self) | {"template": template}
+
+    def to_options(self) -> ReadOptions:
+        return sort_options(self.to_keywords()).reading

@@ -1,4 +1,4 @@
-"""Input files that have been read through once, so that no mistake in them comes up late."""
+"""Files and tables that have been read through once, so that no mistake in them comes up late."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from treeserve.files.inputs import InputFile, open_inputs
+from treeserve.files.memory import InputFrame
 from treeserve.files.reading import open_table
 from treeserve.files.snapshot import InputChangedError
 from treeserve.files.table import Cells, FileError, ReadOptions, Row, Table
@@ -31,16 +32,16 @@ def blaming(path: Path | str) -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    file: InputFile
+    file: InputFile | InputFrame
     table: Table
     reader: ContextReader
     num_rows: int
     """Within the limit."""
 
     @classmethod
-    def open(cls, file: InputFile, options: ReadOptions) -> Self:
+    def open(cls, file: InputFile | InputFrame, options: ReadOptions) -> Self:
         with blaming(file.name):
-            table = open_table(file, options)
+            table = open_table(file, options) if isinstance(file, InputFile) else file.open(options)
             reader = ContextReader(options.context, table.columns, file.folder)
             num_rows, unseen = 0, reader.paths
             for row in islice(table.read_rows(), options.limit):
@@ -60,16 +61,21 @@ class Source:
 
 
 class Sources:
-    """Files as one table, which has the columns of them all."""
+    """Files or tables as one table, which has the columns of them all."""
 
-    def __init__(self, paths: Sequence[Path], options: ReadOptions | None = None) -> None:
+    def __init__(
+        self, inputs: Sequence[Path | InputFrame], options: ReadOptions | None = None
+    ) -> None:
         """A path may be a folder, or `-` for standard input. Raises `FileError`."""
         self.options = options = options or ReadOptions()
         self.each: list[Source] = []
         self.num_rows = 0
-        self.folders = [path for path in paths if path.is_dir()]
-        files = [file for path in paths for file in open_inputs(path, options.format)]
-        self.paths = [file.location for file in files]
+        self.folders = [own for own in inputs if isinstance(own, Path) and own.is_dir()]
+        files: list[InputFile | InputFrame] = []
+        for own in inputs:
+            files += open_inputs(own, options.format) if isinstance(own, Path) else [own]
+        self.paths = [file.location for file in files if isinstance(file, InputFile)]
+        self._are_several = len(files) > 1
         self.name = files[0].name + (f" and {len(files) - 1:,} more" if files[1:] else "")
         for file in files:
             if (left := options.limit and options.limit - self.num_rows) != 0:
@@ -87,7 +93,7 @@ class Sources:
         return {names[name]: cell for name, cell in cells.items()}
 
     def locate(self, source: Source, row: Row) -> str:
-        return row.place + (f" of {source.file.name}" if len(self.paths) > 1 else "")
+        return row.place + (f" of {source.file.name}" if self._are_several else "")
 
     def digest(self) -> str:
         return " ".join(source.file.digest() for source in self.each)

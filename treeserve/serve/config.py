@@ -12,7 +12,7 @@ from deployments.config import AppConfig, ConfigError, TargetConfig
 from deployments.http.guards import API_KEY_VARIABLE, check_access
 from treepass.config.cards import has_only_small_cards
 from treeserve.environment import Device
-from treeserve.terminal import warn
+from treeserve.log import warn
 from treeserve_client.wire.errors import explain
 
 BUILDERS = ("deployments.app:build_app", "deployments.app.build_app")

@@ -19,9 +19,9 @@ from deployments.config import AppConfig
 from treepass import check_vllm_version
 from treepass.patches import Place, check_patches
 from treeserve.environment import NO_GPU
+from treeserve.log import warn
 from treeserve.serve.cluster import start_local_ray
 from treeserve.serve.config import BUILDERS
-from treeserve.terminal import warn
 
 # For the last responses to pass through the proxy.
 _FLUSH_S = 2

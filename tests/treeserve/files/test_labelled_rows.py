@@ -5,13 +5,11 @@ import io
 import json
 import os
 import sys
-from functools import partial
 
 import pandas as pd
 import pytest
 
 from tests.support.topics import draw_rows
-from treeserve.terminal import show_progress
 
 TEAMS = {"billing": "billing", "technical": "technical", "shipping": None}
 FRAME = pd.DataFrame(
@@ -123,7 +121,7 @@ def test_the_reports_have_the_terminals_warnings(run, folder):
     said = run(f"evaluate schema.json in.csv {options}", status=1).err
     warnings = json.loads((folder / "out.json").read_text())["warnings"]
     assert warnings == [
-        "the profile was made from this file, so these figures flatter it",
+        "the profile was made from these rows, so the figures flatter it",
         "line 41 is left out: the text is empty",
     ]
     assert all(own in said and own in (folder / "out.html").read_text() for own in warnings)
@@ -138,9 +136,7 @@ def test_an_old_file_stays_when_the_disk_is_full(run, folder, monkeypatch, comma
 
     FRAME.to_csv("in.csv"), (folder / "old.json").write_text("old")
     monkeypatch.setattr(os, "fsync", refuse)
-    monkeypatch.setattr("treeserve.calibration.scorer.show_progress", partial(show_progress, False))
-    said = run(f"{command} old.json schema.json in.csv {RECORD}", status=2).err
-    assert "No space left on device" in said
+    run(f"{command} old.json schema.json in.csv {RECORD}", status=2, cause="No space left")
     assert (folder / "old.json").read_text() == "old"
     assert not [*folder.glob(".*.new")]
 

@@ -1,0 +1,113 @@
+"""`calibrate`: runs the models on a study's rows, and fits a profile to what they give."""
+
+from decision.calibration.compatibility import describe_setup
+from decision.embedding import cut_for_embedder
+from treeserve.calibration.fit.calibrator import Calibrator, CascadeGoal
+from treeserve.calibration.fit.corrections import check_room_for_heads
+from treeserve.calibration.fit.names import list_name_texts
+from treeserve.calibration.fit.split import Split
+from treeserve.calibration.report.summary import Summary
+from treeserve.calibration.scoring.embedding import NO_IMAGES, embed_rows
+from treeserve.calibration.scoring.scores import Embedded, RawAnswer, Scored
+from treeserve.calibration.study import Study
+from treeserve.files.source import blaming
+from treeserve.local.client import LocalClient
+from treeserve_client.progress import report_progress
+from treeserve_client.wire.contexts import ContextError
+from treeserve_client.wire.errors import (
+    DecisionError,
+    InvalidRequestError,
+    NoEmbedderError,
+    UnavailableError,
+)
+from treeserve_client.wire.profile import Profile
+from treeserve_client.wire.response import Role
+
+
+def make_profile(study: Study) -> tuple[Profile, Summary]:
+    dataset, settings, confidence = study.dataset, study.settings, study.task.confidence
+    fields, held_out, agreement = dataset.fields, settings.held_out, settings.agreement
+    with blaming(dataset.name):  # before any model starts
+        Split.for_profile(dataset.rows, len(fields), held_out, agreement, confidence)
+
+    embedded = study.client.call(_embed_if_wanted, study)
+    draft = study.client.call(_score_with_draft, study) if agreement and not embedded else None
+    target = study.client.call(_score, study, "target")
+    if not target.rows:
+        raise UnavailableError("the target answered none of the rows")
+
+    settled = study.client.call(study.find_scorer, "target").provenance.settled
+    setup = describe_setup(study.task.model_copy(update=settled), fields)
+    goal = CascadeGoal(agreement, confidence, draft) if agreement else None
+    calibrator = Calibrator(fields, setup, dataset.rows, target, embedded, goal)
+    with blaming(dataset.name):
+        split = calibrator.split(held_out)
+        profile, trials = calibrator.calibrate(split, dataset.sources.digest())
+    summary = Summary(calibrator, split, profile, trials, confidence, dataset.num_examples)
+    for warning in summary.list_unseen_values():
+        study.warn(warning)
+    return profile, summary
+
+
+async def _embed_if_wanted(study: Study) -> Embedded | None:
+    """A profile can do without the embedder, so only one that is needed may stop the work."""
+    is_wanted = study.settings.embedder
+    # Only a server can have a drafter to answer first.
+    is_first_stage = bool(study.settings.agreement) and isinstance(study.client, LocalClient)
+    if is_wanted is False and is_first_stage:
+        raise InvalidRequestError("an agreement needs an embedder, or a server with a drafter")
+    if is_wanted is False:
+        return None
+    try:
+        return await _embed(study)
+    except DecisionError as error:
+        if is_wanted or is_first_stage:
+            raise
+        is_absent = isinstance(error, NoEmbedderError)
+        advice = " An embedder usually makes a profile more accurate." if is_absent else ""
+        study.warn(f"calibrating on the model's scores alone: {error.message}.{advice}")
+        return None
+
+
+async def _embed(study: Study) -> Embedded:
+    dataset = study.dataset
+    if dataset.has_images:
+        raise InvalidRequestError(NO_IMAGES)
+    texts, problems = {}, {}
+    for n, record in dataset.rows.items():
+        try:
+            if isinstance(record.text, str):
+                texts[n] = cut_for_embedder(record.text, study.task.truncate)
+        except ContextError as problem:
+            problems[n] = f"the text {problem}"
+    names = list_name_texts(dataset.fields)
+    embedded = await embed_rows(study.client.backend, texts, names, study.settings.progress)
+    check_room_for_heads(dataset.fields, embedded.width)
+    # Only now, as the target may read them if the embedder is not used.
+    for n, cause in problems.items():
+        study.leave_out(n, cause)
+    return embedded
+
+
+async def _score_with_draft(study: Study) -> Scored:
+    try:
+        return await _score(study, "draft")
+    except UnavailableError as error:
+        need = "an agreement needs an embedder or a drafter"
+        raise UnavailableError(f"{need}. The drafter: {error.message}") from None
+
+
+async def _score(study: Study, role: Role) -> Scored:
+    """A row that the drafter cannot read is no failure, as the target answers it."""
+    dataset, scorer = study.dataset, await study.find_scorer(role)
+    texts = {n: record.text for n, record in dataset.rows.items() if n not in study.failed}
+    title = f"Scoring with the {role}"
+    with report_progress(study.settings.progress, len(texts), title) as advance:
+        outcomes = await scorer.score(texts, dataset.read_contexts, advance)
+    raw = {}
+    for n, outcome in outcomes.items():
+        if isinstance(outcome, RawAnswer):
+            raw[n] = outcome
+        elif role == "target":
+            study.leave_out(n, outcome.message)
+    return Scored(scorer.weights, {n: own.to_scores(dataset.fields) for n, own in raw.items()}, raw)

@@ -1,0 +1,1 @@
+"""Measures answers against their labels, and shows the figures."""

@@ -1,0 +1,1 @@
+"""Reads the texts and labels of files and tables."""

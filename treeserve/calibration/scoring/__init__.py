@@ -1,0 +1,1 @@
+"""Gets scores and embeddings from a client, and keeps the scores on disk."""

@@ -1,1 +1,0 @@
-"""Learns corrections from scores, embeddings and labels. It reads no file, and runs no model."""
