@@ -35,7 +35,7 @@ from tests.support.servers import free_port
         ),
         ("suggest schema.json in.txt -o open.json", "already exists"),
         ("suggest schema.json in.txt -o out.csv -n 0", "--rows"),
-        ("suggest schema.json in.txt -o out.csv --embedder none", "--embedder is none"),
+        ("suggest schema.json in.txt -o out.csv --embedder none", "embedder is set to none"),
         ("serve --port 0", "--port"),
     ],
 )

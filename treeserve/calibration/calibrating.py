@@ -27,10 +27,16 @@ from treeserve_client.wire.response import Role
 def make_profile(study: Study) -> tuple[Profile, Summary]:
     dataset, settings, confidence = study.dataset, study.settings, study.task.confidence
     fields, held_out, agreement = dataset.fields, settings.held_out, settings.agreement
+    # Only a server can have a drafter to answer first.
+    must_embed = bool(agreement) and isinstance(study.client, LocalClient)
+    if must_embed and settings.embedder is False:
+        raise InvalidRequestError("an agreement needs an embedder, or a server with a drafter")
     with blaming(dataset.name):  # before any model starts
         Split.for_profile(dataset.rows, len(fields), held_out, agreement, confidence)
 
-    embedded = study.client.call(_embed_if_wanted, study)
+    embedded = None
+    if settings.embedder is not False:
+        embedded = study.client.call(_try_to_embed, study, must_embed or bool(settings.embedder))
     draft = study.client.call(_score_with_draft, study) if agreement and not embedded else None
     target = study.client.call(_score, study, "target")
     if not target.rows:
@@ -49,19 +55,12 @@ def make_profile(study: Study) -> tuple[Profile, Summary]:
     return profile, summary
 
 
-async def _embed_if_wanted(study: Study) -> Embedded | None:
+async def _try_to_embed(study: Study, is_needed: bool) -> Embedded | None:
     """A profile can do without the embedder, so only one that is needed may stop the work."""
-    is_wanted = study.settings.embedder
-    # Only a server can have a drafter to answer first.
-    is_first_stage = bool(study.settings.agreement) and isinstance(study.client, LocalClient)
-    if is_wanted is False and is_first_stage:
-        raise InvalidRequestError("an agreement needs an embedder, or a server with a drafter")
-    if is_wanted is False:
-        return None
     try:
         return await _embed(study)
     except DecisionError as error:
-        if is_wanted or is_first_stage:
+        if is_needed:
             raise
         is_absent = isinstance(error, NoEmbedderError)
         advice = " An embedder usually makes a profile more accurate." if is_absent else ""

@@ -81,7 +81,8 @@ class DriftMonitor:
         )
 
     def _find_signs(self, reference: Reference) -> Iterator[str]:
-        # The two-sample Kolmogorov-Smirnov bound.
+        """A share must differ by `_TOLERANCE` more than sampling explains."""
+        # The two-sample Kolmogorov-Smirnov bound, at `_FALSE_ALARM_CHANCE`.
         spread = (1 / self._num_rows + 1 / reference.num_rows) / 2
         margin = _TOLERANCE + math.sqrt(spread * math.log(2 / _FALSE_ALARM_CHANCE))
         for counts, how in [

@@ -13,7 +13,6 @@ from decision.calibration.thresholds import (
     count_rows_for_coverage,
     count_rows_for_error,
     find_answer_floor,
-    find_cascade_floor,
     find_set_floor,
 )
 
@@ -108,16 +107,3 @@ def test_sets_cover_where_a_plain_quantile_falls_short():
 def test_sets_hold_every_value_until_there_are_rows_enough():
     assert count_rows_for_coverage(COVERAGE) == 9
     assert [find_set_floor([0.5] * size, COVERAGE) for size in (0, 8, 9)] == [0, 0, 0.5]
-
-
-def test_a_cascade_keeps_its_agreement_and_leaves_the_draft_nearly_all_that_it_can():
-    rng = np.random.default_rng(0)
-    population = np.sort(draw_sureness(rng, 50_000))[::-1]
-    agreements = 1 - np.cumsum(1 - population) / len(population)
-    counts = []
-    for _ in range(NUM_TRIALS):
-        sureness = draw_sureness(rng, 1000)
-        floor = find_cascade_floor(sureness, rng.random(1000) < sureness, 0.95, CONFIDENCE)
-        counts.append(np.sum(population > floor))
-    assert fmean(agreements[count - 1] < 0.95 for count in counts) <= MAX_BROKEN
-    assert fmean(counts) >= 0.85 * np.sum(agreements >= 0.95)

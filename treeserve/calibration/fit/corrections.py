@@ -129,6 +129,12 @@ def _choose(problem: _Problem, allow_matrix: bool) -> _Choice:
 
 
 def _choose_by_labels(problem: _Problem, allow_matrix: bool) -> _Choice:
+    """The lowest cross-validated log loss among three.
+
+    The model's scores get a regularised temperature, bias or matrix. The embedding gets a blend of
+    logistic regression, each value's nearest mean, and the values' frequencies. Both together
+    blend all of those with two fits that take the values to be equally common.
+    """
     _, rows, labels, evened, names = problem
     inputs = problem.inputs.take(rows)
     if names is None:

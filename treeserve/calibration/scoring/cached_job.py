@@ -25,7 +25,8 @@ class CachedJob(Job):
     ) -> None:
         settled = scorer.provenance.settled
         request = request.model_copy(update=settled)
-        super().__init__(request, scorer.fields, role, settled["model"], scorer.weights)
+        name = settled["model"] if role == "target" else scorer.weights.model
+        super().__init__(request, scorer.fields, role, name, scorer.weights)
         self._scorer, self._advance = scorer, advance
 
     async def prepare(self, limits: Limits, slot: QueueSlot | None = None) -> None:

@@ -106,8 +106,8 @@ def test_the_page_fits_a_phone_and_splits_no_word(evaluation):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 320, "height": 640})
         page.set_content(write_html(evaluation.model_copy(update={"wrong": [wrong]}), "in.csv"))
-        assert page.measure(LIST_SPLIT_WORDS) == []
-        assert page.measure("document.documentElement.scrollWidth") == 320
+        assert page.evaluate(LIST_SPLIT_WORDS) == []
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
 
 
 def test_the_report_says_what_it_leaves_out_and_how_many_rows_a_proof_takes(tmp_path):
