@@ -7,6 +7,7 @@ a run can be stopped and taken up again.
 import asyncio
 import hashlib
 import json
+import os
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -24,9 +25,9 @@ from decision.pipeline import decide
 from deployments.page.grammar import write_grammar
 from speculative import SpeculationOptions
 from speculative.generation import Generation
+from treeserve import LocalClient
 from treeserve.local import DEFAULT_EMBEDDER, DEFAULT_MODEL
-from treeserve.calibration.cache import ScoreCache
-from treeserve.local.models import LocalEmbedder, LocalModels, LocalTarget
+from treeserve.local.target import LocalTarget
 from treeserve_client.wire.request import DecisionRequest
 
 NUM_EXAMPLES = 16
@@ -61,9 +62,9 @@ METHODS = {
 class Answerer:
     """One engine, which starts when an answer is not on disk."""
 
-    def __init__(self, model: str, engine_args: dict[str, Any], folder: Path) -> None:
-        self._model, self._engine_args, self._folder = model, engine_args, folder
-        self.target = LocalTarget(model, engine_args)
+    def __init__(self, target: LocalTarget, engine_args: dict[str, Any], folder: Path) -> None:
+        self._model, self._engine_args, self._folder = target.name, engine_args, folder
+        self.target = target
         self._generator = None
 
     async def answer(
@@ -75,7 +76,7 @@ class Answerer:
         run = self._generate if is_json else self._decide
         if missing := [text for text in texts if text not in kept]:
             await self._start()
-            await run(keys, ["-"])  # caches the prefix
+            await run(keys, [missing[0][::-1]])  # caches the prefix
         for first in range(0, len(missing), _CHUNK_ROWS):
             chunk, started = missing[first : first + _CHUNK_ROWS], time.perf_counter()
             answers = await run(keys, chunk)
@@ -162,7 +163,7 @@ def divide(task: Task, name: str, split: str) -> tuple[list[Row], list[Row]]:
     return task.train[:cut], task.train[cut:]
 
 
-async def run(
+def run(
     answerer: Answerer,
     learner: Learner,
     tasks: list[Task],
@@ -172,20 +173,17 @@ async def run(
 ) -> None:
     """Each run is a method, and its number of labels."""
     scores = defaultdict(list)
-    try:
-        for (name, num_labels), task in product(runs, tasks):
-            pool, rows = divide(task, name, split)
-            if name in LEARNERS:
-                count = len(pool) if num_labels is None else min(num_labels, len(pool))
-                figures = await learner.measure(task, name, pool, count, rows[:num_rows])
-                figures = figures and {"labels": count} | figures
-            else:
-                figures = await measure(answerer, task, name, rows[:num_rows])
-            if figures:
-                show(method=name, task=task.name, **figures)
-                scores[name, num_labels].append(figures)
-    finally:
-        answerer.target.close()
+    for (name, num_labels), task in product(runs, tasks):
+        pool, rows = divide(task, name, split)
+        if name in LEARNERS:
+            count = len(pool) if num_labels is None else min(num_labels, len(pool))
+            figures = learner.measure(task, name, pool, count, rows[:num_rows])
+            figures = figures and {"labels": count} | figures
+        else:
+            figures = learner.client.call(measure, answerer, task, name, rows[:num_rows])
+        if figures:
+            show(method=name, task=task.name, **figures)
+            scores[name, num_labels].append(figures)
     for (name, _), own in scores.items():
         keys = [key for key in ("labels", "score", "changed") if key in own[0]]
         show(method=name, tasks=len(own), **{key: fmean(f[key] for f in own) for key in keys})
@@ -220,10 +218,11 @@ def main(
     loaded = [t for p in tasks for t in (load_tasks(p) if p.is_dir() else [Task.load_banking77(p)])]
     loaded = [replace(task, train=task.train[:train_rows]) for task in loaded]
     runs = [(m, n) for m in methods for n in (labels if labels and m in LEARNERS else [None])]
-    answerer = Answerer(model, json.loads(engine_args), folder)
-    backend = LocalModels(answerer.target, LocalEmbedder(embedder))
-    learner = Learner(backend, ScoreCache(folder / "cache"), draws, agreement)
-    asyncio.run(run(answerer, learner, loaded, runs, split, rows))
+    os.environ["TREESERVE_CACHE_DIR"] = str(folder / "cache")
+    args = json.loads(engine_args)
+    with LocalClient(model, engine_args=args, embedder=embedder) as client:
+        answerer = Answerer(client.backend.target, args, folder)
+        run(answerer, Learner(client, draws, agreement), loaded, runs, split, rows)
 
 
 if __name__ == "__main__":

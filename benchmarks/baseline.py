@@ -11,20 +11,20 @@ from sklearn.model_selection import KFold
 
 from benchmarks.marking import Answer
 from benchmarks.tasks import Row, Task
-from decision.embedding import Embedder
 from decision.schema.field import Field
-from treeserve.learning.names import Names, arrange_names, list_name_texts
+from treeserve import Client
+from treeserve.calibration.fit.names import Names, arrange_names, list_name_texts
+from treeserve.calibration.scoring.embedding import embed_rows
 
 _INVERSE_PENALTIES = (1, 10, 100, 1000)
 
 
-async def answer_with_embedder(
-    embedder: Embedder, task: Task, labelled: list[Row], texts: list[str]
+def answer_with_embedder(
+    client: Client, task: Task, labelled: list[Row], texts: list[str]
 ) -> list[Answer] | None:
     """With no labels, the nearest name. None if a field then has no two names to choose from."""
     all_texts = [*list_name_texts(task.fields), *(row.text for row in labelled), *texts]
-    prompt = (await embedder.embed(["-"])).classification_prompt
-    vectors = dict(zip(all_texts, (await embedder.embed(all_texts, prompt)).vectors, strict=True))
+    vectors = client.call(embed_rows, client.backend, {}, all_texts).names
     new = np.array([vectors[text] for text in texts])
     known = np.array([vectors[row.text] for row in labelled]).reshape(-1, new.shape[1])
     columns = {}

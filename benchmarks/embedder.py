@@ -18,36 +18,32 @@ from benchmarks.banking77 import intent_schema, load_messages
 from benchmarks.rig import serving
 from decision.calibration.compatibility import describe_setup
 from decision.calibration.correction import pack
+from decision.embedding import Embeddings
 from decision.schema.parse import parse_schema
 from treeserve import AsyncClient
-from treeserve.local import DEFAULT_EMBEDDER
+from treeserve.calibration.fit.linear import Linear
 from treeserve.calibration.marks import Marks
-from treeserve.learning.linear import Linear
-from treeserve.remote import RemoteModels
+from treeserve.local import DEFAULT_EMBEDDER
 from treeserve_client.wire.profile import Cascade, EmbeddingSpace, Profile, Stage
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import Task
 
 _NUM_ROWS = 3000
 
 
-async def make_profile(url: str, schema: dict[str, Any]) -> Profile:
-    connection, body, fields = (
-        RemoteModels(url),
-        {"schema": schema, "contexts": ["-"]},
-        parse_schema(schema),
-    )
-    response, embeddings = await connection.decide(body), await connection.embed(["-"])
-    await connection.close()
-    settled = response.model_dump(include={"prompt_version", "scoring", "demonstrations"})
+async def make_profile(client: AsyncClient, schema: dict[str, Any], text: str) -> Profile:
+    task, fields = {"schema": schema}, parse_schema(schema)
+    description = await client.backend.describe(task)
+    embeddings = Embeddings.from_response(await client.backend.embed([text]))
+    settled = description.model_dump(include={"prompt_version", "scoring", "demonstrations"})
     [vector], size = embeddings.vectors, len(fields[0].values)
     head = Linear(np.zeros(size), head=np.random.default_rng(0).normal(size=(len(vector), size)))
     both, holdout = head + Linear(np.zeros(size), 1), Marks(fields).to_holdout()
     return Profile(
         version=2,
-        setup=describe_setup(DecisionRequest.from_data(body | settled), fields),
+        setup=describe_setup(Task.from_data(task | settled), fields),
         data_digest="",
         target=Stage(
-            weights=response.weights["target"],
+            weights=description.weights["target"],
             corrections={"intent": both.to_correction("both")},
             holdout=holdout,
         ),
@@ -66,8 +62,8 @@ async def make_profile(url: str, schema: dict[str, Any]) -> Profile:
 async def measure(url: str, data: Path, escalated: float) -> None:
     messages = load_messages(data)
     schema, texts = intent_schema(messages), [message.text for message in messages]
-    profile = await make_profile(url, schema)
     async with AsyncClient(url) as client:
+        profile = await make_profile(client, schema, texts[0])
         sample = await client.decide(schema, texts[-1000:], calibration=profile, cascade=0.0)
         threshold = float(np.quantile([a.probabilities["intent"] for a in sample], escalated))
         await client.decide(schema, texts[-1000:])

@@ -18,6 +18,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import typer
 
+from decision.schema.parse import parse_schema
+
 _SCHEMA = {"team": {"choices": ["billing", "technical"]}, "urgent": {"type": "boolean"}}
 _DECISION = {"team": "billing", "urgent": True}
 _ANSWER = {"probability": 0.9, "scored_nodes": 1, "tree": True, "label_mass": 1}
@@ -29,6 +31,14 @@ _RESULT = {
 }
 _TIMINGS = dict.fromkeys(["prefill_ms", "scoring_ms", "total_ms", "rounds", "per_decision_ms"], 0)
 _RESPONSE = {"model": "-", "created": 0, "prompt_version": 2, "usage": _USAGE, "timings": _TIMINGS}
+_DESCRIPTION = _RESPONSE | {
+    "scoring": "forks",
+    "demonstrations": False,
+    "fields": [field.describe().model_dump() for field in parse_schema(_SCHEMA)],
+    "weights": {},
+    "fingerprints": {},
+    "warnings": [],
+}
 # A child's peak begins at its parent's size, so a small process starts the command.
 _MEASURE = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
@@ -44,7 +54,10 @@ class _StandIn(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self._reply(_RESPONSE | {"results": [_RESULT] * len(request["contexts"])})
+        if self.path == "/v1/task":
+            self._reply(_DESCRIPTION)
+        else:
+            self._reply(_RESPONSE | {"results": [_RESULT] * len(request["contexts"])})
 
     def log_message(self, *_: Any) -> None:
         pass

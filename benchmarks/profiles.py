@@ -1,97 +1,77 @@
-"""Answers under profiles, which are made and applied by the commands' own code."""
+"""Answers under profiles, which are made as a user makes them."""
 
-import json
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
+import treeserve
 from benchmarks.marking import Answer
 from benchmarks.tasks import Row, Task
-from treeserve_client.backend import Backend
-from treeserve.calibration.cache import ScoreCache
-from treeserve.calibration.calibrator import Calibrator, CascadeGoal
-from treeserve.calibration.dataset import Dataset, Record
-from treeserve.calibration.labels import Labels
-from treeserve.calibration.split import DEFAULT_HELD_OUT
+from treeserve import Client, Profile
+from treeserve.calibration.answering import Answerer
+from treeserve.calibration.rows.label_lists import UNKNOWN, as_text
 from treeserve.calibration.study import Study
-from treeserve.calibration.suggestions import suggest_rows
-from treeserve.files.source import Sources
-from treeserve.learning.names import list_name_texts
-from treeserve_client.wire.profile import Profile
 
-CONFIDENCE = 0.95
 _NUM_TIMED_ALONE = 100
 
 
 class Profiler:
     """Of one task."""
 
-    def __init__(self, task: Task, backend: Backend, cache: ScoreCache) -> None:
-        self._task, self._backend, self._cache = task, backend, cache
+    def __init__(self, task: Task, client: Client) -> None:
+        self._task, self._client, self._schema = task, client, task.schema
 
-    async def calibrate(
-        self,
-        rows: list[Row],
-        *,
-        is_labelled: bool = True,
-        has_embedder: bool = True,
-        agreement: float | None = None,
-    ) -> Profile:
-        study, records = self._open(rows)
-        fields = self._task.fields
-        embedded = await study.embed(records, list_name_texts(fields)) if has_embedder else None
-        scored = await study.score("target", records)
-        records = records if is_labelled else _hide_labels(records)
-        goal = CascadeGoal(agreement, CONFIDENCE) if agreement else None
-        calibrator = Calibrator(fields, study.setup, records, scored, embedded, goal)
-        return calibrator.calibrate(calibrator.split(DEFAULT_HELD_OUT), "")[0]
+    def calibrate(self, rows: list[Row], *, is_labelled: bool, **options: Any) -> Profile:
+        table = self._tabulate(rows if is_labelled else _hide_labels(rows))
+        return treeserve.calibrate(self._client, self._schema, table, **options)
 
-    async def suggest(self, pool: list[Row], num_rows: int, num_rounds: int) -> list[Row]:
+    def suggest(self, pool: list[Row], num_rows: int, num_rounds: int) -> list[Row]:
         """Each round knows the labels of the rounds before it."""
-        study, records = self._open(pool)
-        embedded = await study.embed(records, list_name_texts(self._task.fields))
-        chosen: list[int] = []
+        by_text, chosen = {row.text: row for row in pool}, list[Row]()
         for number in range(1, num_rounds + 1):
-            known = _hide_labels(records) | {n: records[n] for n in chosen}
+            known = self._tabulate(chosen + _hide_labels(pool))
             wanted = num_rows * number // num_rounds - len(chosen)
-            chosen += suggest_rows(self._task.fields, known, embedded, wanted)
-        return [pool[n] for n in chosen]
+            table = treeserve.suggest(self._client, self._schema, known, wanted, held_out=0)
+            chosen += [by_text[text] for text in table["text"].to_pylist()]
+        return chosen
 
-    async def answer(self, rows: list[Row], profile: Profile, **keys: Any) -> list[Answer]:
-        study, records = self._open(rows, calibration=profile, **keys)
+    def answer(self, rows: list[Row], profile: Profile, **options: Any) -> list[Answer]:
+        """From the cache, as `evaluate` gets them. Its report lacks each row's answer."""
+        options["calibration"] = profile
+        study = Study(self._client, self._schema, self._tabulate(rows), options)
+        results = self._client.call(Answerer(study).answer, study.dataset.rows)
         return [
             {
-                "values": {name: field.value for name, field in fields.items()},
-                "expected": {name: field.expected_value for name, field in fields.items()},
-                "fields": fields,
-                "escalated": study.answered_by[n] == "target",
+                "values": {name: field.value for name, field in result.fields.items()},
+                "expected": {name: field.expected_value for name, field in result.fields.items()},
+                "fields": result.fields,
+                "escalated": result.answered_by in (None, "target"),
             }
-            for n, fields in (await study.answer(set(records))).items()
+            for result in results.values()
         ]
 
-    async def time_cascade(self, texts: list[str], profile: Profile) -> dict[str, float]:
+    def time_cascade(self, texts: list[str], profile: Profile) -> dict[str, float]:
         """The target alone comes second, so that the prefix cache can only help it."""
-        request = {"schema": self._task.schema}
-        await self._backend.decide(request | {"contexts": ["-"]})  # caches the prefix
+        self._client.decide(self._schema, [texts[0][::-1]])  # caches the prefix
         rates = {}
-        for name, keys, own in [
+        for name, options, own in [
             ("cascade", {"calibration": profile, "cascade": True}, texts),
             ("target", {}, texts[:_NUM_TIMED_ALONE]),
         ]:
+            request = {"schema": self._schema, "contexts": own} | options
             started = time.perf_counter()
-            await self._backend.decide(request | keys | {"contexts": own})
+            self._client.call(self._client.backend.decide, request)
             rates[f"{name}_rows_per_s"] = len(own) / (time.perf_counter() - started)
         return rates | {"speed_up": rates["cascade_rows_per_s"] / rates["target_rows_per_s"]}
 
-    def _open(self, rows: list[Row], **keys: Any) -> tuple[Study, dict[int, Record]]:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "rows.jsonl")
-            path.write_text("".join(json.dumps({"text": r.text} | r.truth) + "\n" for r in rows))
-            dataset = Dataset(Sources([path]), self._task.fields)
-        request = {"schema": self._task.schema} | keys
-        return Study(request, dataset, self._backend, self._cache), dataset.rows
+    def _tabulate(self, rows: list[Row]) -> pa.Table:
+        labels = {
+            field.name: [as_text(row.truth.get(field.name, UNKNOWN)) for row in rows]
+            for field in self._task.fields
+        }
+        return pa.table({"text": [row.text for row in rows], **labels})
 
 
-def _hide_labels(records: dict[int, Record]) -> dict[int, Record]:
-    return {n: record._replace(labels=Labels({}, False)) for n, record in records.items()}
+def _hide_labels(rows: list[Row]) -> list[Row]:
+    return [Row(row.text, {}) for row in rows]

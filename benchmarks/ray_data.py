@@ -13,7 +13,8 @@ import typer
 from benchmarks.workloads import SMALL_DRAFT, load_workloads
 from tokentree.tasks import map_concurrently
 from treeserve.environment import keep_local
-from treeserve.local.models import LocalModels, LocalTarget
+from treeserve.local.models import LocalModels
+from treeserve.local.target import LocalTarget
 
 _REQUEST_ROWS = 1024
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from benchmarks.banking77 import intent_schema, load_messages
 from decision.schema.field import Field
 from decision.schema.parse import parse_schema
-from treeserve.calibration.labels import as_value, read_labels
+from treeserve.calibration.rows.labels import as_value, read_labels
 from treeserve.files.source import Sources
 
 
