@@ -137,6 +137,7 @@ def test_a_failed_row_is_logged_and_progress_reaches_its_total(client, caplog):
     assert [r.message for r in caplog.records if r.name == "treeserve"] == report.warnings
     assert counts == sorted(counts)
     assert counts[-1] == (10, 10)
+    assert "because they failed: 1" in str(treeserve.evaluate(client, SCHEMA, table[9:]))
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def write_text(evaluation: Evaluation) -> str:
     )
     sections = _list_sections(evaluation)
     rows = [{"Field": name} | _format(figures, evaluation) for name, figures in sections]
-    for table in _make_tables(rows, console.width):
+    for table in _make_tables(rows, console.width) if rows else []:
         console.print(table)
         console.line()
     for note in _list_notes(evaluation):
