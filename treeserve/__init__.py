@@ -1,4 +1,7 @@
-"""What users import: the client, and the models and errors of a call."""
+"""What users import: the clients, calibration, and the models and errors of a call."""
+
+from importlib import import_module
+from types import ModuleType
 
 from _treeserve_shadowing import check_not_shadowed
 
@@ -52,3 +55,10 @@ __all__ = [
     "image",
     "suggest",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """scikit-learn is slow to import, so `treeserve.sklearn` loads when it is first used."""
+    if name != "sklearn":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.{name}")

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from pydantic import BaseModel
 
 from treeserve_client.images import ImageSource
-from treeserve_client.tables.frame import find_frame
+from treeserve_client.tables.libraries import find_frame
 from treeserve_client.values import unwrap
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")

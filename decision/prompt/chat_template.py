@@ -1,8 +1,11 @@
 """The model's chat template, reduced to the text around the catalogue and the context."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
+from threading import Lock
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -18,6 +21,7 @@ _TAG = r"((?:\w+:)?(?:think|thinking|thought|reasoning))"
 _OPEN_THOUGHT, _CLOSED_THOUGHT = re.compile(rf"<{_TAG}>\s*$"), re.compile(rf"</{_TAG}>\s*$")
 # Some templates print the date. Scores should not change at midnight.
 _DATE = datetime(2026, 1, 1)
+_CLOCK_LOCK = Lock()
 
 _Message = dict[str, str]
 _WITH_SYSTEM = [{"role": "system", "content": _CATALOGUE}, {"role": "user", "content": _CONTEXT}]
@@ -91,14 +95,14 @@ class _Template(NamedTuple):
     def split(self, messages: Sequence[_Message], *later_markers: str) -> list[str] | None:
         """The text around the catalogue, the context and these, if it holds them in that order."""
         try:
-            text = self.tokenizer.apply_chat_template(
-                [self._wrap(message) for message in messages],
-                tokenize=False,
-                add_generation_prompt=messages[-1]["role"] == "user",
-                enable_thinking=self.is_thinking,
-                thinking=self.is_thinking,
-                strftime_now=_DATE.strftime,
-            )
+            with _fixed_date():
+                text = self.tokenizer.apply_chat_template(
+                    [self._wrap(message) for message in messages],
+                    tokenize=False,
+                    add_generation_prompt=messages[-1]["role"] == "user",
+                    enable_thinking=self.is_thinking,
+                    thinking=self.is_thinking,
+                )
         except TemplateError:
             return None
         pieces = _MARKERS.split(str(text))
@@ -108,3 +112,17 @@ class _Template(NamedTuple):
         if not self.takes_parts:
             return message
         return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+@contextmanager
+def _fixed_date() -> Iterator[None]:
+    """A template can be given no function, so its clock is swapped where transformers reads it."""
+    from transformers.utils import chat_template_utils
+
+    names = vars(chat_template_utils)
+    with _CLOCK_LOCK:
+        names["datetime"] = SimpleNamespace(now=lambda: _DATE)
+        try:
+            yield
+        finally:
+            names["datetime"] = datetime

@@ -25,8 +25,7 @@ SERVER_FEATURES = EngineFeatures(SpeculationOptions())
 SHARING = {"kv_cache_memory_bytes": 2**30} | ({"gpu_memory_utilization": 0.05} if HAS_GPU else {})
 
 # These engines share one import of vLLM. Those in Serve's replicas are spawned as ever.
-_PRELOADED = ["vllm.v1.engine.core"] + ([] if HAS_GPU else ["treepass.cpu.worker"])
-multiprocessing.set_forkserver_preload(_PRELOADED)
+multiprocessing.set_forkserver_preload(["tests.support.forkserver"])
 launch._Core._Popen = staticmethod(multiprocessing.context.ForkServerProcess._Popen)
 # Nor is it imported once more to inspect each architecture.
 patch(registry, "_run_in_subprocess", lambda fn: fn())

@@ -21,14 +21,16 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def write_config(folder, import_path=None, router=None, **target):
-    """The local config, on a free port, with only its target, and with other keys for that."""
+def write_config(folder, import_path=None, router=None, has_embedder=False, **target):
+    """The local config, on a free port, without its drafter, and with other keys for its target."""
     config = yaml.safe_load((ROOT / "configs/local.yaml").read_text())
     port = config["http_options"]["port"] = free_port()
     args = config["applications"][0]["args"]
     args["target"] |= {"engine_args": SMALL_ENGINE} | target
     args["router"] = router or {}
-    del args["draft"], args["embedder"]
+    del args["draft"]
+    if not has_embedder:
+        del args["embedder"]
     if import_path:
         config["applications"][0]["import_path"] = import_path
     path = folder / "config.yaml"

@@ -39,7 +39,7 @@ class RecordingEmbedder(SentenceEmbedder):
         self.prompts = set()
 
     async def embed(self, texts, prompt=None):
-        if texts != ["-"]:
+        if len(texts) > 1:  # a lone one only asks which prompt to use
             self.prompts.add(prompt)
         return await super().embed(texts, prompt)
 

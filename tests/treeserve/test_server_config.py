@@ -117,9 +117,9 @@ def test_the_device_holds_for_every_model():
     [([], None, True), ([8], None, False), ([8], "cpu", True), ([8, 24], None, True)],
 )
 def test_the_default_leaves_its_drafter_off_a_small_card(
-    monkeypatch, capsys, gibibytes, device, has_drafter
+    monkeypatch, caplog, gibibytes, device, has_drafter
 ):
     monkeypatch.setattr(cards, "measure_cards", lambda: [size * 2**30 for size in gibibytes])
     [application] = load_default_config(device=device).applications
     assert ("draft" in application.args) == has_drafter
-    assert ("without the drafter" in capsys.readouterr().err) != has_drafter
+    assert ("without the drafter" in caplog.text) != has_drafter

@@ -23,7 +23,10 @@ class ArrowFrame:
         return read_cells(self.table.select(names))
 
     def take(self, positions: Sequence[int]) -> Self:
-        return type(self)(self.table.take(pa.array(positions, pa.int64())))
+        # Arrow's own `take` fails on the string views that polars gives.
+        rows = [self.table.slice(position, 1) for position in positions]
+        join = pa.concat_tables if isinstance(self.table, pa.Table) else pa.concat_batches
+        return type(self)(join([self.table.slice(0, 0), *rows]))
 
     def with_columns(self, columns: Mapping[str, Column]) -> Self:
         table = self.table.select([n for n, name in enumerate(self.columns) if name not in columns])

@@ -1,4 +1,4 @@
-"""A caller's table in memory, whichever library it is from. Only that library is imported."""
+"""A caller's table in memory, whichever library it is from."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ctypes import c_float
@@ -35,31 +35,6 @@ class Frame(Protocol):
 
     def with_columns(self, columns: Mapping[str, Column]) -> Self:
         """They come last, and replace any of the same names."""
-
-
-def find_frame(table: object) -> Frame | None:
-    # By the class, as a DataFrame's columns pass for its attributes.
-    kind = type(table)
-    if hasattr(kind, "itertuples"):
-        from treeserve_client.tables.pandas_frame import PandasFrame
-
-        return PandasFrame(table)
-    if hasattr(kind, "iter_rows") and hasattr(kind, "height"):
-        from treeserve_client.tables.polars_frame import PolarsFrame
-
-        return PolarsFrame(table)
-    if hasattr(kind, "to_pylist") and hasattr(kind, "num_rows"):
-        from treeserve_client.tables.arrow_frame import ArrowFrame
-
-        return ArrowFrame(table)
-    return None
-
-
-def open_frame(table: object) -> Frame:
-    if (frame := find_frame(table)) is None:
-        kinds = "a DataFrame of pandas or polars, or a Table of pyarrow"
-        raise TypeError(f"the table must be {kinds}, but is of type {type(table).__name__}")
-    return frame
 
 
 def check_unique(columns: Sequence[str], names: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from treeserve_client.batches import ContextOrError, Outcome
 from treeserve_client.tables.cells import MissingColumnError
 from treeserve_client.tables.columns import AnswerColumns
-from treeserve_client.tables.frame import open_frame
+from treeserve_client.tables.libraries import open_frame
 from treeserve_client.tables.row_context import ContextReader, ContextSpec
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.response import FieldDescription

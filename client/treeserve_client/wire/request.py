@@ -196,10 +196,10 @@ class Task(RequestModel):
         if self.has_guarantee and self.is_cascade and not (has_threshold and self.cascade is True):
             raise ValueError(
                 "a guarantee holds for a cascade only if the two were calibrated together:"
-                " calibrate with --agreement, and set cascade to true"
+                " calibrate with an agreement, and set cascade to true"
             )
         if self.cascade is True and not has_threshold:
-            raise ValueError("cascade needs a threshold, or a profile calibrated with --agreement")
+            raise ValueError("cascade needs a threshold, or a profile calibrated with an agreement")
         if self.max_error and self.confidence < _MIN_CONFIDENCE:
             raise ValueError(
                 f"confidence: must be at least {_MIN_CONFIDENCE}. It is the chance that max_error"
@@ -227,7 +227,8 @@ class Task(RequestModel):
 
     def with_contexts(self, contexts: list[Context]) -> "DecisionRequest":
         """They are not validated, so there may be any number."""
-        return DecisionRequest.model_construct(**dict(self) | {"contexts": contexts})
+        keys: dict[str, Any] = {**dict(self), "contexts": contexts}
+        return DecisionRequest.model_construct(**keys)
 
 
 class DecisionRequest(Task):

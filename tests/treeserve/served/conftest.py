@@ -58,6 +58,7 @@ def server(tiny_model, tmp_path_factory):
         folder,
         model="replaced",
         name="tiny",
+        has_embedder=True,
         engine_args=engine_args,
         router={"max_queued_tokens": QUEUE_TOKENS},
     )

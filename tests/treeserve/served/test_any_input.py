@@ -14,11 +14,12 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
 from speculative.request import VerifyRequest
 from treeserve_client.wire.embeddings import EmbeddingRequest
-from treeserve_client.wire.request import DecisionRequest
+from treeserve_client.wire.request import DecisionRequest, Task
 
 OURS = ["prediction", "speculation"]
 KEYS = {
     "/v1/decision": [field.alias or name for name, field in DecisionRequest.model_fields.items()],
+    "/v1/task": [field.alias or name for name, field in Task.model_fields.items()],
     "/v1/systemone": ["model", "assets", "state", "questions"],
     "/v1/decisions": ["model", "input", "questions", "prompt_cache_options"],
     "/v1/completions": [*CompletionRequest.model_fields, *OURS],
@@ -71,15 +72,9 @@ def test_every_route_is_covered_and_every_reference_resolves(http):
     assert references <= {f"#/components/schemas/{n}" for n in document["components"]["schemas"]}
 
 
-@pytest.mark.parametrize("path", [path for path in KEYS if path != "/v1/embeddings"])
+@pytest.mark.parametrize("path", KEYS)
 def test_each_documented_example_is_answered(http, path):
     assert http.post(path, json=get_example(http, path)).status_code == 200
-
-
-def test_the_example_of_embeddings_lacks_only_an_embedder(http):
-    response = http.post("/v1/embeddings", json=get_example(http, "/v1/embeddings"))
-    assert response.status_code == 400
-    assert "no embedder" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("path", KEYS)

@@ -33,7 +33,7 @@ def folder(server, texts, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def profile(run, folder):
-    process = run("calibrate fit.csv -o profile.json")
+    process = run("calibrate fit.csv -o profile.json --embedder none")
     assert process.returncode == 0, process.stderr
     assert "'kind': fitted to its labels" in process.stdout
     assert "'stars': too few labels" in process.stdout
@@ -78,8 +78,5 @@ def test_a_profile_of_other_weights_is_refused(run, profile, folder):
 
 
 def test_a_cascade_cannot_be_calibrated_without_an_embedder_or_a_drafter(run):
-    process = run("calibrate fit.csv -o cascade.json --agreement 0.8")
-    assert process.returncode == 2
-    warning, error = process.stderr.splitlines()
-    assert "no embedder" in warning
-    assert "drafter: none is configured" in error
+    process = run("calibrate fit.csv -o cascade.json --agreement 0.8 --embedder none")
+    assert "drafter: none is configured" in one_line(process)

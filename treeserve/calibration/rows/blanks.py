@@ -15,7 +15,8 @@ from treeserve.files.table import Cells, FileError, Row
 from treeserve.files.writing import RowFormat, write_cell
 from treeserve_client.replacing import replacing
 from treeserve_client.tables.cells import find_column, is_same_name
-from treeserve_client.tables.frame import Column, ColumnType, Frame, open_frame
+from treeserve_client.tables.frame import Column, ColumnType, Frame
+from treeserve_client.tables.libraries import open_frame
 from treeserve_client.wire.json_input import is_deeper
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from treeserve.files.memory import InputFrame
 from treeserve.files.source import Sources
 from treeserve.files.table import ReadOptions
-from treeserve_client.tables.frame import find_frame
+from treeserve_client.tables.libraries import find_frame
 from treeserve_client.wire.errors import InvalidRequestError
 
 
