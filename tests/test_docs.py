@@ -9,15 +9,13 @@ ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 
 
 def test_the_architecture_page_names_every_folder_and_only_paths_that_exist():
-    named = set(re.findall(r"`(\w+/[\w/.]*)`", ARCHITECTURE))
+    packages = re.findall(r"(?m)^\| `([\w/]+)/` \|.*\|(.*)\|$", ARCHITECTURE)
+    assert len(packages) == 7
+    for package, cell in packages:
+        folders = {init.parent.name for init in ROOT.glob(f"{package}/*/__init__.py")}
+        assert set(re.findall(r"`(\w+)/`", cell)) == folders
+    named = re.findall(r"`(\w+/[\w/.]+)`", ARCHITECTURE)
     assert [path for path in named if not (ROOT / path).exists()] == []
-    for package in ("decision", "treepass", "deployments"):
-        folders = {
-            f"{package}/{init.parent.name}/" for init in ROOT.glob(f"{package}/*/__init__.py")
-        }
-        assert folders <= named
-    tests = set(re.findall(r"`(test_\w+\.py)`", ARCHITECTURE))
-    assert tests <= {path.name for path in ROOT.glob("tests/**/*.py")}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -20,6 +20,7 @@ from treeserve_client.wire.request import DecisionRequest
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 README = (ROOT / "README.md").read_text()
 DECIDE = re.search(r"uv run treeserve (decide .*)", README)[1].split()
+SCRIPT = re.search(r"```python\n(.*?)```", README, re.S)[1]
 SCHEMA = json.loads((ROOT / DECIDE[1]).read_text())
 
 

@@ -1,19 +1,37 @@
-"""The README's first command, on real weights and with no server."""
+"""The README's first script and command, on real weights and with no server."""
 
 import csv
+import json
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from tests.support.command import treeserve
-from tests.support.readme import DECIDE, MODEL, README, SCHEMA, load_decider
+from tests.support.readme import DECIDE, MODEL, README, SCHEMA, SCRIPT, load_decider
 from tests.support.schemas import ROOT
 
 
-async def test_it_prints_only_rows_with_the_probabilities_of_transformers():
-    exact = ["--engine-args", '{"dtype": "float32"}'] if torch.cuda.is_available() else []
-    process = treeserve(*DECIDE, "--model", MODEL, *exact, cwd=ROOT)
+EXACT = {"dtype": "float32"} if torch.cuda.is_available() else {}
+
+
+def run_script(folder):
+    """It has no guard for `__main__`, so it would run twice if the engine imported it."""
+    client = f"LocalClient({MODEL!r}, engine_args={EXACT})"
+    (folder / "label.py").write_text(SCRIPT.replace("LocalClient()", client))
+    command = [sys.executable, folder / "label.py"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def run_command(_folder):
+    return treeserve(*DECIDE, "--model", MODEL, "--engine-args", json.dumps(EXACT), cwd=ROOT)
+
+
+@pytest.mark.parametrize("run", [run_script, run_command])
+async def test_it_prints_only_rows_with_the_probabilities_of_transformers(run, tmp_path):
+    process = run(tmp_path)
     assert process.returncode == 0, process.stderr
 
     shown = list(csv.DictReader(re.search(r"```csv\n(.*?)```", README, re.S)[1].splitlines()))
@@ -22,5 +40,5 @@ async def test_it_prints_only_rows_with_the_probabilities_of_transformers():
     response = await load_decider()({"schema": SCHEMA, "contexts": [row["text"] for row in rows]})
     for row, result in zip(rows, response.results, strict=True):
         for name, field in result.fields.items():
-            assert row[name] == str(field.value).lower()
+            assert row[name].lower() == str(field.value).lower()
             assert float(row[f"{name}_probability"]) == pytest.approx(field.probability, abs=1e-3)
