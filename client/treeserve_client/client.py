@@ -1,7 +1,6 @@
 """The Python client."""
 
 import warnings
-import weakref
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -12,12 +11,12 @@ from collections.abc import (
     Mapping,
     Sized,
 )
-from contextlib import ExitStack, aclosing, closing
+from contextlib import aclosing, closing
 from enum import Enum
 from functools import partial
 from typing import Any, Self, TypeAlias, TypeVar, TypeVarTuple, Unpack, cast, overload
 
-from anyio.from_thread import start_blocking_portal
+from anyio.from_thread import BlockingPortal
 from pydantic import BaseModel
 
 from treeserve_client.answer import Answer
@@ -26,8 +25,9 @@ from treeserve_client.batches import Batcher, ContextOrError, Outcome
 from treeserve_client.collection import ArrowTable, iter_items
 from treeserve_client.connection import DEFAULT_URL, Connection
 from treeserve_client.contexts import to_context
+from treeserve_client.loop_thread import LoopThread
 from treeserve_client.options import LabelOptions, Options, split_row_options, write_task
-from treeserve_client.progress import Progress, report_progress
+from treeserve_client.progress import report_progress
 from treeserve_client.retries import MAX_RETRIES
 from treeserve_client.schemas import Schema, SchemaAdapter
 from treeserve_client.tables.columns import ask_for_columns
@@ -66,82 +66,40 @@ class AsyncClient(_BaseClient):
 
     @overload
     async def decide(
-        self,
-        schema: type[Instance],
-        texts: _AsyncTexts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: type[Instance], texts: _AsyncTexts, **options: Unpack[Options]
     ) -> list[Answer[Instance]]: ...
     @overload
     async def decide(
-        self,
-        schema: Mapping[str, Any],
-        texts: _AsyncTexts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Mapping[str, Any], texts: _AsyncTexts, **options: Unpack[Options]
     ) -> list[_Plain]: ...
     @overload
     async def decide(
-        self,
-        schema: Schema,
-        texts: _AsyncTexts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Schema, texts: _AsyncTexts, **options: Unpack[Options]
     ) -> list[Answer[Any]]: ...
     async def decide(
-        self,
-        schema: Schema,
-        texts: _AsyncTexts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Schema, texts: _AsyncTexts, **options: Unpack[Options]
     ) -> list[Answer[Any]]:
         """An answer for each context, in order. Raises an error that is no context's fault."""
-        async with aclosing(
-            self.iter_answers(schema, texts, progress=progress, **options)
-        ) as answers:
+        async with aclosing(self.iter_answers(schema, texts, **options)) as answers:
             return [answer async for answer in answers]
 
     @overload
     def iter_answers(
-        self,
-        schema: type[Instance],
-        texts: _AsyncTexts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: type[Instance], texts: _AsyncTexts, **options: Unpack[Options]
     ) -> AsyncGenerator[Answer[Instance]]: ...
     @overload
     def iter_answers(
-        self,
-        schema: Mapping[str, Any],
-        texts: _AsyncTexts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Mapping[str, Any], texts: _AsyncTexts, **options: Unpack[Options]
     ) -> AsyncGenerator[_Plain]: ...
     @overload
     def iter_answers(
-        self,
-        schema: Schema,
-        texts: _AsyncTexts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Schema, texts: _AsyncTexts, **options: Unpack[Options]
     ) -> AsyncGenerator[Answer[Any]]: ...
     def iter_answers(
-        self,
-        schema: Schema,
-        texts: _AsyncTexts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Schema, texts: _AsyncTexts, **options: Unpack[Options]
     ) -> AsyncGenerator[Answer[Any]]:
         """As `decide`, but reads only a few batches ahead. Closing it stops its requests."""
-        adapter = SchemaAdapter(schema)
+        adapter, progress = SchemaAdapter(schema), options.pop("progress", False)
         batcher = self.make_batcher(write_task(adapter, options))
         items = (
             (_read(item) async for item in texts)
@@ -159,16 +117,9 @@ class AsyncClient(_BaseClient):
 
         return generate()
 
-    async def label(
-        self,
-        schema: Schema,
-        table: Table,
-        *,
-        probabilities: bool = False,
-        progress: Progress = None,
-        **options: Unpack[LabelOptions],
-    ) -> Table:
+    async def label(self, schema: Schema, table: Table, **options: Unpack[LabelOptions]) -> Table:
         """A copy of a pandas, polars or Arrow table, with each row's answers in further columns."""
+        progress, probabilities = options.pop("progress", None), options.pop("probabilities", False)
         spec, others = split_row_options(options)
         labelling = TableLabelling(table, spec)
         task = ask_for_columns(write_task(SchemaAdapter(schema), others), probabilities)
@@ -207,90 +158,48 @@ class Client(_BaseClient):
         return client
 
     def _open(self, backend: Backend) -> None:
-        self.backend, resources = backend, ExitStack()
-        self.portal = portal = resources.enter_context(start_blocking_portal())
-        """Leads to the thread whose event loop the backend belongs to."""
-        # An iterator that was left open may still have requests in flight.
-        resources.callback(portal.call, partial(portal.stop, cancel_remaining=True))
-        resources.callback(portal.call, backend.close)
-        self._release = weakref.finalize(self, resources.close)
+        self.backend, self._thread = backend, LoopThread(backend.close)
+
+    @property
+    def portal(self) -> BlockingPortal:
+        return self._thread.portal
 
     @overload
     def decide(
-        self,
-        schema: type[Instance],
-        texts: _Texts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: type[Instance], texts: _Texts, **options: Unpack[Options]
     ) -> list[Answer[Instance]]: ...
     @overload
     def decide(
-        self,
-        schema: Mapping[str, Any],
-        texts: _Texts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Mapping[str, Any], texts: _Texts, **options: Unpack[Options]
     ) -> list[_Plain]: ...
     @overload
     def decide(
-        self,
-        schema: Schema,
-        texts: _Texts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Schema, texts: _Texts, **options: Unpack[Options]
     ) -> list[Answer[Any]]: ...
     def decide(
-        self,
-        schema: Schema,
-        texts: _Texts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Schema, texts: _Texts, **options: Unpack[Options]
     ) -> list[Answer[Any]]:
         """An answer for each context, in order. Raises an error that is no context's fault."""
-        with closing(self.iter_answers(schema, texts, progress=progress, **options)) as answers:
+        with closing(self.iter_answers(schema, texts, **options)) as answers:
             return list(answers)
 
     @overload
     def iter_answers(
-        self,
-        schema: type[Instance],
-        texts: _Texts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: type[Instance], texts: _Texts, **options: Unpack[Options]
     ) -> Generator[Answer[Instance]]: ...
     @overload
     def iter_answers(
-        self,
-        schema: Mapping[str, Any],
-        texts: _Texts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Mapping[str, Any], texts: _Texts, **options: Unpack[Options]
     ) -> Generator[_Plain]: ...
     @overload
     def iter_answers(
-        self,
-        schema: Schema,
-        texts: _Texts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Schema, texts: _Texts, **options: Unpack[Options]
     ) -> Generator[Answer[Any]]: ...
     def iter_answers(
-        self,
-        schema: Schema,
-        texts: _Texts,
-        *,
-        progress: Progress = False,
-        **options: Unpack[Options],
+        self, schema: Schema, texts: _Texts, **options: Unpack[Options]
     ) -> Generator[Answer[Any]]:
         """As `decide`, but reads only a few batches ahead. Closing it stops its requests."""
-        adapter = SchemaAdapter(schema)
+        adapter, progress = SchemaAdapter(schema), options.pop("progress", False)
         batcher = self.make_batcher(write_task(adapter, options))
         items = map(_read, iter_items(texts))
 
@@ -305,16 +214,9 @@ class Client(_BaseClient):
 
         return generate()
 
-    def label(
-        self,
-        schema: Schema,
-        table: Table,
-        *,
-        probabilities: bool = False,
-        progress: Progress = None,
-        **options: Unpack[LabelOptions],
-    ) -> Table:
+    def label(self, schema: Schema, table: Table, **options: Unpack[LabelOptions]) -> Table:
         """A copy of a pandas, polars or Arrow table, with each row's answers in further columns."""
+        progress, probabilities = options.pop("progress", None), options.pop("probabilities", False)
         spec, others = split_row_options(options)
         labelling = TableLabelling(table, spec)
         task = ask_for_columns(write_task(SchemaAdapter(schema), others), probabilities)
@@ -338,7 +240,7 @@ class Client(_BaseClient):
             future.cancel()
 
     def close(self) -> None:
-        self._release()
+        self._thread.close()
 
     def __enter__(self) -> Self:
         return self

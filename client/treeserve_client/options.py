@@ -11,7 +11,9 @@ from typing import Any, TypedDict
 from pydantic_core import to_jsonable_python
 
 from treeserve_client.contexts import to_context
+from treeserve_client.progress import Progress
 from treeserve_client.schemas import SchemaAdapter
+from treeserve_client.tables.libraries import find_frame
 from treeserve_client.tables.row_context import ContextSpec
 from treeserve_client.wire.contexts import ContextError
 from treeserve_client.wire.errors import InvalidRequestError
@@ -45,8 +47,9 @@ class ProfileOptions(PromptOptions, total=False):
 
 
 class Options(ProfileOptions, total=False):
-    """Keyword arguments of the client."""
+    """Keyword arguments of the client. All but `progress` are keys of the task."""
 
+    progress: Progress
     model: str
     mode: Mode
     tree_max: int
@@ -67,7 +70,9 @@ class RowOptions(TypedDict, total=False):
 
 
 class LabelOptions(Options, RowOptions, total=False):
-    """Keyword arguments of `label`."""
+    """Keyword arguments of `label`, which shows its progress unless told not to."""
+
+    probabilities: bool
 
 
 def split_row_options(options: Mapping[str, Any]) -> tuple[ContextSpec, dict[str, Any]]:
@@ -90,21 +95,18 @@ def split_row_options(options: Mapping[str, Any]) -> tuple[ContextSpec, dict[str
 
 def write_task(schema: SchemaAdapter, options: Mapping[str, Any]) -> dict[str, Any]:
     """As JSON, with a profile's file read."""
-    if examples := options.get("examples"):
-        options = {**options, "examples": [schema.write_example(own) for own in examples]}
-    return write_options(options) | {"schema": schema.json_schema}
-
-
-def write_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """As keys of a request's JSON, with a profile's file read."""
-    loaded: dict[str, Any] = {}
+    task = {**options, "on_error": "item", "schema": schema.json_schema}
     if isinstance(profile := options.get("calibration"), str | PathLike):
         profile = Profile.load(profile)
     if isinstance(profile, Profile):
-        loaded["calibration"] = profile.model_dump()
-    if examples := options.get("examples"):
-        loaded["examples"] = [_write_example(*pair) for pair in enumerate(examples)]
-    return {**options, **loaded, "on_error": "item"}
+        task["calibration"] = profile.model_dump()
+    examples = options.get("examples", ())
+    if find_frame(examples) is not None:
+        raise TypeError('examples must be a list, each with a "context" and a "decision"')
+    if examples:
+        named = map(schema.write_example, examples)
+        task["examples"] = [_write_example(*pair) for pair in enumerate(named)]
+    return task
 
 
 def _write_example(number: int, example: object) -> Any:

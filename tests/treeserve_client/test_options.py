@@ -8,4 +8,5 @@ NOT_CHOSEN = {"contexts", "schema_", "on_error", "trace"}
 
 
 def test_callers_can_choose_every_key_of_a_request():
-    assert get_type_hints(Options).keys() == DecisionRequest.model_fields.keys() - NOT_CHOSEN
+    chosen = get_type_hints(Options).keys() - {"progress"}
+    assert chosen == DecisionRequest.model_fields.keys() - NOT_CHOSEN
