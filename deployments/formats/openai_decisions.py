@@ -2,14 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import (
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from deployments.formats.questions import (
     MAX_OPTIONS,
@@ -23,8 +16,8 @@ from deployments.formats.questions import (
     number_if_repeated,
 )
 from treeserve_client.wire.contexts import ImageUrl, Piece, write_value
-from treeserve_client.wire.errors import InvalidRequestError, explain, quote
-from treeserve_client.wire.input_model import RequestModel
+from treeserve_client.wire.errors import quote
+from treeserve_client.wire.input_model import ClosedModel, RequestModel
 from treeserve_client.wire.request import CacheKey
 
 _PART_KEYS = {
@@ -75,8 +68,6 @@ _Text: TypeAlias = Annotated[
 class _Item(RequestModel):
     """A message, a tool call or a tool's output."""
 
-    model_config = ConfigDict(strict=True)
-
     type: Literal[
         "message",
         "function_call",
@@ -102,11 +93,7 @@ class _Item(RequestModel):
         return [f"{speaker}: ", *self.content, self.arguments, self.input, *self.output]
 
 
-class _Model(RequestModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-
-class _Question(_Model):
+class _Question(ClosedModel):
     instructions: _Text
     name: str | None = None
 
@@ -121,7 +108,7 @@ class _Predicate(_Question):
         return {"probability": probabilities[0]}
 
 
-class _Option(_Model):
+class _Option(ClosedModel):
     value: str | bool
     description: str | None = None
 
@@ -147,7 +134,7 @@ class _Choice(_Question):
         }
 
 
-class _Level(_Model):
+class _Level(ClosedModel):
     label: str
     description: str | None = None
 
@@ -171,7 +158,7 @@ class _Score(_Question):
         }
 
 
-class OpenAIDecisionRequest(_Model):
+class OpenAIDecisionRequest(ClosedModel):
     input: Annotated[
         list[_Item], Field(min_length=1, max_length=_MAX_ITEMS), BeforeValidator(_list_items)
     ]
@@ -185,10 +172,7 @@ class OpenAIDecisionRequest(_Model):
 
 
 async def answer_openai(data: object, decide: Decide) -> dict[str, Any]:
-    try:
-        request = OpenAIDecisionRequest.model_validate(data)
-    except ValidationError as error:
-        raise InvalidRequestError(explain(error, data=data)) from None
+    request = OpenAIDecisionRequest.from_data(data)
     instructions = [
         _write_instructions(item.content)
         for item in request.input

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from deployments.formats.questions import (
     MAX_OPTIONS,
@@ -31,8 +31,6 @@ class MalformedBodyError(InvalidRequestError):
 
 
 class _Question(RequestModel):
-    model_config = ConfigDict(strict=True)
-
     instructions: _Content | None = None
 
 
@@ -87,8 +85,6 @@ class _Score(_Question):
 
 
 class _Asset(RequestModel):
-    model_config = ConfigDict(strict=True)
-
     type: Literal["image"] | None = None
     data_base64: str
 
@@ -98,8 +94,6 @@ class _Asset(RequestModel):
 
 class SystemOneRequest(RequestModel):
     """Unknown keys are ignored, as the format asks."""
-
-    model_config = ConfigDict(strict=True)
 
     state: _Content
     questions: dict[str, Annotated[_Noul | _Choice | _Score, Field(discriminator="type")]] = Field(

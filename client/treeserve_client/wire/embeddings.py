@@ -1,11 +1,10 @@
 """OpenAI's embeddings on the wire. Our own keys let a caller fit a profile to them."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field
 
-from treeserve_client.wire.errors import InvalidRequestError, explain
-from treeserve_client.wire.input_model import RequestModel
+from treeserve_client.wire.input_model import ClosedModel
 from treeserve_client.wire.limits import MAX_CONTEXTS
 from treeserve_client.wire.profile import EmbedderPrompt, Weights
 from treeserve_client.wire.request import Text
@@ -20,9 +19,7 @@ def _list_texts(given: object) -> object:
     return [given] if isinstance(given, str) else given
 
 
-class EmbeddingRequest(RequestModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
-
+class EmbeddingRequest(ClosedModel):
     input: Annotated[
         list[Text], Field(min_length=1, max_length=MAX_CONTEXTS), BeforeValidator(_list_texts)
     ]
@@ -30,13 +27,6 @@ class EmbeddingRequest(RequestModel):
     model: str | None = None
     user: str | None = None
     prompt: EmbedderPrompt | None = None
-
-    @classmethod
-    def from_data(cls, data: object) -> Self:
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            raise InvalidRequestError(explain(error)) from None
 
 
 class Embedding(BaseModel):

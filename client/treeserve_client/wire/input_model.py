@@ -1,9 +1,11 @@
 """Bases for what callers send. Refusing a million mistakes costs as little as refusing one."""
 
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, GetCoreSchemaHandler, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from pydantic_core import CoreSchema
+
+from treeserve_client.wire.errors import InvalidRequestError, explain
 
 MAX_KEYS = 256
 """Of an object whose keys the API names. Records and schemas name their own."""
@@ -21,6 +23,8 @@ def _fail_fast(node: object) -> None:
 
 class InputModel(BaseModel):
     """Its lists and dicts stop at their first bad item."""
+
+    model_config = ConfigDict(strict=True)
 
     @classmethod
     def __get_pydantic_core_schema__(
@@ -49,3 +53,16 @@ class RequestModel(InputModel):
         fields = cls.model_fields.items()
         required = {field.alias or name for name, field in fields if field.is_required()}
         return {key: value for key, value in data.items() if value is not None or key in required}
+
+
+class ClosedModel(RequestModel):
+    """A key that it does not know is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @classmethod
+    def from_data(cls, data: object) -> Self:
+        try:
+            return cls.model_validate(data, by_alias=True, by_name=False)
+        except ValidationError as error:
+            raise InvalidRequestError(explain(error, data=data)) from None

@@ -45,9 +45,7 @@ def _added_later(default: object) -> Any:
 
 
 class _Model(InputModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 class Weights(_Model):

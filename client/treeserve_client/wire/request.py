@@ -1,18 +1,11 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import (
-    AfterValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from treeserve_client.wire.contexts import Context, ContextError, mend_surrogates, write_text
-from treeserve_client.wire.errors import InvalidRequestError, explain
-from treeserve_client.wire.input_model import RequestModel
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.input_model import ClosedModel
 from treeserve_client.wire.json_input import Integer, is_deeper, parse_json
 from treeserve_client.wire.limits import (
     MAX_CONTEXTS,
@@ -68,29 +61,18 @@ _Context: TypeAlias = Annotated[
 ]
 
 
-class Example(RequestModel):
+class Example(ClosedModel):
     """A context with its right answer."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
-    )
 
     context: Annotated[_Context, AfterValidator(_check_example)]
     decision: Annotated[dict[str, Any], AfterValidator(_check_nesting)]
     """As in a result. It may leave fields out."""
 
 
-class Task(RequestModel):
+class Task(ClosedModel):
     """What to decide, and how: all of a request but its contexts."""
 
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        strict=True,
-        validate_by_name=True,
-        serialize_by_alias=True,
-        use_attribute_docstrings=True,
-    )
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     schema_: Annotated[dict[str, Any], AfterValidator(_check_nesting)] = Field(alias="schema")
     """Compact `{name: spec}`, or a JSON Schema object."""
@@ -125,7 +107,7 @@ class Task(RequestModel):
     top_probabilities: Integer | None = Field(None, ge=0)
     """Return only this many of each field's likeliest values."""
     prompt_version: Integer | None = None
-    """The prompt's wording. If left out, the profile's or the newest."""
+    """The prompt's wording. If left out, the profile's, or else the model's default."""
     timeout_ms: Integer | None = Field(None, gt=0, le=MAX_TIMEOUT_MS)
     """The deadline, in place of the server's."""
     permutations: Integer = Field(1, ge=1, le=MAX_PERMUTATIONS)
@@ -220,10 +202,7 @@ class Task(RequestModel):
         if not isinstance(data, Mapping):
             keys = "contexts and schema" if "contexts" in cls.model_fields else "a schema"
             raise InvalidRequestError(f"the request must be a JSON object with {keys}")
-        try:
-            return cls.model_validate(dict(data), by_name=False)
-        except ValidationError as error:
-            raise InvalidRequestError(explain(error, data=data)) from None
+        return super().from_data(dict(data))
 
     def with_contexts(self, contexts: list[Context]) -> "DecisionRequest":
         """They are not validated, so there may be any number."""
