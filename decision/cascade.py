@@ -10,24 +10,22 @@ from treeserve_client.wire.response import Result
 
 async def answer_with_draft(job: Job, draft: StartJob | None, limits: Limits) -> None:
     """Answers some of `job`'s contexts. A drafter that fails leaves them all to the target."""
-    if draft is None:
-        await job.do_without_first_stage("none is configured")
-        return
     request = job.request.model_copy(update={"on_error": "item"})
     try:
+        if draft is None:
+            raise DecisionError("none is configured")
         draft_job = await draft(request, "draft")
         await draft_job.prepare(limits)
         await draft_job.score()
+        response = draft_job.respond()
+        for result in response.results:
+            # A text too long for the draft went to the target in calibration too. A fault did not.
+            if not isinstance(result, Result) and result.error.code >= 500:
+                raise DecisionError(result.error.message)
     except MismatchError:
         raise
     except DecisionError as error:
         await job.do_without_first_stage(error.message)
-        return
-    response = draft_job.respond()
-    errors = [result.error for result in response.results if not isinstance(result, Result)]
-    # A text too long for the draft went to the target in calibration too. A fault did not.
-    if fault := next((error for error in errors if error.code >= 500), None):
-        await job.do_without_first_stage(fault.message)
         return
     sure = {
         index: result

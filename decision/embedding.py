@@ -11,17 +11,9 @@ from decision.calibration.compatibility import MismatchError, check_weights
 from decision.calibration.correction import unpack
 from treeserve_client.wire.contexts import ContextError
 from treeserve_client.wire.embeddings import Embedding, EmbeddingResponse, EmbeddingUsage
-from treeserve_client.wire.errors import DecisionError
 from treeserve_client.wire.limits import MAX_EMBEDDED_CHARACTERS
-from treeserve_client.wire.profile import EmbeddingSpace, Profile, Weights
+from treeserve_client.wire.profile import EmbeddingSpace, Weights
 from treeserve_client.wire.request import Truncation
-
-
-def explain_need(profile: Profile, fault: DecisionError) -> DecisionError:
-    assert profile.embedder
-    name = profile.embedder.weights.model
-    message = f"calibration: the profile needs the embedder {name}: {fault.message}"
-    return DecisionError.of(fault.code, message)
 
 
 def cut_for_embedder(text: str, keep: Truncation | None) -> str:

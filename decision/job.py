@@ -1,4 +1,4 @@
-"""One request on one language model: from its contexts' scores to a response."""
+"""One request on one model: from its contexts' scores to a response."""
 
 import time
 from abc import ABC, abstractmethod
@@ -59,7 +59,6 @@ class Job(ABC):
         """Calls `_answer` or `_fail` for each context that is `_unanswered`."""
 
     def respond(self) -> DecisionResponse:
-        finished, indices = time.perf_counter(), range(len(self.request.contexts))
         request, cost = self.request, self._measure_cost()
         assert request.prompt_version
         assert request.scoring
@@ -69,9 +68,9 @@ class Job(ABC):
             prompt_version=request.prompt_version,
             scoring=request.scoring,
             demonstrations=bool(request.demonstrations),
-            results=[self._results[index] for index in indices],
+            results=[self._results[index] for index in range(len(request.contexts))],
             usage=self._total_usage(cost),
-            timings=Timings.of(self._started, self._prepared, finished, cost.rounds, len(indices)),
+            timings=self._measure_timings(cost.rounds),
             weights=self._weights,
             fingerprints=self._fingerprints,
             warnings=self._warnings + self._reporter.warnings,
@@ -83,13 +82,11 @@ class Job(ABC):
         self._weights |= draft.weights
         self._fingerprints |= draft.fingerprints
 
-    def follow_embedder(
-        self, embeddings: Embeddings, results: Mapping[int, Result | ErrorResponse], started: float
-    ) -> None:
+    def follow_embedder(self, embedded: "Job") -> None:
         """Keeps the embedder's results, and corrects the other contexts with their embeddings."""
-        self._embeddings, self._started = embeddings, started
-        self._results |= results
-        self._weights["embedder"] = embeddings.weights
+        self._embeddings, self._started = embedded._embeddings, embedded._started
+        self._results |= embedded._results
+        self._weights |= embedded._weights
 
     async def do_without_first_stage(self, cause: str) -> None:
         """The guarantees become those of the target alone."""
@@ -112,6 +109,17 @@ class Job(ABC):
 
     def _measure_cost(self) -> Cost:
         return Cost()
+
+    def _measure_timings(self, rounds: int) -> Timings:
+        finished = time.perf_counter()
+        total_ms = 1000 * (finished - self._started)
+        return Timings(
+            prefill_ms=1000 * (finished - self._prepared),
+            scoring_ms=1000 * (self._prepared - self._started),
+            total_ms=total_ms,
+            rounds=rounds,
+            per_decision_ms=total_ms / max(1, len(self.request.contexts)),
+        )
 
     def _make_reporter(self, is_cascaded: bool) -> Reporter:
         role, name = self._role, self._model_name

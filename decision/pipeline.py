@@ -28,10 +28,11 @@ async def run_stages(
     """Raises `DecisionError`. Cancelling it stops its work, at any stage."""
     embedded, fault = None, None
     if request.uses_embedder:
-        embedded = await run_in_thread(EmbedderJob.compile, request, limits)
+        embedded = await run_in_thread(EmbedderJob, request)
+        await embedded.prepare(limits)
         fault = await embedded.embed(embedder)
         if not fault and request.first_role == "embedder":
-            await embedded.answer()
+            await embedded.score()
             if embedded.is_complete:
                 return embedded.respond()
 
@@ -39,7 +40,7 @@ async def run_stages(
     if fault:
         await job.do_without_first_stage(fault.message)
     elif embedded:
-        job.follow_embedder(embedded.embeddings, embedded.results, embedded.started)
+        job.follow_embedder(embedded)
     await job.prepare(limits, slot)
     if request.first_role == "draft":
         await answer_with_draft(job, draft, limits)

@@ -1,4 +1,4 @@
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -85,19 +85,6 @@ class Timings(_Model):
     total_ms: float
     rounds: int
     per_decision_ms: float
-
-    @classmethod
-    def of(
-        cls, started: float, prepared: float, finished: float, rounds: int, num_contexts: int
-    ) -> Self:
-        """From three readings of a clock, in seconds."""
-        return cls(
-            prefill_ms=1000 * (finished - prepared),
-            scoring_ms=1000 * (prepared - started),
-            total_ms=1000 * (finished - started),
-            rounds=rounds,
-            per_decision_ms=1000 * (finished - started) / max(1, num_contexts),
-        )
 
 
 class DecisionResponse(_Model):
