@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from decision.answers.aggregate import choose, choose_labels, expect, quantile
-from decision.schema.field import Field
+from decision.schema.field import Field, list_cases
 from treeserve_client.wire.response import FieldAnswer, Value
 
 
@@ -108,7 +108,7 @@ def assemble(fields: Sequence[Field], answers: Mapping[str, FieldAnswer]) -> dic
     decision: dict[str, Any] = {}
     values = {name: answer.value for name, answer in answers.items()}
     for field in fields:
-        if field.is_omissible and not field.find_case(values):
+        if field.is_omissible and not any(case.holds(values) for case in list_cases([field])):
             continue
         holder = decision
         for name in field.path[:-1]:

@@ -91,10 +91,6 @@ class Field:
         """The index of one of its values."""
         return self._indices[type(value), value]
 
-    def find_case(self, chosen: Mapping[str, object]) -> "Field | None":
-        """The one that holds, given the other fields' values by name."""
-        return next((case for case in list_cases([self]) if case.holds(chosen)), None)
-
     def holds(self, chosen: Mapping[str, object], *, is_partial: bool = False) -> bool:
         """With `is_partial`, a field that is missing from `chosen` may have any value."""
         return all(

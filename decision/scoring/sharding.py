@@ -1,6 +1,7 @@
 """A request's contexts under one plan: tokenised, cut into shards and scored."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -74,19 +75,12 @@ class TokenizedBatch:
         """One shard's contexts, through all the rounds that their greedy fields take."""
         ongoing = {i: ContextRounds(self.plan, self.contexts[i], self._request) for i in indices}
         failures: dict[int, ContextScores | DecisionError] = {}
-        prefix, reasoning = self.plan.prompt.prefix, self.plan.reasoning
+        reasoning = self.plan.reasoning
         while queries := {i: rounds.query for i, rounds in ongoing.items() if rounds.query}:
             contexts = [ongoing[index].tokens for index in queries]
             images = {n: own for n, i in enumerate(queries) if (own := self.contexts[i].images)}
-            shard = Shard(
-                prefix,
-                contexts,
-                [*queries.values()],
-                self._cache_salt,
-                reasoning,
-                job.model.adapter,
-                images,
-            )
+            shard = self._make_shard(contexts, [*queries.values()], job)
+            shard = replace(shard, reasoning=reasoning, images=images)
             reasoning = None  # later rounds follow the same thought
             outcomes: Sequence[Scores | DecisionError]
             try:
@@ -109,18 +103,18 @@ class TokenizedBatch:
         contexts = [
             [*own.tokens, *prompt.bridge] for own in probes if isinstance(own, TokenizedContext)
         ]
-        shard = Shard(
-            prompt.prefix,
-            contexts,
-            [query] * len(contexts),
-            self._cache_salt,
-            adapter=job.model.adapter,
-        )
+        shard = self._make_shard(contexts, [query] * len(contexts), job)
         by_probe = await executor.score(shard, 0, job)
         if not all(np.isfinite(scores.logprobs).all() for scores in by_probe):
             raise DecisionError("the model gave scores that are not finite")
         self._cached_lengths += [scores.num_cached_tokens for scores in by_probe]
         return self.plan.lean.estimate([scores.logprobs.astype(np.float64) for scores in by_probe])
+
+    def _make_shard(
+        self, contexts: list[list[int]], queries: list[TreeQuery], job: JobProgress
+    ) -> Shard:
+        prefix = self.plan.prompt.prefix
+        return Shard(prefix, contexts, queries, self._cache_salt, adapter=job.model.adapter)
 
     def _cost(self, index: int) -> int:
         return self.contexts[index].num_tokens + self.plan.max_rows

@@ -4,19 +4,16 @@ from typing import Any, Self
 import pyarrow as pa
 
 from treeserve_client.tables.arrow_cells import read_cells
-from treeserve_client.tables.frame import Column, ColumnType, check_unique
+from treeserve_client.tables.frame import Column, ColumnType, Frame, check_unique
 
 _TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
 
-class ArrowFrame:
-    """A `Frame`, of a Table or a RecordBatch."""
+class ArrowFrame(Frame):
+    """Of a Table or a RecordBatch."""
 
     def __init__(self, table: Any) -> None:
         self.table, self.columns = table, list[str](table.column_names)
-
-    def __len__(self) -> int:
-        return len(self.table)
 
     def read_rows(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
         check_unique(self.columns, names)

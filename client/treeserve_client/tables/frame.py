@@ -26,7 +26,8 @@ class Frame(Protocol):
     """In its own library's type. It is never changed."""
     columns: list[str]
 
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        return len(self.table)
 
     def read_rows(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
         """The cells of these columns."""

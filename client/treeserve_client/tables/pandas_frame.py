@@ -3,20 +3,15 @@ from typing import Any, Self
 
 import pandas as pd
 
-from treeserve_client.tables.frame import Column, check_unique, respell_floats
+from treeserve_client.tables.frame import Column, Frame, check_unique, respell_floats
 
 # These can all be missing, so a failed row changes no column's type.
 _DTYPES = {bool: "boolean", int: "Int64", float: "float64", str: "string"}
 
 
-class PandasFrame:
-    """A `Frame`."""
-
+class PandasFrame(Frame):
     def __init__(self, table: Any) -> None:
         self.table, self.columns = table, [str(name) for name in table.columns]
-
-    def __len__(self) -> int:
-        return len(self.table)
 
     def read_rows(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
         check_unique(self.columns, names)

@@ -3,19 +3,14 @@ from typing import Any, Self
 
 import polars as pl
 
-from treeserve_client.tables.frame import Column, ColumnType, respell_floats
+from treeserve_client.tables.frame import Column, ColumnType, Frame, respell_floats
 
 _DTYPES = {bool: pl.Boolean(), int: pl.Int64(), float: pl.Float64(), str: pl.String()}
 
 
-class PolarsFrame:
-    """A `Frame`."""
-
+class PolarsFrame(Frame):
     def __init__(self, table: Any) -> None:
         self.table, self.columns = table, list[str](table.columns)
-
-    def __len__(self) -> int:
-        return len(self.table)
 
     def read_rows(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
         # Not by `select`, to which a name may be a pattern.
