@@ -31,19 +31,14 @@ def build_component(args: dict[str, Any]) -> Application:
     return _bind(Router, AppConfig.from_args(args))
 
 
-def bind_draft(draft: Reservation, config: AppConfig) -> Application:
-    application: Application = _model("Draft", DraftReplica, draft, config).bind(
-        draft.config, draft.engine_args, draft.shares_card, draft.has_own_device
-    )
-    return application
-
-
 def _bind(router_class: Any, config: AppConfig) -> Application:
     reservations = Reservation.choose_all(config)
     drafter_args, draft_app = None, None
     if draft := reservations.get("draft"):
         drafter_args = draft.engine_args | {"model": draft.config.model}
-        draft_app = bind_draft(draft, config)
+        draft_app = _model("Draft", DraftReplica, draft, config).bind(
+            draft.config, draft.engine_args, draft.shares_card, draft.has_own_device
+        )
     target = reservations["target"]
     target_app = _model("Target", TargetReplica, target, config).bind(
         target.config,

@@ -37,6 +37,8 @@ class Work:
     model_id: str | None = None
     failed_replicas: frozenset[str] = frozenset()
     wanted_replica: str | None = None
+    num_deaths: int = 0
+    """Of replicas that were running it."""
 
     @property
     def prefix(self) -> bytes:
@@ -64,12 +66,12 @@ class ShardWork(Work):
 
     @property
     def prefix(self) -> bytes:
-        return self.shard.prefix + (self.shard.adapter or "").encode()
+        return self.shard.prefix + (self.shard.rest.adapter or "").encode()
 
     @property
     def _input(self) -> object:
-        shard = self.shard
-        return self.prefix, shard.contexts, shard.images, shard.queries, shard.reasoning
+        rest = self.shard.rest
+        return self.prefix, rest.contexts, rest.images, self.shard.queries, rest.reasoning
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from cachetools import LRUCache
 
-from tokentree import Images, Reasoning, Shard
+from tokentree import Shard
 
 Digest: TypeAlias = bytes
 
@@ -19,14 +19,11 @@ _MAX_KEPT_BYTES = 16 * 2**20
 @dataclass(frozen=True)
 class PackedShard:
     prefix: Digest
-    contexts: list[list[int]]
     queries: list[Digest]
-    cache_salt: str | None
-    reasoning: Reasoning | None
-    adapter: str | None
-    images: dict[int, Images]
     parts: dict[Digest, bytes]
     """The pickles of the prefix and the queries, or of some."""
+    rest: Shard
+    """With an empty prefix, and no queries."""
 
 
 class _Part(NamedTuple):
@@ -63,13 +60,9 @@ class ShardPacker:
             parts[id_] = part
         whole = PackedShard(
             parts[id(shard.prefix)].digest,
-            shard.contexts,
             [parts[id(query)].digest for query in shard.queries],
-            salt,
-            shard.reasoning,
-            shard.adapter,
-            shard.images,
             {part.digest: part.pickled for part in parts.values()},
+            replace(shard, prefix=[], queries=[]),
         )
         return whole, replace(whole, parts=unsent)
 
@@ -90,13 +83,4 @@ class ShardUnpacker:
                 self._received[digest] = part = _Part(pickle.loads(pickled), digest, pickled)
             values[digest] = part.value
         queries = [values[digest] for digest in packed.queries]
-        prefix = values[packed.prefix]
-        return Shard(
-            prefix,
-            packed.contexts,
-            queries,
-            packed.cache_salt,
-            packed.reasoning,
-            packed.adapter,
-            packed.images,
-        )
+        return replace(packed.rest, prefix=values[packed.prefix], queries=queries)

@@ -1,8 +1,6 @@
 """Compressed bodies. TypeSafe's SDK sends zstd wherever it finds the library."""
 
 import zlib
-from collections.abc import Callable
-from typing import Protocol
 
 from backports.zstd import ZstdDecompressor, ZstdError
 
@@ -10,33 +8,18 @@ from treeserve_client.wire.errors import InvalidRequestError, quote
 
 COMPRESSIONS = ("gzip", "zstd", "br", "compress", "deflate")
 """HTTP's own, of which the first two are read."""
+_GZIP_BITS = 16 + zlib.MAX_WBITS
 # Enough for the largest body in blocks of 64 KiB, as parallel compressors write it.
 _MAX_FRAMES = 512
 
 
-class _Decompressor(Protocol):
-    """Of one frame, which gzip calls a member."""
-
-    @property
-    def eof(self) -> bool: ...
-    @property
-    def unused_data(self) -> bytes: ...
-    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
-
-
-_DECOMPRESSORS: dict[str, Callable[[], _Decompressor]] = {
-    "gzip": lambda: zlib.decompressobj(wbits=16 + zlib.MAX_WBITS),
-    "zstd": ZstdDecompressor,
-}
-
-
 def decompress(body: bytes, encoding: str, max_bytes: int) -> bytearray:
     """Stops at `max_bytes`. Raises `InvalidRequestError`."""
-    if encoding not in _DECOMPRESSORS:
+    if encoding not in ("gzip", "zstd"):
         raise InvalidRequestError(f"Content-Encoding is {quote(encoding)}; send gzip, zstd or none")
     plain = bytearray()
     for _ in range(_MAX_FRAMES):
-        frame = _DECOMPRESSORS[encoding]()
+        frame = ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(_GZIP_BITS)
         try:
             plain += frame.decompress(body, max_bytes - len(plain))
         except (zlib.error, ZstdError) as error:

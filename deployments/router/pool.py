@@ -5,8 +5,8 @@ import logging
 import math
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, MutableMapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
 
 from cachetools import TTLCache
 from grpc import RpcError
@@ -36,6 +36,10 @@ from treeserve_client.wire.errors import DecisionError, FatalInputError, Unavail
 
 logger = logging.getLogger("treeserve")
 
+AnyWork = TypeVar("AnyWork", bound=Work)
+_Fault: TypeAlias = Refusal | DecisionError | None
+"""None is a replica's death."""
+
 # An input that crashes engines must not get to crash them all.
 _MAX_RETRIES = 2
 # Nor when a caller sends it again, as some SDKs do after any 503.
@@ -47,12 +51,6 @@ _CANCELLATION_LAG_S = 1.0
 
 class ModelChangedError(Exception):
     """A config update replaced the model, so a job's tokens and scores are void."""
-
-
-@dataclass
-class _Attempt:
-    work: Work
-    num_deaths: int = 0
 
 
 class ModelPool:
@@ -115,9 +113,10 @@ class ModelPool:
 
     async def generate(self, work: GenerationWork) -> AsyncGenerator[str]:
         """Retried only until its first chunk, as a second replica would not go on from there."""
-        attempt, has_begun = self._begin(work), False
+        self._check_quarantine(work)
+        has_begun = False
         while True:
-            call, fault = self._methods["generate"].remote(attempt.work), None
+            call, fault = self._methods["generate"].remote(work), None
             async with _surviving(call):
                 async for reply in call:  # type: ignore[union-attr]
                     if isinstance(reply, str):
@@ -129,7 +128,7 @@ class ModelPool:
                     return
             if has_begun and not isinstance(fault, DecisionError):
                 raise UnavailableError("the replica failed in the middle of the stream")
-            await self._prepare_retry(attempt, fault)
+            work = await self._prepare_retry(work, fault)
 
     def _load_model(self, info: ModelInfo) -> Model:
         return Model(
@@ -144,50 +143,42 @@ class ModelPool:
             adapters=info.adapters,
         )
 
-    def _begin(self, work: Work) -> _Attempt:
+    def _check_quarantine(self, work: Work) -> None:
         if self._fatal_inputs and work.digest in self._fatal_inputs:
             raise FatalInputError(_FATAL)
-        return _Attempt(work)
 
     async def _persist(self, method: str, work: Work, first_try: Work | None = None) -> Any:
-        attempt = self._begin(work)
+        self._check_quarantine(work)
         reply = await self._call(method, first_try or work)
-        while isinstance(reply, Refusal | DecisionError | None):
-            await self._prepare_retry(attempt, reply)
-            reply = await self._call(method, attempt.work)
+        while isinstance(reply, _Fault):
+            work = await self._prepare_retry(work, reply)
+            reply = await self._call(method, work)
         return reply
 
-    async def _prepare_retry(
-        self, attempt: _Attempt, fault: Refusal | DecisionError | None
-    ) -> None:
-        """Raises if there is to be none. A fault of None is a replica's death."""
-        work = attempt.work
+    async def _prepare_retry(self, work: AnyWork, fault: _Fault) -> AnyWork:
+        """Gives what to send next. Raises if there is to be no retry."""
         if isinstance(fault, DecisionError):
             raise fault
-        if fault and fault.reason == "missing_parts":
-            attempt.work = replace(work, wanted_replica=fault.replica_id)
-            return
         if fault:
-            self._raise_if_final(fault, work)
-            attempt.work = replace(work, failed_replicas=work.failed_replicas | {fault.replica_id})
+            if fault.reason == "failed":
+                raise DecisionError(f"the model failed; see the log of replica {fault.replica_id}")
+            if fault.reason == "other_model":
+                if self._model and self._model.id == work.model_id:
+                    self._model = None
+                raise ModelChangedError
+            if fault.reason == "missing_parts":
+                return replace(work, wanted_replica=fault.replica_id)
+            work = replace(work, failed_replicas=work.failed_replicas | {fault.replica_id})
             if fault.reason == "engine_was_dead":
                 # Not this call's doing. Serve is about to replace that replica.
                 await asyncio.sleep(_PAUSE_S)
-                return
-        attempt.num_deaths += 1
-        if attempt.num_deaths > _MAX_RETRIES:
+                return work
+        if work.num_deaths == _MAX_RETRIES:
             self._fatal_inputs[work.digest] = True
             raise FatalInputError(_FATAL)
         logger.warning("A replica died under call %d; sending it again.", work.number)
         self._on_retry()
-
-    def _raise_if_final(self, refusal: Refusal, work: Work) -> None:
-        if refusal.reason == "failed":
-            raise DecisionError(f"the model failed; see the log of replica {refusal.replica_id}")
-        if refusal.reason == "other_model":
-            if self._model and self._model.id == work.model_id:
-                self._model = None
-            raise ModelChangedError
+        return replace(work, num_deaths=work.num_deaths + 1)
 
     async def _call(self, method: str, *args: object) -> Any:
         """The method's result, or None if its replica died."""
