@@ -6,7 +6,7 @@ import yaml
 from deployments.config import ConfigError
 from tests.support.schemas import ROOT
 from treepass.config import cards
-from treeserve.serve.config import load_config, load_default_config
+from treeserve.serve.config import load_config
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -120,6 +120,6 @@ def test_the_default_leaves_its_drafter_off_a_small_card(
     monkeypatch, caplog, gibibytes, device, has_drafter
 ):
     monkeypatch.setattr(cards, "measure_cards", lambda: [size * 2**30 for size in gibibytes])
-    [application] = load_default_config(device=device).applications
+    [application] = load_config(device=device).applications
     assert ("draft" in application.args) == has_drafter
     assert ("without the drafter" in caplog.text) != has_drafter

@@ -50,13 +50,13 @@ def serve(
     keep_local()
     # Ray reads the environment as it is imported.
     from deployments.config import ConfigError
-    from treeserve.serve.config import load_config, load_default_config
+    from treeserve.serve.config import load_config
     from treeserve.serve.server import StartError, run_server
 
-    load = partial(load_config, config) if config else load_default_config
     echo = partial(typer.echo, file=sys.stdout)  # the server redirects sys.stdout
     try:
-        loaded = load(
+        loaded = load_config(
+            config,
             model=model,
             host=host,
             port=port,

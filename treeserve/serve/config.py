@@ -1,8 +1,7 @@
 import os
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -15,22 +14,51 @@ from treeserve.environment import Device
 from treeserve.log import warn
 from treeserve_client.wire.errors import explain
 
-BUILDERS = ("deployments.app:build_app", "deployments.app.build_app")
+_BUILDERS = ("deployments.app:build_app", "deployments.app.build_app")
+_DEFAULT = Path(__file__).with_name("local.yaml")
+_NO_ROOM = "serving without the drafter, as a card of 8 GB or less has no room for two engines"
 
 
-class Overrides(TypedDict, total=False):
-    """What the command's flags change in a config."""
+def load_config(
+    path: Path | None = None,
+    *,
+    model: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
+    device: Device | None = None,
+    engine_args: Mapping[str, Any] | None = None,
+    allow_anonymous: bool = False,
+) -> ServeDeploySchema:
+    """Read a Serve config or the default one, and change it as the command's flags say."""
+    config = _read(path or _DEFAULT)
+    http = config.http_options
+    # Serve's default is every interface.
+    own_host = http.host if "host" in http.model_fields_set else "127.0.0.1"
+    http.host, http.port = host or own_host, port or http.port
+    for application in list_own_applications(config):
+        args = application.args
+        if model:
+            _replace_model(args, model)
+        if device:
+            _choose_device(args, device)
+        if engine_args:
+            _add_engine_args(args["target"], engine_args)
+        if allow_anonymous:
+            args["allow_anonymous"] = True
+        variables = os.environ | application.runtime_env.get("env_vars", {})
+        check_access(http.host, variables.get(API_KEY_VARIABLE), AppConfig.from_args(args))
+        if not path and "draft" in args and device != "cpu" and has_only_small_cards():
+            warn(_NO_ROOM)
+            del args["draft"]
+    return config
 
-    model: str | None
-    host: str | None
-    port: int | None
-    device: Device | None
-    engine_args: Mapping[str, Any]
-    allow_anonymous: bool
+
+def list_own_applications(config: ServeDeploySchema) -> list[ServeApplicationSchema]:
+    return [app for app in config.applications if app.import_path in _BUILDERS]
 
 
-def load_config(path: Path, **overrides: Unpack[Overrides]) -> ServeDeploySchema:
-    """Read a Serve config, and find its mistakes before anything slow has started."""
+def _read(path: Path) -> ServeDeploySchema:
+    """Finds its mistakes before anything slow has started."""
     try:
         document = yaml.safe_load(path.read_bytes())
         config = ServeDeploySchema.model_validate(document)
@@ -38,10 +66,9 @@ def load_config(path: Path, **overrides: Unpack[Overrides]) -> ServeDeploySchema
         _refuse_unknown_keys(document.get("http_options", {}), HTTPOptionsSchema, "http_options.")
         for application in document["applications"]:
             _refuse_unknown_keys(application, ServeApplicationSchema, "applications[].")
-        ours = [app for app in config.applications if app.import_path in BUILDERS]
         if not config.applications:
             raise ConfigError("applications: there are none")
-        for application in ours:
+        for application in list_own_applications(config):
             AppConfig.from_args(application.args)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
@@ -49,32 +76,6 @@ def load_config(path: Path, **overrides: Unpack[Overrides]) -> ServeDeploySchema
         raise ConfigError(f"{path}: {explain(error)}") from None
     except (yaml.YAMLError, ConfigError) as error:
         raise ConfigError(f"{path}: {' '.join(str(error).split())}") from None
-    for application in ours:
-        if model := overrides.get("model"):
-            _replace_model(application.args, model)
-        if device := overrides.get("device"):
-            _choose_device(application.args, device)
-        if engine_args := overrides.get("engine_args"):
-            _add_engine_args(application.args["target"], engine_args)
-        if overrides.get("allow_anonymous"):
-            application.args["allow_anonymous"] = True
-    http = config.http_options
-    # Serve's default is every interface.
-    own_host = http.host if "host" in http.model_fields_set else "127.0.0.1"
-    http.host, http.port = overrides.get("host") or own_host, overrides.get("port") or http.port
-    for application in ours:
-        variables = os.environ | application.runtime_env.get("env_vars", {})
-        key = variables.get(API_KEY_VARIABLE)
-        check_access(http.host, key, AppConfig.from_args(application.args))
-    return config
-
-
-def load_default_config(**overrides: Unpack[Overrides]) -> ServeDeploySchema:
-    config = load_config(Path(str(resources.files(__package__) / "local.yaml")), **overrides)
-    [application] = config.applications
-    if "draft" in application.args and overrides.get("device") != "cpu" and has_only_small_cards():
-        warn("serving without the drafter, as a card of 8 GB or less has no room for two engines")
-        del application.args["draft"]
     return config
 
 

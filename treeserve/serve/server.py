@@ -21,7 +21,7 @@ from treepass.patches import Place, check_patches
 from treeserve.environment import NO_GPU
 from treeserve.log import warn
 from treeserve.serve.cluster import start_local_ray
-from treeserve.serve.config import BUILDERS
+from treeserve.serve.config import list_own_applications
 
 # For the last responses to pass through the proxy.
 _FLUSH_S = 2
@@ -108,7 +108,7 @@ def _stop_ray() -> None:
 
 def _announce_models(config: ServeDeploySchema) -> None:
     """Those that start now, and not with their first request."""
-    for app in _list_own_apps(config):
+    for app in _parse_own_apps(config):
         models = {role: own.config for role, own in Reservation.choose_all(app).items()}
         for role, section in {**models, "embedder": app.embedder}.items():
             if section and section.min_replicas:
@@ -126,16 +126,14 @@ def _relay_until(is_done: Callable[[], bool], read_warnings: Callable[[], list[s
         time.sleep(1)  # each look costs CPU time that the engines are short of
 
 
-def _list_own_apps(config: ServeDeploySchema) -> list[AppConfig]:
-    ours = [app for app in config.applications if app.import_path in BUILDERS]
-    return [AppConfig.from_args(app.args) for app in ours]
+def _parse_own_apps(config: ServeDeploySchema) -> list[AppConfig]:
+    return [AppConfig.from_args(app.args) for app in list_own_applications(config)]
 
 
 def _drain(config: ServeDeploySchema) -> None:
     """Serve's own shutdown kills the proxy first, and with it every open response."""
-    ours = [app for app in config.applications if app.import_path in BUILDERS]
-    routers = [serve.get_app_handle(app.name) for app in ours]
-    timeout_ms = max((app.timeout_ms for app in _list_own_apps(config)), default=0)
+    routers = [serve.get_app_handle(app.name) for app in list_own_applications(config)]
+    timeout_ms = max((app.timeout_ms for app in _parse_own_apps(config)), default=0)
     deadline = time.monotonic() + timeout_ms / 1000
 
     def count_open() -> int:
@@ -164,7 +162,7 @@ def _check_port(host: str, port: int) -> None:
 def _check_resources(config: ServeDeploySchema) -> None:
     """Serve would wait for more nodes, and this cluster will never have any."""
     available = ray.cluster_resources()
-    for app in _list_own_apps(config):
+    for app in _parse_own_apps(config):
         models = Reservation.choose_all(app)
         embedders = [app.embedder] * max(1, app.embedder.min_replicas) if app.embedder else []
         others = {
