@@ -11,10 +11,9 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 from treeserve.files.formats import KINDS, FileFormat
 from treeserve.files.snapshot import Snapshot
@@ -26,41 +25,26 @@ STANDARD_INPUT = Path("-")
 _ENCODING_HINT = "Save it as UTF-8, or give --encoding (Excel's are cp1252 and utf-16)."
 
 
-@dataclass(frozen=True)
 class InputFile:
-    path: Path
-    format: FileFormat
-    copy: IO[bytes] | None = None
-    """Of a pipe, as a file is read more than once. It has no name, so no kill leaves it behind."""
+    """Its bytes are at `location`, and its images' paths start from `folder`."""
 
-    @classmethod
-    def open(cls, path: Path, format_name: str | None = None) -> Self:
-        file_format = FileFormat.of(f"_.{format_name}" if format_name else path.name)
-        if not file_format.is_readable:
+    def __init__(self, path: Path, format_name: str | None = None) -> None:
+        self.name = "standard input" if path == STANDARD_INPUT else str(path)
+        self.format = FileFormat.of(f"_.{format_name}" if format_name else path.name)
+        if not self.format.is_readable:
             raise FileError(
-                f"{_show(path)}: its format must be {', '.join(KINDS)}, or a text format with .gz."
+                f"{self.name}: its format must be {', '.join(KINDS)}, or a text format with .gz."
                 " Name it by its suffix or with --format."
             )
-        if path != STANDARD_INPUT and path.is_file():
-            return cls(path, file_format)
-        copy = tempfile.TemporaryFile()  # noqa: SIM115
-        with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as pipe:
-            shutil.copyfileobj(pipe, copy)
-        copy.flush()
-        return cls(path, file_format, copy)
-
-    @property
-    def name(self) -> str:
-        return _show(self.path)
-
-    @property
-    def folder(self) -> Path:
-        return Path() if self.copy else self.path.parent
-
-    @property
-    def location(self) -> Path:
-        """Where its bytes are. They are read with `open_bytes`."""
-        return Path(f"/dev/fd/{self.copy.fileno()}") if self.copy else self.path
+        self.location, self.folder = path, path.parent
+        if path == STANDARD_INPUT or not path.is_file():
+            # A file is read more than once. This copy has no name, so no kill leaves it behind.
+            self._copy = tempfile.TemporaryFile()  # noqa: SIM115
+            with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as pipe:
+                shutil.copyfileobj(pipe, self._copy)
+            self._copy.flush()
+            self.location, self.folder = Path(f"/dev/fd/{self._copy.fileno()}"), Path()
+        self._snapshot = Snapshot(self.location, self.name)
 
     def digest(self) -> str:
         with self._snapshot.open() as file:
@@ -103,22 +87,19 @@ class InputFile:
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise FileError(f"is not a whole gzip file: {error}") from None
 
-    @cached_property
-    def _snapshot(self) -> Snapshot:
-        return Snapshot(self.location, self.name)
-
 
 def open_inputs(path: Path, format_name: str | None) -> list[InputFile]:
     """A file, or a folder's files. There, a format chooses among them."""
     if path == STANDARD_INPUT or not path.is_dir():
-        return [InputFile.open(path, format_name)]
+        return [InputFile(path, format_name)]
     # Spark, Excel and macOS leave files of their own beside the data.
     paths = [
         own for own in path.iterdir() if own.is_file() and not own.name.startswith((".", "_", "~"))
     ]
-    files = [InputFile(own, FileFormat.of(own.name)) for own in sorted(paths, key=_by_number)]
+    readable = [own for own in paths if FileFormat.of(own.name).is_readable]
+    files = [InputFile(own) for own in sorted(readable, key=_by_number)]
     wanted = [FileFormat.of(f"_.{format_name}").kind] if format_name else KINDS
-    files = [file for file in files if file.format.is_readable and file.format.kind in wanted]
+    files = [file for file in files if file.format.kind in wanted]
     if not files:
         raise FileError(f"{path}: has no file of {', '.join(wanted)} directly in it")
     if len(kinds := sorted({file.format.kind for file in files})) > 1:
@@ -130,7 +111,3 @@ def _by_number(path: Path) -> tuple[list[str | int], str]:
     """So that part-2 comes before part-10."""
     parts = re.split(r"(\d+)", path.name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], path.name
-
-
-def _show(path: Path) -> str:
-    return "standard input" if path == STANDARD_INPUT else str(path)

@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -51,9 +52,9 @@ class Snapshot:
 
 class _Reader(io.RawIOBase):
     def __init__(self, snapshot: Snapshot, descriptor: int, size: int) -> None:
-        self._snapshot, self._descriptor, self._size = snapshot, descriptor, size
-        self._position = self._block_start = 0
-        self._block = b""
+        self._size = size
+        self._position = 0
+        self._read_block = lru_cache(maxsize=1)(partial(snapshot.read_block, descriptor))
 
     def readable(self) -> bool:
         return True
@@ -71,12 +72,9 @@ class _Reader(io.RawIOBase):
             return 0
         offset = self._position % _BLOCK_BYTES
         start = self._position - offset
-        if not self._block or start != self._block_start:
-            size = min(_BLOCK_BYTES, self._size - start)
-            self._block = self._snapshot.read_block(self._descriptor, start, size)
-            self._block_start = start
+        block = self._read_block(start, min(_BLOCK_BYTES, self._size - start))
         target = memoryview(buffer).cast("B")
-        data = self._block[offset : offset + len(target)]
+        data = block[offset : offset + len(target)]
         target[: len(data)] = data
         self._position += len(data)
         return len(data)
