@@ -8,6 +8,7 @@ from decision.pipeline import run_stages
 from treeserve.calibration.scoring.cached_job import CachedJob
 from treeserve.calibration.scoring.embedding import BackendEmbedder
 from treeserve.calibration.study import Study
+from treeserve.grouping import group_by_size
 from treeserve_client.progress import report_progress
 from treeserve_client.wire.contexts import Context, measure
 from treeserve_client.wire.errors import DecisionError
@@ -16,7 +17,7 @@ from treeserve_client.wire.request import DecisionRequest
 from treeserve_client.wire.response import DecisionResponse, Result, Role
 
 # Enough for the batches that are in flight, and no more, as a chunk's images are all in memory.
-_MAX_CHUNK_BYTES = 2 * MAX_BODY_BYTES
+_CHUNK_BYTES = 2 * MAX_BODY_BYTES
 # No response is sent anywhere.
 _LIMITS = Limits(max_returned_values=sys.maxsize)
 
@@ -34,7 +35,9 @@ class Answerer:
         """In order. A row that fails is left out."""
         study, results = self._study, {}
         with report_progress(study.settings.progress, len(rows), "Answering") as advance:
-            for chunk in self._cut(rows, advance):
+            pairs = self._read(rows, advance)
+            chunks = group_by_size(pairs, lambda own: measure(own[1]), _CHUNK_BYTES, MAX_CONTEXTS)
+            for chunk in map(dict, chunks):
                 response = await self._decide([*chunk.values()], advance)
                 for index, (n, result) in enumerate(zip(chunk, response.results, strict=True)):
                     if isinstance(result, Result):
@@ -44,23 +47,15 @@ class Answerer:
                         study.leave_out(n, cause)
         return dict(sorted(results.items()))
 
-    def _cut(
+    def _read(
         self, rows: Collection[int], advance: Callable[[int], object]
-    ) -> Iterator[dict[int, Context]]:
-        chunk: dict[int, Context] = {}
-        num_bytes = 0
+    ) -> Iterator[tuple[int, Context]]:
         for n, context in self._study.dataset.read_contexts(sorted(rows)):
             if isinstance(context, DecisionError):
                 self._study.leave_out(n, context.message)
                 advance(1)
-                continue
-            chunk[n] = context
-            num_bytes += measure(context)
-            if len(chunk) == MAX_CONTEXTS or num_bytes > _MAX_CHUNK_BYTES:
-                yield chunk
-                chunk, num_bytes = {}, 0
-        if chunk:
-            yield chunk
+            else:
+                yield n, context
 
     async def _decide(
         self, contexts: list[Context], advance: Callable[[int], object]

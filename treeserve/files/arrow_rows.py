@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from treeserve.files.source import Source, Sources
-from treeserve.files.table import Cells, Row
 from treeserve.files.writing import measure_cells, write_cell
+from treeserve.grouping import group_by_size
 from treeserve_client.tables.arrow_cells import read_values
 from treeserve_client.wire.contexts import mend_surrogates
 
@@ -59,20 +59,9 @@ def _read_own_columns(source: Source) -> Iterator[tuple[int, dict[str, _Values]]
             left -= len(batch)
             yield len(batch), dict(zip(batch.column_names, batch.columns, strict=True))
         return
-    for cells in _cut_batches(source.read_rows()):
+    rows = (row.cells for row in source.read_rows())
+    for cells in group_by_size(rows, measure_cells, _BATCH_BYTES, _BATCH_ROWS):
         yield len(cells), {name: [own.get(name) for own in cells] for name in source.table.columns}
-
-
-def _cut_batches(rows: Iterable[Row]) -> Iterator[list[Cells]]:
-    batch, num_bytes = [], 0
-    for row in rows:
-        batch.append(row.cells)
-        num_bytes += measure_cells(row.cells)
-        if len(batch) == _BATCH_ROWS or num_bytes >= _BATCH_BYTES:
-            yield batch
-            batch, num_bytes = [], 0
-    if batch:
-        yield batch
 
 
 def _infer(values: _Values) -> list[pa.DataType]:

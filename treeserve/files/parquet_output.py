@@ -11,10 +11,12 @@ import pyarrow.parquet as pq
 from treeserve.files.arrow_rows import find_schema, read_batches
 from treeserve.files.output import OutputFile
 from treeserve.files.source import Sources
+from treeserve.grouping import group_by_size
 from treeserve_client.replacing import replacing
 from treeserve_client.tables.arrow_frame import to_arrow_type
 from treeserve_client.tables.columns import AnswerColumns
 
+# Row groups are large enough to read quickly, and small enough to hold.
 _GROUP_BYTES = 2**24
 
 
@@ -34,8 +36,8 @@ class ParquetOutput(OutputFile):
         added = [(name, to_arrow_type(kind)) for name, kind in self._answers.types.items()]
         schema = pa.schema([*self._input_schema, *added], self._input_schema.metadata)
         with replacing(self._path) as file, pq.ParquetWriter(file, schema) as writer:
-            for group in _group(self._join(schema)):
-                writer.write_table(group)
+            for group in group_by_size(self._join(schema), lambda own: own.nbytes, _GROUP_BYTES):
+                writer.write_table(pa.concat_tables(group))
         self._draft.unlink()
 
     def _join(self, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -44,15 +46,3 @@ class ParquetOutput(OutputFile):
                 columns = self._answers.gather([*map(json.loads, islice(lines, len(batch)))])
                 added = [pa.array(own.cells, to_arrow_type(own.type)) for own in columns.values()]
                 yield pa.Table.from_arrays([*batch.columns, *added], schema=schema)
-
-
-def _group(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    """Row groups that are large enough to read quickly, and small enough to hold."""
-    waiting, num_bytes = [], 0
-    for table in tables:
-        waiting.append(table)
-        if (num_bytes := num_bytes + table.nbytes) >= _GROUP_BYTES:
-            yield pa.concat_tables(waiting)
-            waiting, num_bytes = [], 0
-    if waiting:
-        yield pa.concat_tables(waiting)
