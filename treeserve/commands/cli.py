@@ -22,19 +22,13 @@ for command in (decide, evaluate, calibrate, suggest, serve):
     app.command()(command)
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+@app.callback(invoke_without_command=True)
+def _take_options(
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    if version:
         typer.echo(f"treeserve {metadata.version('treeserve')}")
         raise typer.Exit
-
-
-@app.callback()
-def _take_options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    pass
 
 
 def main() -> None:

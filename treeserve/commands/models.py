@@ -11,7 +11,6 @@ from typing import Annotated, BinaryIO
 import typer
 
 from treeserve.commands import options
-from treeserve.commands.engine_args import parse_engine_args
 from treeserve.local import NO_EMBEDDER
 from treeserve.local.client import LocalClient
 from treeserve_client.client import Client
@@ -41,7 +40,7 @@ class ModelFlags:
         return LocalClient(
             self.model,
             adapter=self.adapter,
-            engine_args=parse_engine_args(self.engine_args),
+            engine_args=self.engine_args,
             device=self.device,
             embedder=self.embedder,
         )

@@ -1,5 +1,6 @@
 """The options that commands share, and what they are turned into."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,12 +28,26 @@ def rows_argument(name: str, about: str) -> Any:
     return typer.Argument(exists=True, allow_dash=True, metavar=name, help=about)
 
 
+def json_option(about: str) -> Any:
+    return typer.Option(parser=_parse_object, metavar="JSON", help=about)
+
+
+def _parse_object(text: str) -> dict[str, Any]:
+    try:
+        args = json.loads(text or "{}")
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    if not isinstance(args, dict):
+        raise typer.BadParameter("must be a JSON object")
+    return args
+
+
 Schema = Annotated[str, schema_argument()]
 DataFiles = Annotated[
     list[Path], rows_argument("DATA", "Any labels are in the column of their field's name.")
 ]
 Url = Annotated[str | None, typer.Option(help="A server. Without one, the model runs here.")]
-EngineArgs = Annotated[str | None, typer.Option(help="vLLM's, as JSON, for a model run here.")]
+EngineArgs = Annotated[dict[str, Any] | None, json_option("vLLM's, for a model run here.")]
 DeviceName = Annotated[
     Device | None,
     typer.Option(help="Where a model runs here. By default, on a GPU if there is one."),

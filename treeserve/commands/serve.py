@@ -1,13 +1,12 @@
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from _treeserve_shadowing import check_not_shadowed
 from treeserve.commands import options
-from treeserve.commands.engine_args import parse_engine_args
 from treeserve.environment import keep_local
 
 _PACKAGES = ("deployments", "treepass", "decision", "speculative", "tokentree")
@@ -34,14 +33,13 @@ def serve(
         bool, typer.Option("--allow-anonymous", help="Serve other hosts without an API key.")
     ] = False,
     engine_args: Annotated[
-        str | None, typer.Option(help="vLLM's, as JSON, merged over the target's own.")
+        dict[str, Any] | None, options.json_option("vLLM's, merged over the target's own.")
     ] = None,
     verbose: Annotated[
         bool, typer.Option("--verbose", help="Print all of Ray's and vLLM's logs.")
     ] = False,
 ) -> None:
     """Serve decisions and text from this machine until interrupted."""
-    args = parse_engine_args(engine_args)
     try:
         # Ray puts the current folder first on its workers' path.
         check_not_shadowed(*_PACKAGES, search_first=[str(Path.cwd())])
@@ -61,7 +59,7 @@ def serve(
             host=host,
             port=port,
             device=device,
-            engine_args=args,
+            engine_args=engine_args,
             allow_anonymous=allow_anonymous,
         )
         run_server(
