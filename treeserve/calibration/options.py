@@ -1,17 +1,19 @@
 """The keyword arguments of `calibrate`, `evaluate` and `suggest`."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from difflib import get_close_matches
-from typing import Any, Literal, NamedTuple, get_type_hints
+from typing import Any, Literal, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
+from pydantic.dataclasses import dataclass
 
 from treeserve.files.table import ReadOptions
 from treeserve.local import NO_EMBEDDER
-from treeserve_client.options import RowOptions, split_row_options
+from treeserve_client.options import PromptOptions, RowOptions, split_row_options
 from treeserve_client.progress import Progress
 from treeserve_client.wire.errors import InvalidRequestError, explain, quote
-from treeserve_client.wire.request import ErrorScope, Layout, Scoring, Truncation
+from treeserve_client.wire.request import ErrorScope
 
 DEFAULT_HELD_OUT, MAX_HELD_OUT = 0.4, 0.9
 MIN_AGREEMENT, MAX_AGREEMENT = 0.01, 0.9999
@@ -28,18 +30,10 @@ class TableOptions(RowOptions, total=False):
     progress: Progress
 
 
-class ScoringOptions(TableOptions, total=False):
+class ScoringOptions(TableOptions, PromptOptions, total=False):
     model: str | None
-    instructions: str
-    examples: object
+    examples: object  # type: ignore[misc]
     """As a client takes them, or a labelled table or its path."""
-    demonstrations: bool | None
-    reasoning_tokens: int
-    scoring: Scoring | None
-    layout: Layout
-    truncate: Truncation | None
-    permutations: int
-    prompt_version: int | None
     confidence: float
     cache: bool
 
@@ -64,25 +58,20 @@ class SuggestOptions(TableOptions, total=False):
     held_out: float
 
 
-class Settings(BaseModel):
+@dataclass(frozen=True)
+class Settings(ReadOptions):
     """The options that are no keys of a task, and `max_error`, which may be either."""
 
-    model_config = ConfigDict(frozen=True)
-
-    limit: int | None = Field(None, ge=1, le=2**62)
-    format: str | None = None
-    sheet: str | None = None
-    quotes: bool | None = None
-    encoding: str = "utf-8"
+    limit: int | None = Field(default=None, ge=1, le=2**62)
     progress: Progress = None
     cache: bool = True
-    held_out: float = Field(DEFAULT_HELD_OUT, ge=0, le=MAX_HELD_OUT)
-    agreement: float | None = Field(None, ge=MIN_AGREEMENT, le=MAX_AGREEMENT)
+    held_out: float = Field(default=DEFAULT_HELD_OUT, ge=0, le=MAX_HELD_OUT)
+    agreement: float | None = Field(default=None, ge=MIN_AGREEMENT, le=MAX_AGREEMENT)
     embedder: bool | None = None
     """None uses one if there is one."""
     verbose: bool = False
-    max_error: float | None = Field(None, ge=1e-6, le=0.999)
-    rows: int = Field(DEFAULT_SUGGESTIONS, ge=1, le=MAX_SUGGESTIONS)
+    max_error: float | None = Field(default=None, ge=1e-6, le=0.999)
+    rows: int = Field(default=DEFAULT_SUGGESTIONS, ge=1, le=MAX_SUGGESTIONS)
 
     @field_validator("embedder", mode="before")
     @classmethod
@@ -90,12 +79,6 @@ class Settings(BaseModel):
         if isinstance(given, str) and given != NO_EMBEDDER:
             raise ValueError("must be True or False. The client says which embedder runs")
         return False if given == NO_EMBEDDER else given
-
-
-class SortedOptions(NamedTuple):
-    settings: Settings
-    reading: ReadOptions
-    task_keys: dict[str, Any]
 
 
 def check_names(options: Mapping[str, Any], kind: type) -> None:
@@ -107,19 +90,16 @@ def check_names(options: Mapping[str, Any], kind: type) -> None:
             raise InvalidRequestError(f"there is no option {quote(name)} here. {advice}")
 
 
-def sort_options(options: Mapping[str, Any]) -> SortedOptions:
-    """Checks all but the task's keys."""
+def sort_options(options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """The others are the task's keys, which are not checked here."""
     spec, others = split_row_options(options)
     if spec.image_root and not spec.image_root.is_dir():
         raise InvalidRequestError(f"image_root: {spec.image_root} is not a folder")
-    own = {key: others.pop(key) for key in Settings.model_fields if key in others}
+    own = {key.name: others.pop(key.name) for key in fields(Settings) if key.name in others}
     try:
-        settings = Settings.model_validate(own)
+        settings = Settings(spec, **own)
     except ValidationError as error:
         raise InvalidRequestError(explain(error, data=own)) from None
     if others.get("calibration") is not None:
         others["max_error"] = settings.max_error
-    reading = ReadOptions(
-        spec, settings.encoding, settings.format, settings.sheet, settings.quotes, settings.limit
-    )
-    return SortedOptions(settings, reading, others)
+    return settings, others

@@ -28,12 +28,12 @@ class Study:
         self, client: Client, schema: Schema, table: object, options: Mapping[str, Any]
     ) -> None:
         self.client = client
-        self.settings, reading, task_keys = sort_options(options)
-        self.task = read_task(schema, task_keys, reading)
+        self.settings, task_keys = sort_options(options)
+        self.task = read_task(schema, task_keys, self.settings)
         fields = read_fields(self.task)
         label_columns = [*(field.name for field in fields), SUGGESTED_COLUMN]
         examples = [write_text(example.context) for example in self.task.examples]
-        self.dataset = Dataset(open_sources(table, reading, label_columns), fields, examples)
+        self.dataset = Dataset(open_sources(table, self.settings, label_columns), fields, examples)
         self.failed: set[int] = set()
         self.warnings: list[str] = []
         """For a report, which is read by people who never saw the log."""

@@ -5,6 +5,7 @@ from typing import Annotated, Unpack
 
 import typer
 
+from treeserve.calibration.options import sort_options
 from treeserve.commands import options
 from treeserve.commands.flags import with_flags
 from treeserve.commands.labelling import Labelling
@@ -65,7 +66,7 @@ def decide(
         return
     if not (schema and input_):
         raise typer.BadParameter("give SCHEMA and INPUT, or --worker")
-    reading = rows.to_options()
+    reading, _ = sort_options(rows.to_keywords())
     task = options.read_request(schema, keys, reading, models.adapter)
     options.check_output(output, locate_schema(schema), keys["examples"], keys["calibration"])
     labelling = Labelling(

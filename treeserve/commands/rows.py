@@ -6,9 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from treeserve.calibration.options import sort_options
-from treeserve.files.table import ReadOptions
-
 
 def _option(about: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=about, rich_help_panel="Rows", **settings)
@@ -49,6 +46,3 @@ class RowFlags:
         # A shell makes a real line break hard to type.
         template = self.template and self.template.replace(r"\n", "\n").replace(r"\t", "\t")
         return asdict(self) | {"template": template}
-
-    def to_options(self) -> ReadOptions:
-        return sort_options(self.to_keywords()).reading
