@@ -58,17 +58,14 @@ class DriftMonitor:
     def add(self, results: Iterable[Result]) -> None:
         if (reference := self._reference) is None:
             return
-        probabilities, similarities = map(
-            np.array, (reference.probabilities, reference.similarities)
-        )
         for result in results:
             self._num_rows += 1
             self._reported.update(_list_reported(self._fields, result.fields))
-            self._num_less_sure = self._num_less_sure + (
-                weigh_decision(result.fields) < probabilities
-            )
+            is_less_sure = np.less(weigh_decision(result.fields), reference.probabilities)
+            self._num_less_sure = self._num_less_sure + is_less_sure
             if result.similarity is not None:
-                self._num_less_similar = self._num_less_similar + (result.similarity < similarities)
+                is_less_similar = np.less(result.similarity, reference.similarities)
+                self._num_less_similar = self._num_less_similar + is_less_similar
 
     def write_warning(self) -> str | None:
         if not (self._reference and self._num_rows):

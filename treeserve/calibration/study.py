@@ -42,14 +42,9 @@ class Study:
 
     async def find_scorer(self, role: Role) -> RowScorer:
         """It is prepared once. So a drafter that never wakes is waited for only once."""
-
-        async def prepare() -> RowScorer:
-            scorer = RowScorer(self.client, self.task, role, self._cache)
-            await scorer.prepare()
-            return scorer
-
         if role not in self._scorers:
-            self._scorers[role] = asyncio.create_task(prepare())
+            scorer = RowScorer(self.client, self.task, role, self._cache)
+            self._scorers[role] = asyncio.create_task(scorer.prepare())
         return await self._scorers[role]
 
     def warn(self, message: str) -> None:

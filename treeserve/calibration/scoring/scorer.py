@@ -64,7 +64,7 @@ class RowScorer:
     def weights(self) -> Weights:
         return Weights(**self.provenance.weights)
 
-    async def prepare(self) -> None:
+    async def prepare(self) -> Self:
         """Raises `UnavailableError`, with the cause alone, if there is no drafter to score with."""
         provenance = None
         known = await self._client.backend.find_fingerprint() if self._role == "target" else None
@@ -81,6 +81,7 @@ class RowScorer:
         self._cache.set(self._make_key(self._fingerprint), self.provenance)
         self._prompt |= self.provenance.settled
         self._cache.set(self._make_key(self._fingerprint), self.provenance)
+        return self
 
     async def score(
         self, texts: Mapping[int, RowText], read: ReadContexts, advance: Callable[[int], object]
