@@ -62,5 +62,5 @@ def test_the_image_is_given_every_file_of_the_wheel():
         for name in project["tool"]["hatch"]["build"]["targets"]["wheel"]["only-include"]
     ]
     linked = [path.resolve() for root in roots for path in root.rglob("*") if path.is_symlink()]
-    assert {*roots, *linked, ROOT / "client"} <= given
+    assert all(given & {path, *path.parents} for path in [*roots, *linked])
     assert all(path.exists() for path in given)

@@ -1,6 +1,7 @@
 """treeserve as a scikit-learn classifier of texts."""
 
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -11,7 +12,12 @@ import pyarrow as pa
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d
+from sklearn.utils.validation import (
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
 
 import treeserve
 from treeserve.calibration.fit.split import MIN_ROWS
@@ -52,9 +58,9 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any) -> Self:
         """With fewer than 20 texts, it only learns which classes there are."""
-        texts, y = _read_texts(X), column_or_1d(y, warn=True)
+        texts, y = _read_texts(X), _read_labels(y)
         check_consistent_length(texts, y)
-        check_classification_targets(y)
+        self._check_columns(X, is_fitting=True)
         self.classes_, indices, counts = np.unique(y, return_inverse=True, return_counts=True)
         self.class_prior_, self.schema_ = counts / len(y), self._write_schema()
         self.profile_: treeserve.Profile | None = None
@@ -72,6 +78,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def predict_proba(self, X: Any) -> np.ndarray:
         """A column for each of `classes_`. An empty text gets their shares in `y`."""
         check_is_fitted(self, "profile_")
+        self._check_columns(X, is_fitting=False)
         texts, names = _read_texts(X), self._name_classes()
         rows = [row for row, text in enumerate(texts) if text]
         options = self._options | ({"calibration": self.profile_} if self.profile_ else {})
@@ -94,21 +101,31 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         tags.input_tags.string = tags.input_tags.one_d_array = True
         return tags
 
+    def _check_columns(self, X: Any, *, is_fitting: bool) -> None:
+        """A further column could show the model the label."""
+        if getattr(X, "ndim", 1) == 2 or find_frame(X) is not None:
+            validate_data(self, X, reset=is_fitting, skip_check_array=True)
+
     def _name_classes(self) -> list[str]:
         """As an answer's `probabilities` do."""
-        values = map(to_plain, self.classes_)
+        values = (choice["value"] for choice in self.schema_[_FIELD]["choices"])
         return [value if isinstance(value, str) else json.dumps(value) for value in values]
 
     def _write_schema(self) -> dict[str, Any]:
         if len(self.classes_) < 2:
             raise ValueError(f"y has {len(self.classes_)} class; a classifier needs 2 or more")
-        notes = self.descriptions or {}
-        if notes and not any(own in notes for own in self.classes_):
-            known = quote_first(self.classes_.tolist())
-            raise ValueError(f"descriptions has none of the classes of y: {known}")
-        choices = [
-            {"value": to_plain(own), "description": notes.get(own, "")} for own in self.classes_
-        ]
+        notes, values = self.descriptions or {}, self.classes_.tolist()
+        # `cross_val_predict` and ensembles number the sorted classes before they call `fit`.
+        is_numbered = self.classes_.dtype.kind == "i" and values == list(range(len(values)))
+        if is_numbered and len(notes) == len(values) and notes.keys().isdisjoint(values):
+            values = sorted(notes)
+        if unknown := [key for key in notes if key not in values]:
+            warnings.warn(f"descriptions has {quote_first(unknown)}, which y lacks", stacklevel=3)
+        elif is_numbered and not (notes or self.question):
+            warnings.warn(
+                "the model sees only the classes' numbers; give descriptions", stacklevel=3
+            )
+        choices = [{"value": to_plain(own), "description": notes.get(own, "")} for own in values]
         return {_FIELD: {"choices": choices, "description": self.question}}
 
     @property
@@ -122,6 +139,8 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if not self.url:
             yield _share_client(json.dumps(local | {"adapter": self.adapter}, default=str))
             return
+        if not isinstance(self.url, str):
+            raise TypeError(f"url must be a string, but is of type {type(self.url).__name__}")
         if given := [key for key, value in local.items() if value]:
             raise ValueError(f"a server has its own models; leave out {given[0]}, or url")
         with treeserve.Client(self.url) as client:
@@ -132,6 +151,15 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 def _share_client(settings: str) -> treeserve.Client:
     """Cross-validation makes a clone for each fold, and they are all to use one engine."""
     return treeserve.LocalClient(**json.loads(settings))
+
+
+def _read_labels(y: Any) -> np.ndarray:
+    if any(to_plain(label) is None for label in np.asarray(y, dtype=object).flat):
+        raise ValueError("y has missing values; leave those rows out")
+    # As Python's own values, or pandas' nullable booleans would become numbers.
+    labels: np.ndarray = column_or_1d(y.tolist() if hasattr(y, "tolist") else y, warn=True)
+    check_classification_targets(labels)
+    return labels
 
 
 def _read_texts(X: Any) -> list[str]:

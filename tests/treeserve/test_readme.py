@@ -13,7 +13,6 @@ from tests.support.command import treeserve
 from tests.support.readme import DECIDE, MODEL, README, SCHEMA, SCRIPT, load_decider
 from tests.support.schemas import ROOT
 
-
 EXACT = {"dtype": "float32"} if torch.cuda.is_available() else {}
 
 

@@ -9,7 +9,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.compose import ColumnTransformer
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 
 from tests.support.hash_server import HashService, serving_hashes
@@ -74,6 +74,33 @@ def test_it_ends_a_pipeline_of_columns(url, output):
     assert pipeline.fit(frame, TEAMS).score(frame, TEAMS) > 0.7
 
 
+def test_other_columns_than_the_fitted_ones_are_refused(url):
+    frame = pd.DataFrame({"text": ["a", "b"], "team": ["x", "y"]})
+    classifier = Classifier(url).fit(frame[["text"]], frame["team"])
+    with pytest.raises(ValueError, match="unseen at fit time"):
+        classifier.predict(frame)
+
+
+def test_classes_that_scikit_learn_has_numbered_keep_their_names(url):
+    classifier = Classifier(url, descriptions={"y": "Second", "x": "First"})
+    texts, y, folds = [*"abcd"], [*"xyxy"], [([0, 1], [2, 3]), ([2, 3], [0, 1])]
+    found = cross_val_predict(classifier, texts, y, cv=folds, method="predict_proba")
+    assert found == pytest.approx(classifier.fit(texts, y).predict_proba(texts))
+
+
+@pytest.mark.parametrize(
+    ("descriptions", "warning"), [(None, "only the classes' numbers"), ({"0": "Bad"}, "has '0'")]
+)
+def test_classes_that_the_model_cannot_understand_are_warned_of(url, descriptions, warning):
+    with pytest.warns(UserWarning, match=warning):
+        Classifier(url, descriptions=descriptions).fit(["a", "b"], [0, 1])
+
+
+def test_the_booleans_that_label_gives_stay_booleans(url):
+    y = pd.Series([True, False], dtype="boolean")
+    assert Classifier(url).fit(["a", "b"], y).predict(["a"]).dtype == bool
+
+
 def test_a_few_labels_only_name_the_classes_and_every_row_is_answered(url):
     classifier = Classifier(url).fit(["a", "b", "", "d"], ["x", "x", "x", "y"])
     assert classifier.profile_ is None
@@ -92,7 +119,7 @@ def test_a_few_labels_only_name_the_classes_and_every_row_is_answered(url):
         ({}, ["a", "b"], ["x", "x"], "needs 2 or more"),
         ({}, ["a", "b"], [0.5, 1.5], "continuous"),
         ({}, ["a"], ["x", "y"], "inconsistent numbers"),
-        ({"descriptions": {"0": "Bad"}}, ["a", "b"], [0, 1], "none of the classes of y: 0, 1"),
+        ({}, ["a", "b"], ["x", float("nan")], "y has missing values"),
         ({"model": "other"}, TEXTS, TEAMS, "leave out model"),
     ],
 )

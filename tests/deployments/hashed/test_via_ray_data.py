@@ -62,7 +62,7 @@ def test_a_handle_takes_records_and_a_pydantic_model(app):
 @pytest.mark.parametrize(
     ("keys", "error", "cause"),
     [
-        ({"column": "body"}, InvalidRequestError, "the dataset has no column named 'body'"),
+        ({"column": "body"}, InvalidRequestError, "the table has no column named 'body'"),
         ({"max_error": 0.1}, InvalidRequestError, "need a calibration profile"),
         ({"colum": "text"}, InvalidRequestError, "colum: unknown key"),
         ({"url": "http://127.0.0.1:1", "model": "other"}, ValueError, "only one of"),

@@ -1,6 +1,8 @@
 import asyncio
+import sys
 import time
 from multiprocessing import connection, spawn
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -28,7 +30,9 @@ async def test_cancelling_a_start_kills_its_core_and_shuts_down_what_it_made():
     await eventually(lambda: llm.shutdown.called and not cores[0].is_alive())
 
 
-async def test_only_our_cores_leave_out_the_main_module():
+async def test_only_our_cores_leave_out_the_main_module(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__spec__=None, __file__="a.py"))
+
     def runs_main():
         return any(key.startswith("init_main") for key in spawn.get_preparation_data("name"))
 
