@@ -28,6 +28,7 @@ def decide(
     schema: Schema,
     *,
     column: str | Sequence[str] = (),
+    columns: str | Sequence[str] = (),
     template: str | None = None,
     image_column: str | Sequence[str] = (),
     image_root: str | Path | None = None,
@@ -53,8 +54,8 @@ def decide(
     task = write_task(SchemaAdapter(schema), options) | {"model": adapter}
     parsed = Task.from_data(task)
     check_setup(parsed, read_fields(parsed))
-    rows = {"column": column, "template": template, "image_column": image_column}
-    spec, _ = split_row_options(rows | {"image_root": image_root})
+    rows = {"column": column, "columns": columns, "template": template}
+    spec, _ = split_row_options(rows | {"image_column": image_column, "image_root": image_root})
     if known := dataset.schema(fetch_if_missing=False):
         make_reader(spec, known.names)
 
