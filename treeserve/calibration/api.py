@@ -16,7 +16,7 @@ from treeserve.calibration.report.report import Report
 from treeserve.files.table import FileError
 from treeserve_client.client import AsyncClient, Client
 from treeserve_client.schemas import Schema
-from treeserve_client.wire.errors import InvalidRequestError, quote
+from treeserve_client.wire.errors import InvalidRequestError, quote, quote_first
 from treeserve_client.wire.profile import Profile
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ def calibrate(
 
     check_names(options, CalibrateOptions)
     with _open_study(client, schema, table, options) as study:
+        _warn_of_missing_labels(study)
         profile, summary = make_profile(study)
     if study.settings.verbose:
         print(summary.write())
@@ -100,6 +101,13 @@ def _open_study(
             yield Study(client, schema, table, options)
         except FileError as error:
             raise InvalidRequestError(_ADVISED_FLAG.sub(_as_keyword, str(error))) from None
+
+
+def _warn_of_missing_labels(study: "Study") -> None:
+    """That is allowed, but it may well be a misnamed column. The command's summary says so too."""
+    labelled = {name for row in study.dataset.rows.values() for name in row.labels.by_field}
+    if missing := [field.name for field in study.dataset.fields if field.name not in labelled]:
+        study.warn(f"calibrating without labels for {quote_first(missing)}: no such column has any")
 
 
 def _as_keyword(advice: re.Match[str]) -> str:

@@ -116,7 +116,7 @@ def test_a_gap_is_null_in_arrow_but_could_also_be_no_label_in_pandas(client):
     schema = {"team": {"choices": ["billing"], "nullable": True}}
     cells = {"text": ["a", "b"], "team": ["billing", None]}
     assert treeserve.evaluate(client, schema, pa.table(cells)).fields["team"].rows == 2
-    with pytest.raises(InvalidRequestError, match=r"row 1: 'team' is empty.*Write null, or \?"):
+    with pytest.raises(InvalidRequestError, match=r"row 1: 'team' is empty.*the text null, or \?"):
         treeserve.evaluate(client, schema, pd.DataFrame(cells))
 
 
@@ -127,6 +127,11 @@ def test_examples_may_be_a_table_and_are_left_out(client):
     ]
     assert reports[0] == reports[1]
     assert (reports[0].example_rows, reports[0].fields["team"].rows) == (2, 7)
+
+
+def test_calibrate_says_which_fields_have_no_labels(client, caplog):
+    treeserve.calibrate(client, SCHEMA, FRAME.rename(columns={"team": "label"}))
+    assert "calibrating without labels for 'team'" in caplog.text
 
 
 def test_a_failed_row_is_logged_and_progress_reaches_its_total(client, caplog):

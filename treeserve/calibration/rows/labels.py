@@ -107,7 +107,7 @@ class _Column:
         if nothing and self._first_blank and self._has_labels:
             raise FileError(
                 f"{self._first_blank}: {quote(self._name)} is empty, which could mean"
-                f" {nothing} or no label. Write {nothing}, or {UNKNOWN} for no label."
+                f" {nothing} or no label. Write the text {nothing}, or {UNKNOWN} for no label."
             )
 
     def _choose_class_names(self) -> list[str]:
