@@ -1,6 +1,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -10,8 +11,10 @@ from ray.util.annotations import RayDeprecationWarning
 
 from decision.calibration.compatibility import check_setup
 from decision.schema.parse import read_fields
+from treeserve.data.handle import HandleBackend
 from treeserve.data.labeller import Labeller
-from treeserve.data.pools import ApplicationPool, EnginePool
+from treeserve.data.pools import Pool, choose_engine_pool
+from treeserve_client.client import Client
 from treeserve_client.options import ProfileOptions, split_row_options, write_task
 from treeserve_client.schemas import Schema, SchemaAdapter
 from treeserve_client.tables.labelling import make_reader
@@ -21,6 +24,8 @@ from treeserve_client.wire.request import Task
 _BATCHES_PER_ACTOR = 2
 # Ray Data's default has no end, so a row that kills engines would stall the job for ever.
 _MAX_RETRIES = 5
+# Of a running application. Each keeps eight requests open, so these fill several replicas.
+_MAX_CALLERS = 4
 
 
 def decide(
@@ -59,14 +64,13 @@ def decide(
     if known := dataset.schema(fetch_if_missing=False):
         make_reader(spec, known.names)
 
-    pool: ApplicationPool | EnginePool
     if not (url or handle):
-        pool = EnginePool.choose(model, engine_args or {}, embedder, num_gpus, num_cpus)
+        pool = choose_engine_pool(model, adapter, engine_args or {}, embedder, num_gpus, num_cpus)
     elif (url and handle) or model or engine_args or embedder or num_gpus:
         raise ValueError("give only one of: url; handle; a model with its engine's settings")
     else:
         key = api_key or os.environ.get("TREESERVE_API_KEY")  # which other nodes may lack
-        pool = ApplicationPool(url, key, handle, num_cpus or 0)
+        pool = Pool(partial(_connect, url, key, handle), {"num_cpus": num_cpus or 0}, _MAX_CALLERS)
     sizes = concurrency or (1, pool.max_actors)
     least, most = (sizes, sizes) if isinstance(sizes, int) else sizes
     actors = ActorPoolStrategy(
@@ -81,7 +85,7 @@ def decide(
     with warnings.catch_warnings(action="ignore", category=RayDeprecationWarning):
         return blocks.map_batches(
             Labeller,
-            fn_constructor_args=(pool, task, spec, Path.cwd(), probabilities),
+            fn_constructor_args=(pool.open_client, task, spec, Path.cwd(), probabilities),
             batch_size=batch_size,
             batch_format="pyarrow",
             udf_modifying_row_count=False,
@@ -89,3 +93,10 @@ def decide(
             max_task_retries=_MAX_RETRIES,
             **pool.resources,
         )
+
+
+def _connect(url: str | None, api_key: str | None, handle: DeploymentHandle[Any] | None) -> Client:
+    if handle:
+        return Client.of(HandleBackend(handle))
+    assert url
+    return Client(url, api_key=api_key)

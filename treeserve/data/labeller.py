@@ -1,17 +1,16 @@
-import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from treeserve.data.pools import ApplicationPool, EnginePool
 from treeserve.local.models import EngineDiedError
+from treeserve.log import logger
+from treeserve_client.client import Client
 from treeserve_client.tables.columns import ask_for_columns
 from treeserve_client.tables.labelling import TableLabelling
 from treeserve_client.tables.row_context import ContextSpec
-
-logger = logging.getLogger("treeserve")
 
 
 class Labeller:
@@ -19,7 +18,7 @@ class Labeller:
 
     def __init__(
         self,
-        pool: ApplicationPool | EnginePool,
+        open_client: Callable[[], Client],
         task: dict[str, Any],
         spec: ContextSpec,
         image_folder: Path,
@@ -27,7 +26,7 @@ class Labeller:
     ) -> None:
         self._task, self._has_probabilities = task, probabilities
         self._spec, self._image_folder = spec, image_folder
-        self._client = client = pool.open_client(task.get("model"))
+        self._client = client = open_client()
         self._batcher = client.make_batcher(ask_for_columns(task, probabilities), logger.warning)
         self._fields = client.call(self._batcher.pin).fields
 

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -13,8 +14,8 @@ import pytest
 from decision.scoring.executor import LocalExecutor
 from tests.support.scorer import make_model
 from tests.support.tokenizers import byte_level
+from treeserve import Client
 from treeserve.data.labeller import Labeller
-from treeserve.data.pools import ApplicationPool
 from treeserve.files.output import Output
 from treeserve_client import retries
 from treeserve_client.tables.row_context import ContextSpec
@@ -157,8 +158,8 @@ def test_a_model_that_is_replaced_midway_stops_the_command(
 
 def test_a_model_that_is_replaced_midway_fails_a_ray_data_actor(service, folder, monkeypatch):
     task, batch = {"schema": {"urgent": {"type": "boolean"}}}, pa.table({"text": ["a"]})
-    pool, service.requests = ApplicationPool(service.url, None, None, 0), []
-    labeller = Labeller(pool, task, ContextSpec(), folder, False)
+    connect, service.requests = partial(Client, service.url), []
+    labeller = Labeller(connect, task, ContextSpec(), folder, False)
     labeller(batch)
     monkeypatch.setattr(service, "model", make_model(revision="2"))
     with pytest.raises(DecisionError, match="replaced during the run"):

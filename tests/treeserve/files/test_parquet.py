@@ -3,14 +3,15 @@
 import csv
 import json
 from decimal import Decimal
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from tests.support.caps import run_capped
+from treeserve import Client
 from treeserve.data.labeller import Labeller
-from treeserve.data.pools import ApplicationPool
 from treeserve.files.arrow_rows import find_schema, read_batches
 from treeserve.files.source import Sources
 from treeserve_client.tables.row_context import ContextSpec
@@ -37,8 +38,8 @@ def test_ray_data_and_the_command_read_one_file_alike(decide, service, folder):
 
     service.requests, table = [], pq.read_table("in.parquet")
     request = {"schema": json.loads((folder / "schema.json").read_text())}
-    pool = ApplicationPool(service.url, None, None, 0)
-    answered = Labeller(pool, request, ContextSpec(template=template), folder, False)(table)
+    connect = partial(Client, service.url)
+    answered = Labeller(connect, request, ContextSpec(template=template), folder, False)(table)
     assert service.contexts == expected
     assert answered.select(table.column_names) == table
 
