@@ -17,6 +17,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
         return
     path = path.resolve()
+    path.parent.stat()  # so that a missing folder is named, and not the draft
     draft = path.with_name(f".{uuid4().hex}.new")
     try:
         with draft.open("xb") as file:

@@ -13,11 +13,13 @@ Schema: TypeAlias = object
 """A pydantic model, a plain schema, or one field's type. No annotation covers `Literal[...]`."""
 
 LONE_FIELD = "answer"
+_TYPING_MODULES = ("types", "typing", "typing_extensions")
 
 
 class SchemaAdapter:
     def __init__(self, schema: Schema) -> None:
-        if isinstance(schema, str | list | tuple | set | BaseModel | None):
+        is_type = isinstance(schema, type) or type(schema).__module__ in _TYPING_MODULES
+        if not (is_type or isinstance(schema, Mapping)):
             kinds = "a pydantic model, a dict, an Enum or a Literal"
             raise TypeError(f"the schema must be {kinds}, but is {quote(schema)}")
         self._model: type[BaseModel] | None = None

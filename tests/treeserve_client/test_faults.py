@@ -1,6 +1,8 @@
 """The client against a scripted server."""
 
+import gc
 import json
+import multiprocessing
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import Mock
@@ -106,3 +108,27 @@ def test_a_server_that_is_not_there_is_named():
     url = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(UnavailableError, match=f"cannot reach {url}"):
         Client(url).decide(SCHEMA, ["a"])
+
+
+def test_a_closed_client_says_so(serve):
+    with Client(serve(lambda _: 200)) as client:
+        pass
+    with pytest.raises(RuntimeError, match="the client is closed"):
+        client.decide(SCHEMA, ["a"])
+
+
+def test_a_forked_child_neither_uses_nor_waits_for_its_parents_client(serve):
+    clients = [Client(serve(lambda _: 200))]
+
+    def use_and_drop():
+        with pytest.raises(RuntimeError, match="belongs to the parent"):
+            clients[0].decide(SCHEMA, ["a"])
+        clients.clear()
+        gc.collect()
+
+    child = multiprocessing.get_context("fork").Process(target=use_and_drop, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    with clients[0] as client:
+        assert client.decide(SCHEMA, ["a"])[0].value == {"echo": "a"}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, IntEnum, StrEnum
+from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
@@ -116,7 +117,9 @@ def test_one_fields_type_is_a_schema(client, schema, values):
     assert list(answers[0].probabilities) == ["answer"]
 
 
-@pytest.mark.parametrize("schema", ["schema.json", ["yes", "no"], Sale.model_construct()])
+@pytest.mark.parametrize(
+    "schema", [Path("a.json"), "schema.json", ["yes", "no"], Sale.model_construct()]
+)
 def test_what_is_no_schema_is_named(client, schema):
     with pytest.raises(TypeError, match="the schema must be a pydantic model"):
         client.decide(schema, TEXTS)
