@@ -71,6 +71,8 @@ def _write_scalar(value: Any) -> Any:
         return value
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
+    if type(value).__name__ in ("Interval", "Period"):  # as pandas writes them to a file
+        return str(value)
     if isinstance(value, Decimal):
         number = math.nan if value.is_nan() else float(value)
         # It stays text only if a double would change its digits.

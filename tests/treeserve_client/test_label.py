@@ -167,3 +167,17 @@ print(*treeserve_client.Client({url!r}).label(bool, pandas.DataFrame({{"text": [
 """
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert printed.split() == ["text", "answer", "answer_probability", "error"]
+
+
+def test_intervals_and_periods_are_read_as_a_file_spells_them(url):
+    table = pd.DataFrame({"band": pd.cut([1], [0, 5]), "month": [pd.Period("2026-01")]})
+    with Client(url) as client:
+        [answer] = client.decide(SCHEMA, table)
+        assert [answer] == client.decide(SCHEMA, [{"band": "(0, 5]", "month": "2026-01"}])
+        assert not answer.error
+
+
+def test_a_table_of_examples_is_named(url):
+    table = pd.DataFrame({"text": ["a"]})
+    with Client(url) as client, pytest.raises(TypeError, match="examples must be a list"):
+        client.label(SCHEMA, table, examples=table)
