@@ -35,6 +35,8 @@ class Reporter:
         self._corrector, self._guarantee, self._mean = Corrector({}), None, np.empty(0)
         if not (request.calibration and (fit := request.fit)):
             return
+        if role not in ("target", request.first_role):  # it only embeds, for the target
+            return
         if space := request.calibration.embedder:
             self._mean = unpack(space.mean)
         is_first_stage = role != "target" and fit.target.uses_model
