@@ -11,7 +11,7 @@ from typing import Literal
 from treepass.config.environment import CPU_CORE_ENVIRONMENT, choose_device, restoring_variables
 
 Device = Literal["cpu", "gpu"]
-NO_GPU = "--device is gpu, but no GPU was found; check the driver with nvidia-smi"
+NO_GPU = "the device is gpu, but no GPU was found; check the driver with nvidia-smi"
 
 _NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _LOCAL_ENGINE = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}

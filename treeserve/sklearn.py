@@ -81,7 +81,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self._check_columns(X, is_fitting=False)
         texts, names = _read_texts(X), self._name_classes()
         rows = [row for row, text in enumerate(texts) if text]
-        options = self._options | ({"calibration": self.profile_} if self.profile_ else {})
+        options: dict[str, Any] = {**self._options, "calibration": self.profile_}
         with self._connect() as client:
             answers = client.decide(self.schema_, [texts[row] for row in rows], **options)
         probabilities = np.tile(self.class_prior_, (len(texts), 1))

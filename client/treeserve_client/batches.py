@@ -24,6 +24,7 @@ from anyio.from_thread import BlockingPortal
 from treeserve_client.backend import Backend
 from treeserve_client.cutting import Cutter
 from treeserve_client.identity import check_name, pin_weights
+from treeserve_client.loop_thread import FOREVER_S
 from treeserve_client.repeats import ItemReply, Repeats, ReplySlot
 from treeserve_client.retries import MAX_RETRIES, PassingError, retry
 from treeserve_client.wire.contexts import Context
@@ -176,7 +177,8 @@ class Batcher:
         sent: deque[tuple[_Batch[Item], Future[list[ItemReply]]]] = deque()
 
         def settle_first() -> list[tuple[Item, Outcome]]:
-            replies = sent[0][1].result()  # still in `sent`, so that an interrupt cancels it
+            # It stays in `sent` meanwhile, so that an interrupt cancels it.
+            replies = sent[0][1].result(FOREVER_S)
             return run.settle(sent.popleft()[0], replies)
 
         try:

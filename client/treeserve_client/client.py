@@ -25,7 +25,7 @@ from treeserve_client.batches import Batcher, ContextOrError, Outcome
 from treeserve_client.collection import ArrowTable, iter_items
 from treeserve_client.connection import DEFAULT_URL, Connection
 from treeserve_client.contexts import to_context
-from treeserve_client.loop_thread import LoopThread
+from treeserve_client.loop_thread import FOREVER_S, LoopThread
 from treeserve_client.options import LabelOptions, Options, split_row_options, write_task
 from treeserve_client.progress import report_progress
 from treeserve_client.retries import MAX_RETRIES
@@ -235,7 +235,7 @@ class Client(_BaseClient):
         """Runs it on the backend's event loop. An interrupt cancels it."""
         future = self.portal.start_task_soon(function, *args)
         try:
-            return future.result()
+            return future.result(FOREVER_S)
         finally:
             future.cancel()
 

@@ -8,6 +8,9 @@ from functools import partial
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+FOREVER_S = 10**9
+"""A timeout that never passes. Once polars is imported, Ctrl-C cannot end a wait without one."""
+
 
 class LoopThread:
     """It ends when it is closed or dropped, or as Python exits. `on_close` runs in it first."""

@@ -25,6 +25,7 @@ from tests.support.servers import free_port
         ("evaluate schema.json in.txt", "has no labels in a column named 'urgent'"),
         ("calibrate schema.json in.txt -o out.json", "calibration needs 20 or more"),
         ("calibrate schema.json in.txt -o schema.json", "is an input"),
+        ("decide schema.json in.txt --model http://localhost", "give a server with --url"),
         (
             "calibrate schema.json in.txt -o out.json --agreement 0.9 --embedder none",
             "needs an emb",

@@ -17,9 +17,10 @@ EXACT = {"dtype": "float32"} if torch.cuda.is_available() else {}
 
 
 def run_script(folder):
-    """It has no guard for `__main__`, so it would run twice if the engine imported it."""
-    client = f"LocalClient({MODEL!r}, engine_args={EXACT})"
-    (folder / "label.py").write_text(SCRIPT.replace("LocalClient()", client))
+    """As people write them: with no guard for `__main__`, and a client that is never closed."""
+    client = f"nullcontext(treeserve.LocalClient({MODEL!r}, engine_args={EXACT}))"
+    script = SCRIPT.replace("treeserve.LocalClient()", client)
+    (folder / "label.py").write_text(f"from contextlib import nullcontext\n{script}")
     command = [sys.executable, folder / "label.py"]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
@@ -32,6 +33,7 @@ def run_command(_folder):
 async def test_it_prints_only_rows_with_the_probabilities_of_transformers(run, tmp_path):
     process = run(tmp_path)
     assert process.returncode == 0, process.stderr
+    assert "Traceback" not in process.stderr
 
     shown = list(csv.DictReader(re.search(r"```csv\n(.*?)```", README, re.S)[1].splitlines()))
     rows = list(csv.DictReader(process.stdout.splitlines()))

@@ -3,6 +3,8 @@
 import gc
 import json
 import multiprocessing
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import Mock
@@ -132,3 +134,16 @@ def test_a_forked_child_neither_uses_nor_waits_for_its_parents_client(serve):
     assert child.exitcode == 0
     with clients[0] as client:
         assert client.decide(SCHEMA, ["a"])[0].value == {"echo": "a"}
+
+
+def test_an_interrupt_ends_a_wait_even_with_polars_imported():
+    code = """
+import asyncio, os, signal, polars, treeserve_client
+async def interrupt_and_wait():
+    await asyncio.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGINT)
+    await asyncio.Event().wait()
+treeserve_client.Client().call(interrupt_and_wait)
+"""
+    process = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120)
+    assert b"KeyboardInterrupt" in process.stderr

@@ -37,6 +37,8 @@ class ModelFlags:
         """A server is asked for its models at once. One that is to run here starts when needed."""
         if self.url:
             return self._connect(self.url)
+        if "://" in (self.model or ""):
+            raise typer.BadParameter("is a URL; give a server with --url", param_hint="--model")
         return LocalClient(
             self.model,
             adapter=self.adapter,

@@ -1,3 +1,5 @@
+import atexit
+import multiprocessing.util  # noqa: F401  (its exit hook must be registered before ours)
 import os
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -31,8 +33,12 @@ class LocalClient(Client):
         if device not in (None, *get_args(Device)):
             raise ValueError(f"device must be 'cpu' or 'gpu', but is {quote(device)}")
         name = os.fspath(model or DEFAULT_MODEL)
+        if "://" in name:
+            raise ValueError(f"the model {quote(name)} is a URL; to call a server, use Client")
         self._target = LocalTarget(name, {**(engine_args or {})}, device, _spell(adapter))
         self._open(LocalModels(self._target, _spell(embedder)))
+        # Later hooks run first. The others would kill the engine while it is still listened to.
+        atexit.register(self._thread.close)
 
     def start(self) -> None:
         """Loads the model now, so that the first call is quick."""

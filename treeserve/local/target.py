@@ -94,6 +94,7 @@ class LocalTarget:
 def starting(what: str) -> Iterator[None]:
     turn_off_telemetry()
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     try:
         yield
     except Exception as error:
