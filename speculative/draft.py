@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentree import TokenTree
-from tokentree.tree import Ints
+from tokentree.tree import Ints, count_shared
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +26,6 @@ class Distribution:
 class Verdict:
     best_path: int
     """The first of the paths with the most accepted tokens."""
-    rows: list[int]
-    """The accepted tokens' rows in the tree."""
     tokens: list[int]
     """The accepted tokens, and then one of the target's."""
 
@@ -45,19 +43,9 @@ class Draft:
         return cls(*TokenTree.pack(map(tuple, paths)), distribution)
 
     def verify(self, choices: Sequence[int]) -> Verdict:
-        """`choices` holds the target's token after the text, and then after each row.
-
-        It may end early, where a step had no room for the whole tree.
-        """
-        tokens = self.tree.tokens[: len(choices) - 1].tolist()
-
-        def accept(rows: list[int]) -> list[int]:
-            parent = -1
-            for depth, row in enumerate(rows):
-                if row >= len(tokens) or tokens[row] != choices[parent + 1]:
-                    return rows[:depth]
-                parent = row
-            return rows
-
-        best_path, rows = max(enumerate(map(accept, self.path_rows)), key=lambda p: len(p[1]))
-        return Verdict(best_path, rows, [choices[row + 1] for row in (-1, *rows)])
+        """`choices` holds the target's token after the text, and then after each row."""
+        paths = [self.tree.tokens[rows].tolist() for rows in self.path_rows]
+        chosen = [[choices[row + 1] for row in (-1, *rows)] for rows in self.path_rows]
+        num_accepted = list(map(count_shared, paths, chosen))
+        best = num_accepted.index(max(num_accepted))
+        return Verdict(best, chosen[best][: num_accepted[best] + 1])

@@ -57,7 +57,7 @@ def test_expected_packings(paths, base, tokens, positions, indices, mask):
 def test_expected_acceptances(target, paths, best_path, length, emits):
     draft = Draft.of(path.encode() for path in paths)
     verdict = draft.verify(follow(draft, target.encode()))
-    assert (verdict.best_path, len(verdict.rows)) == (best_path, length)
+    assert (verdict.best_path, len(verdict.tokens) - 1) == (best_path, length)
     assert bytes(verdict.tokens[1:]).decode() == emits
 
 
@@ -68,12 +68,4 @@ def test_the_first_longest_agreement_wins(paths, target):
     lengths = [max(n for n in range(len(p) + 1) if p[:n] == target[:n]) for p in paths]
     assert verdict.best_path == lengths.index(max(lengths))
     assert verdict.tokens == target[: max(lengths) + 1]
-    assert draft.tree.tokens[verdict.rows].tolist() == verdict.tokens[:-1]
-
-
-@given(path_lists, st.integers(0, 30))
-def test_rows_that_a_step_had_no_room_for_are_not_accepted(paths, num_rows):
-    draft, target = Draft.of(paths), [*paths[-1], *[0] * 13]
-    verdict = draft.verify(follow(draft, target)[: 1 + num_rows])
-    assert all(row < num_rows for row in verdict.rows)
-    assert verdict.tokens == target[: len(verdict.tokens)]
+    assert paths[verdict.best_path][: max(lengths)] == verdict.tokens[:-1]

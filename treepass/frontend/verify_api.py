@@ -32,7 +32,7 @@ async def answer_verify(
     async def choose(group: list[Path]) -> list[list[int]]:
         tree, path_rows = TokenTree.pack(group)
         prompt = context + tree.tokens.tolist()
-        output = await scorer.prefill(prompt, choice_params(tree, choices), None)
+        output = await scorer.inputs.run(prompt, choice_params(tree, choices))
         num_cached.append(output.num_cached_tokens or 0)
         chosen = np.asarray(output.prompt_token_id_logprobs)
         return [[int(chosen[row]) for row in rows] for rows in path_rows]
@@ -49,7 +49,7 @@ async def answer_verify(
     )
     return VerifyResponse(
         token_ids=verdict.tokens,
-        accepted=len(verdict.rows),
+        accepted=len(verdict.tokens) - 1,
         best_path=verdict.best_path,
         usage=usage,
     )
