@@ -1,6 +1,6 @@
 from typing import NamedTuple, Protocol
 
-from tokentree.attachments import NO_ATTACHMENTS, Attachments
+from tokentree.attachments import Attachments
 from tokentree.tree import Path
 
 
@@ -27,10 +27,6 @@ class Thought(NamedTuple):
 
 class Reasoner(Protocol):
     async def reason(
-        self,
-        prompt: list[int],
-        reasoning: Reasoning,
-        cache_salt: str | None,
-        attachments: Attachments = NO_ATTACHMENTS,
+        self, prompt: list[int], reasoning: Reasoning, attachments: Attachments
     ) -> Thought:
         """Continues the prompt with its likeliest tokens, and leaves both in the prefix cache."""

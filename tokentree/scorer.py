@@ -34,15 +34,13 @@ class Scorer(Protocol):
         self,
         context: list[int],
         query: TreeQuery,
-        cache_salt: str | None = None,
         prefix_len: int = 0,
         attachments: Attachments = NO_ATTACHMENTS,
     ) -> Scores:
         """Score every fork as if its path alone followed the context.
 
-        Only calls with the same `cache_salt` share cached prefixes. `prefix_len` says how many of
-        the context's tokens other calls will also begin with, and affects only speed. Cancelling
-        frees all that the call holds.
+        `prefix_len` says how many of the context's tokens other calls will also begin with, and
+        affects only speed. Cancelling frees all that the call holds.
         """
 
     def open_images(

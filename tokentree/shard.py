@@ -54,16 +54,16 @@ class Shard:
         take_turn: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
     ) -> Scores:
         """A thought is written before the turn is taken, so that many share each decoding step."""
-        query, salt, thought = self.queries[index], self.cache_salt, None
+        query, thought = self.queries[index], None
         async with self._open_prompt(index, scorer) as (tokens, images):
             num_image_tokens = len(tokens) - len(self.prefix) - len(self.contexts[index])
-            attachments = Attachments(self.adapter, images)
+            attachments = Attachments(self.adapter, images, self.cache_salt)
             if self.reasoning:
                 assert reasoner
-                thought = await reasoner.reason(tokens, self.reasoning, salt, attachments)
+                thought = await reasoner.reason(tokens, self.reasoning, attachments)
                 tokens = [*tokens, *thought.tokens, *self.reasoning.bridge]
             async with take_turn():
-                scores = await scorer.score(tokens, query, salt, len(self.prefix), attachments)
+                scores = await scorer.score(tokens, query, len(self.prefix), attachments)
         if thought:
             scores = replace(scores, thought=thought, num_cached_tokens=thought.num_cached_tokens)
         return replace(scores, num_image_tokens=num_image_tokens) if images else scores

@@ -15,7 +15,7 @@ from deployments.replicas.model import ModelReplica
 from speculative import SpeculationOptions
 from speculative.request import VerifyRequest, VerifyResponse
 from speculative.validation import DraftError, validate_draft
-from tokentree import NO_ATTACHMENTS, Attachments, Reasoning, Thought
+from tokentree import Attachments, Reasoning, Thought
 from treepass.models.adapters import find_adapters
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 
@@ -77,18 +77,14 @@ class TargetReplica(ModelReplica):
                         return
 
     async def reason(
-        self,
-        prompt: list[int],
-        reasoning: Reasoning,
-        cache_salt: str | None,
-        attachments: Attachments = NO_ATTACHMENTS,
+        self, prompt: list[int], reasoning: Reasoning, attachments: Attachments
     ) -> Thought:
         """Drafted as a generation is that does not set `speculation`."""
         drafters = None if self._is_draft_on_standby else self._drafters
         pool = drafters.NAME if drafters else None
         with self._generating(drafters):
             return await self._generator.reason(
-                prompt, reasoning, cache_salt, attachments, self._speculation, pool
+                prompt, reasoning, attachments, self._speculation, pool
             )
 
     @contextmanager

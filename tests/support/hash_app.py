@@ -88,14 +88,12 @@ class HashEngine(HashScorer):
             raise RuntimeError(f"{CORE_FAILURE}. See root cause above.")
         return cls(model)
 
-    async def score(
-        self, context, query, cache_salt=None, prefix_len=0, attachments=NO_ATTACHMENTS
-    ):
+    async def score(self, context, query, prefix_len=0, attachments=NO_ATTACHMENTS):
         await self.step(self._tokenizer.decode(context))
         scores = await super().score(context, query, attachments=attachments)
         self.calls.clear()
         self.num_scored += 1
-        key = cache_salt, tuple(context[:32])
+        key = attachments.cache_salt, tuple(context[:32])
         earlier, self._cache[key] = self._cache.get(key, []), context
         return replace(scores, num_cached_tokens=count_shared(earlier, context))
 

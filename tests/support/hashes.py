@@ -21,10 +21,8 @@ class HashScorer:
         logits = 2 * rng.standard_normal(self.vocab_size)
         return logits - np.logaddexp.reduce(logits)
 
-    async def score(
-        self, context, query, cache_salt=None, prefix_len=0, attachments=NO_ATTACHMENTS
-    ):
-        self.calls.append((context, query, cache_salt))
+    async def score(self, context, query, prefix_len=0, attachments=NO_ATTACHMENTS):
+        self.calls.append((context, query, attachments.cache_salt))
         assert len(context) + query.depth <= self.max_tokens
         context = [*(attachments.adapter or "").encode(), *context]
         rows = [self.next_logprobs([*context, *f.path])[list(f.choices)] for f in query.forks]

@@ -33,7 +33,7 @@ class Decision:
     async def run(self, engine):
         await asyncio.sleep(self.delay_s)
         prompt = self.prefix + self.context
-        return (await engine.scorer.score(prompt, self.query, None, len(self.prefix))).logprobs
+        return (await engine.scorer.score(prompt, self.query, len(self.prefix))).logprobs
 
     def replay(self, module):
         return score_forks(module, self.prefix + self.context, self.query)

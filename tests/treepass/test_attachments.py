@@ -134,7 +134,7 @@ async def test_adapters_are_exact_in_one_batch_and_share_no_cache(engine, model,
     context, models = random_tokens("adapters", 100), {None: model} | adapted
 
     def score(name):
-        return engine.scorer.score(context, QUERY, None, 96, Attachments(name))
+        return engine.scorer.score(context, QUERY, 96, Attachments(name))
 
     cold = [await score(name) for name in models]
     assert [scores.num_cached_tokens for scores in cold] == [0] * 4

@@ -24,7 +24,7 @@ from tests.support.engines import (
 from tests.support.replay import assert_replays, replay
 from tests.support.schemas import AWKWARD, DEPENDENT, EXAMPLES
 from tests.support.tokenizers import byte_level
-from tokentree import Fork, Reasoning, TreeQuery
+from tokentree import Attachments, Fork, Reasoning, TreeQuery
 from treepass.config.build import EngineFeatures
 from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorers import BranchScorer, TreeScorer
@@ -124,8 +124,9 @@ async def test_a_plain_prompt_of_a_trees_tokens_is_not_served_from_its_cache(eng
 async def test_a_salt_hides_the_cache(engine):
     context, query = random_tokens("salt", 40), random_query(11)
     await engine.scorer.score(context, query)
-    assert (await engine.scorer.score(context, query, "salt")).num_cached_tokens == 0
-    assert (await engine.scorer.score(context, query, "salt")).num_cached_tokens == 32
+    salted = Attachments(cache_salt="salt")
+    assert (await engine.scorer.score(context, query, attachments=salted)).num_cached_tokens == 0
+    assert (await engine.scorer.score(context, query, attachments=salted)).num_cached_tokens == 32
 
 
 async def test_the_branch_scorer_is_exact_with_a_fork_wider_than_one_request(engine, model):
@@ -239,11 +240,11 @@ async def test_a_thought_is_greedy_and_every_round_is_scored_after_it(engine, mo
 
 async def test_a_thought_ends_before_its_stop_and_stays_in_the_cache(engine):
     reasoner, prompt = EngineReasoner(engine.inputs), random_tokens("thought", 15)
-    whole = await reasoner.reason(prompt, Reasoning(40, (), ()), None)
+    whole = await reasoner.reason(prompt, Reasoning(40, (), ()), Attachments())
     scores = await engine.scorer.score(prompt + whole.tokens, random_query(13))
     assert scores.num_cached_tokens >= (len(prompt + whole.tokens) - 1) // 16 * 16 > len(prompt)
     stop = next(c for c in whole.text[5:] if c.isascii() and c not in whole.text[:5] + " \n")
-    cut = await reasoner.reason(prompt, Reasoning(40, (stop,), ()), None)
+    cut = await reasoner.reason(prompt, Reasoning(40, (stop,), ()), Attachments())
     assert cut.tokens == whole.tokens[: len(cut.tokens)]
     assert 0 <= whole.text.index(stop) - len(cut.text) < 8
 

@@ -6,9 +6,10 @@ from typing import Self
 from vllm import RequestOutput, SamplingParams
 from vllm.inputs import EngineInput, tokens_input
 from vllm.lora.request import LoRARequest
+from vllm.utils import random_uuid
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from tokentree import Attachments
+from tokentree import NO_ATTACHMENTS, Attachments
 from treepass.frontend.vision import ImageReader
 from treepass.models.adapters import Adapter
 from treeserve_client.wire.errors import quote_first
@@ -40,14 +41,15 @@ class EngineInputs:
         self,
         prompt: list[int],
         params: SamplingParams,
-        request_id: str,
-        cache_salt: str | None,
-        attachments: Attachments,
+        attachments: Attachments = NO_ATTACHMENTS,
+        request_id: str | None = None,
     ) -> RequestOutput:
         """Gives the last output."""
-        inputs: EngineInput = tokens_input(prompt, cache_salt=cache_salt)
+        inputs: EngineInput = tokens_input(prompt, cache_salt=attachments.cache_salt)
         if attachments.images:
             inputs = attachments.images | inputs | {"type": "multimodal"}
         adapter = self.adapters[attachments.adapter] if attachments.adapter else None
-        outputs = self.llm.generate(inputs, params, request_id, lora_request=adapter)
+        outputs = self.llm.generate(
+            inputs, params, request_id or random_uuid(), lora_request=adapter
+        )
         return [output async for output in outputs][-1]

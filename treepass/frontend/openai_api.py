@@ -92,7 +92,6 @@ class Generator:
         self,
         prompt: list[int],
         reasoning: Reasoning,
-        cache_salt: str | None,
         attachments: Attachments,
         options: SpeculationOptions,
         pool: str | None,
@@ -101,7 +100,7 @@ class Generator:
         speculation = await self._admit(Generation(is_chat=False, body={}), options, pool)
         with self._tracker.open() as counts:
             reasoner = EngineReasoner(self._engine.inputs, speculation, f"thought-{counts.id}")
-            return await reasoner.reason(prompt, reasoning, cache_salt, attachments)
+            return await reasoner.reason(prompt, reasoning, attachments)
 
     async def _admit(
         self, generation: Generation, options: SpeculationOptions, pool: str | None

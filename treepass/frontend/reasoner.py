@@ -2,10 +2,9 @@ from dataclasses import dataclass
 
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
-from vllm.utils import random_uuid
 
 from speculative.target.sequence import Speculation
-from tokentree import NO_ATTACHMENTS, Attachments, Reasoning, Thought
+from tokentree import Attachments, Reasoning, Thought
 from treepass.frontend.inputs import EngineInputs
 from treepass.messages.payload import speculation_args
 
@@ -17,11 +16,7 @@ class EngineReasoner:
     request_id: str | None = None
 
     async def reason(
-        self,
-        prompt: list[int],
-        reasoning: Reasoning,
-        cache_salt: str | None,
-        attachments: Attachments = NO_ATTACHMENTS,
+        self, prompt: list[int], reasoning: Reasoning, attachments: Attachments
     ) -> Thought:
         params = SamplingParams(
             max_tokens=reasoning.max_tokens,
@@ -31,8 +26,7 @@ class EngineReasoner:
             output_kind=RequestOutputKind.FINAL_ONLY,
             extra_args=speculation_args(self.speculation) if self.speculation else None,
         )
-        request_id = self.request_id or random_uuid()
-        output = await self.inputs.run(prompt, params, request_id, cache_salt, attachments)
+        output = await self.inputs.run(prompt, params, attachments, self.request_id)
         completion = output.outputs[0]
         tokens = list(completion.token_ids)
         if completion.finish_reason == "stop" and not isinstance(completion.stop_reason, str):

@@ -8,7 +8,6 @@ import numpy as np
 from vllm import RequestOutput, SamplingParams
 from vllm.inputs import MultiModalInput
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
-from vllm.utils import random_uuid
 
 from tokentree import NO_ATTACHMENTS, Attachments, Fork, Scores, TreeQuery
 from tokentree.tasks import map_concurrently
@@ -26,15 +25,6 @@ class _EngineScorer:
     def max_tokens(self) -> int:
         # vLLM wants room for the one token that it samples.
         return self.inputs.llm.model_config.max_model_len - 1
-
-    async def prefill(
-        self,
-        prompt: list[int],
-        params: SamplingParams,
-        cache_salt: str | None,
-        attachments: Attachments = NO_ATTACHMENTS,
-    ) -> RequestOutput:
-        return await self.inputs.run(prompt, params, random_uuid(), cache_salt, attachments)
 
     def open_images(
         self, tokens: list[int], files: Sequence[bytes], max_tokens: int, cache_salt: str | None
@@ -54,15 +44,12 @@ class TreeScorer(_EngineScorer):
         self,
         context: list[int],
         query: TreeQuery,
-        cache_salt: str | None = None,
         prefix_len: int = 0,
         attachments: Attachments = NO_ATTACHMENTS,
     ) -> Scores:
         async def score_part(part: TreeQuery) -> RequestOutput:
             prompt = context + part.tree.tokens.tolist()
-            return await self.prefill(
-                prompt, tree_params(part, prefix_len), cache_salt, attachments
-            )
+            return await self.inputs.run(prompt, tree_params(part, prefix_len), attachments)
 
         parts = query.split(min(query.depth + self.max_rows, self.max_tokens - len(context)))
         outputs = await map_concurrently(score_part, parts, _MAX_REQUESTS_PER_CONTEXT)
@@ -81,7 +68,6 @@ class BranchScorer(_EngineScorer):
         self,
         context: list[int],
         query: TreeQuery,
-        cache_salt: str | None = None,
         prefix_len: int = 0,
         attachments: Attachments = NO_ATTACHMENTS,
     ) -> Scores:
@@ -96,7 +82,7 @@ class BranchScorer(_EngineScorer):
                 logprob_token_ids=list(choices),
                 extra_args=branch_args(len(context)) if match_unit else None,
             )
-            return await self.prefill(prompt, params, cache_salt, attachments)
+            return await self.inputs.run(prompt, params, attachments)
 
         async def score_fork(fork: Fork) -> RequestOutput:
             return await ask([*context, *fork.path], fork.choices)
