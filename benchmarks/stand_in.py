@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from benchmarks.hit_rates import HitRates
 from speculative.drafter.chances import Guesses
 from speculative.drafter.loop import DraftLoop
-from speculative.drafter.sequence import DraftBranch, OpenSequence, extend_branches
+from speculative.drafter.sequence import DraftBranch, OpenSequence
 from speculative.protocol import DrafterAddress, SequenceState
 
 _MAX_LEN = 16384
@@ -80,7 +80,11 @@ class ModelledDrafts:
         places = seeds % len(self._logprobs), positions % self._logprobs.shape[1]
         candidates = self._candidates[places]
         candidates[:, 0, 0] = candidates[range(num_rows), 0, [branch.rank for branch in branches]]
-        extend_branches(branches, candidates, self._logprobs[places], _RecordedGuesses)
+        requests = [branch.sequence.request for branch in branches]
+        starts = [branch.length - 1 for branch in branches]
+        guesses = _RecordedGuesses(requests, starts, candidates, self._logprobs[places])
+        for row, tokens in enumerate(candidates[..., 0].tolist()):
+            branches[row].extend(tokens, guesses, row)
         self.pass_s = costs.pass_ + num_rows * costs.pass_row
         _spin_until(started + costs.rollout + num_rows * costs.rollout_row + depth * self.pass_s)
 

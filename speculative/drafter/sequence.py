@@ -66,13 +66,10 @@ class DraftBranch:
 
 
 def extend_branches(
-    branches: Sequence[DraftBranch],
-    candidates: Ints,
-    logprobs: NDArray[np.float32],
-    kind: type[Guesses] = Guesses,
+    branches: Sequence[DraftBranch], candidates: Ints, logprobs: NDArray[np.float32]
 ) -> Guesses:
     requests = [branch.sequence.request for branch in branches]
-    guesses = kind(requests, [branch.length - 1 for branch in branches], candidates, logprobs)
+    guesses = Guesses(requests, [branch.length - 1 for branch in branches], candidates, logprobs)
     for row, tokens in enumerate(candidates[..., 0].tolist()):
         branches[row].extend(tokens, guesses, row)
     return guesses
