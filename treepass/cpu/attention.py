@@ -64,31 +64,24 @@ class TorchMetadataBuilder(AttentionMetadataBuilder[TorchMetadata]):
         return TorchMetadata(starts, seq_lens, batch.block_table_tensor)
 
 
+@dataclass(eq=False)
 class TorchAttention(AttentionImpl[TorchMetadata]):
-    def __init__(
-        self,
-        num_heads: int,
-        head_size: int,
-        scale: float,
-        num_kv_heads: int | None = None,
-        alibi_slopes: list[float] | None = None,
-        sliding_window: int | None = None,
-        kv_cache_dtype: str = "auto",
-        logits_soft_cap: float | None = None,
-        attn_type: str = "decoder",
-        kv_sharing_target_layer_name: str | None = None,
-        sinks: torch.Tensor | None = None,
-    ) -> None:
-        self.num_heads = num_heads
-        self.head_size = head_size
-        self.scale = scale
-        self.num_kv_heads = num_kv_heads
-        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes)
-        self.sliding_window = sliding_window
-        self.kv_cache_dtype = kv_cache_dtype
-        self.logits_soft_cap = logits_soft_cap
-        self.sinks = sinks
-        self._fp8_dtype = FP8_DTYPES.get(kv_cache_dtype)
+    num_heads: int
+    head_size: int
+    scale: float
+    num_kv_heads: int | None = None
+    alibi_slopes: list[float] | torch.Tensor | None = None
+    sliding_window: int | None = None
+    kv_cache_dtype: str = "auto"
+    logits_soft_cap: float | None = None
+    attn_type: str = "decoder"
+    kv_sharing_target_layer_name: str | None = None
+    sinks: torch.Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if self.alibi_slopes is not None:
+            self.alibi_slopes = torch.tensor(self.alibi_slopes)
+        self._fp8_dtype = FP8_DTYPES.get(self.kv_cache_dtype)
 
     def do_kv_cache_update(
         self,
@@ -147,7 +140,7 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
     ) -> torch.Tensor:
         """All tensors are [heads, tokens, head]."""
         bias = span.mask
-        if self.alibi_slopes is not None:
+        if isinstance(self.alibi_slopes, torch.Tensor):
             bias = bias - self.alibi_slopes[:, None, None] * span.distances
         bias = bias.to(queries.dtype)
         if not self.logits_soft_cap and self.sinks is None:
