@@ -17,7 +17,7 @@ def serve(
         Path | None, typer.Argument(help="A Ray Serve config. By default, SmolLM2-1.7B-Instruct.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(help="In place of the config's model, with no drafter.")
+        str | None, typer.Option(help="Replaces the config's model, drafter, adapters and parsers.")
     ] = None,
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="In place of the config's port.")
