@@ -1,7 +1,6 @@
-"""The README's first script and command, on real weights and with no server."""
+"""The README's first script and command."""
 
 import csv
-import json
 import re
 import subprocess
 import sys
@@ -10,36 +9,39 @@ import pytest
 import torch
 
 from tests.support.command import treeserve
+from tests.support.hash_server import serving_hashes
 from tests.support.readme import DECIDE, MODEL, README, SCHEMA, SCRIPT, load_decider
 from tests.support.schemas import ROOT
 
-EXACT = {"dtype": "float32"} if torch.cuda.is_available() else {}
+SHOWN = list(csv.DictReader(re.search(r"```csv\n(.*?)```", README, re.S)[1].splitlines()))
 
 
-def run_script(folder):
-    """As people write them: with no guard for `__main__`, and a client that is never closed."""
-    client = f"nullcontext(treeserve.LocalClient({MODEL!r}, engine_args={EXACT}))"
-    script = SCRIPT.replace("treeserve.LocalClient()", client)
-    (folder / "label.py").write_text(f"from contextlib import nullcontext\n{script}")
-    command = [sys.executable, folder / "label.py"]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-
-
-def run_command(_folder):
-    return treeserve(*DECIDE, "--model", MODEL, "--engine-args", json.dumps(EXACT), cwd=ROOT)
-
-
-@pytest.mark.parametrize("run", [run_script, run_command])
-async def test_it_prints_only_rows_with_the_probabilities_of_transformers(run, tmp_path):
-    process = run(tmp_path)
+def read_rows(process):
+    """All that it printed, which must have the README's columns and texts."""
     assert process.returncode == 0, process.stderr
     assert "Traceback" not in process.stderr
-
-    shown = list(csv.DictReader(re.search(r"```csv\n(.*?)```", README, re.S)[1].splitlines()))
     rows = list(csv.DictReader(process.stdout.splitlines()))
-    assert [(list(row), row["text"]) for row in rows] == [(list(row), row["text"]) for row in shown]
+    assert [(list(row), row["text"]) for row in rows] == [(list(row), row["text"]) for row in SHOWN]
+    return rows
+
+
+async def test_the_script_prints_the_probabilities_of_transformers(tmp_path):
+    """As people write them: with no guard for `__main__`, and a client that is never closed."""
+    exact = {"dtype": "float32"} if torch.cuda.is_available() else {}
+    client = f"nullcontext(treeserve.LocalClient({MODEL!r}, engine_args={exact}))"
+    script = SCRIPT.replace("treeserve.LocalClient()", client)
+    (tmp_path / "label.py").write_text(f"from contextlib import nullcontext\n{script}")
+    command = [sys.executable, tmp_path / "label.py"]
+    rows = read_rows(subprocess.run(command, cwd=ROOT, capture_output=True, text=True))
+
     response = await load_decider()({"schema": SCHEMA, "contexts": [row["text"] for row in rows]})
     for row, result in zip(rows, response.results, strict=True):
         for name, field in result.fields.items():
-            assert row[name].lower() == str(field.value).lower()
+            assert row[name] == str(field.value)
             assert float(row[f"{name}_probability"]) == pytest.approx(field.probability, abs=1e-3)
+
+
+def test_the_command_prints_the_same_columns():
+    with serving_hashes() as url:
+        rows = read_rows(treeserve(*DECIDE, "--url", url, cwd=ROOT))
+    assert [row["error"] for row in rows] == [""] * len(SHOWN)

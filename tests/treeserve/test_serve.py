@@ -80,7 +80,7 @@ def test_a_port_in_use_is_named_with_its_host():
 
 @pytest.mark.parametrize(("text", "cause"), [("{", "Expecting"), ("[]", "must be a JSON object")])
 def test_engine_args_that_are_no_object_give_one_line(text, cause):
-    assert f"--engine-args: {cause}" in one_line(treeserve("serve", "--engine-args", text))
+    assert f"'--engine-args': {cause}" in one_line(treeserve("serve", "--engine-args", text))
 
 
 def test_engine_args_are_checked_before_ray_starts():
