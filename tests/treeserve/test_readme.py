@@ -1,5 +1,6 @@
 """The README's first script and command."""
 
+import asyncio
 import csv
 import re
 import subprocess
@@ -25,7 +26,7 @@ def read_rows(process):
     return rows
 
 
-async def test_the_script_prints_the_probabilities_of_transformers(tmp_path):
+def test_the_script_prints_the_probabilities_of_transformers(tmp_path):
     """As people write them: with no guard for `__main__`, and a client that is never closed."""
     exact = {"dtype": "float32"} if torch.cuda.is_available() else {}
     client = f"nullcontext(treeserve.LocalClient({MODEL!r}, engine_args={exact}))"
@@ -34,7 +35,8 @@ async def test_the_script_prints_the_probabilities_of_transformers(tmp_path):
     command = [sys.executable, tmp_path / "label.py"]
     rows = read_rows(subprocess.run(command, cwd=ROOT, capture_output=True, text=True))
 
-    response = await load_decider()({"schema": SCHEMA, "contexts": [row["text"] for row in rows]})
+    request = {"schema": SCHEMA, "contexts": [row["text"] for row in rows]}
+    response = asyncio.run(load_decider()(request))
     for row, result in zip(rows, response.results, strict=True):
         for name, field in result.fields.items():
             assert row[name] == str(field.value)
