@@ -56,10 +56,8 @@ class Embeddings:
 
     @classmethod
     def from_response(cls, response: EmbeddingResponse) -> Self:
-        vectors = [
-            np.frombuffer(b64decode(own), "<f4") if isinstance(own, str) else own
-            for own in (row.embedding for row in response.data)
-        ]
+        """In base64."""
+        vectors = [np.frombuffer(b64decode(str(row.embedding)), "<f4") for row in response.data]
         return cls(
             response.weights,
             np.array(vectors, np.float32),

@@ -1,11 +1,9 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentree import TokenTree
 from tokentree.tree import Ints, count_shared
 
 
@@ -22,30 +20,11 @@ class Distribution:
         return Distribution(self.probabilities[rows], token_ids)
 
 
-@dataclass(frozen=True)
-class Verdict:
-    best_path: int
-    """The first of the paths with the most accepted tokens."""
-    tokens: list[int]
-    """The accepted tokens, and then one of the target's."""
+def accept(paths: Sequence[Sequence[int]], chosen: Sequence[list[int]]) -> tuple[int, list[int]]:
+    """The first path with the most accepted tokens, and those tokens with one of the target's.
 
-
-@dataclass(frozen=True, eq=False)
-class Draft:
-    """Guesses at how a text goes on."""
-
-    tree: TokenTree
-    path_rows: list[list[int]]
-    distribution: Distribution | None = None
-
-    @classmethod
-    def of(cls, paths: Iterable[Sequence[int]], distribution: Distribution | None = None) -> Self:
-        return cls(*TokenTree.pack(map(tuple, paths)), distribution)
-
-    def verify(self, choices: Sequence[int]) -> Verdict:
-        """`choices` holds the target's token after the text, and then after each row."""
-        paths = [self.tree.tokens[rows].tolist() for rows in self.path_rows]
-        chosen = [[choices[row + 1] for row in (-1, *rows)] for rows in self.path_rows]
-        num_accepted = list(map(count_shared, paths, chosen))
-        best = num_accepted.index(max(num_accepted))
-        return Verdict(best, chosen[best][: num_accepted[best] + 1])
+    For each path, `chosen` has the target's token after the text, and after each of the path's.
+    """
+    num_accepted = list(map(count_shared, paths, chosen))
+    best = num_accepted.index(max(num_accepted))
+    return best, chosen[best][: num_accepted[best] + 1]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from treeserve_client.wire.input_model import InputModel, RequestModel
+from treeserve_client.wire.input_model import ClosedModel, InputModel, RequestModel
 from treeserve_client.wire.request import CacheKey
 
 MAX_SEQUENCES = 1024
@@ -26,10 +26,8 @@ class _Open(InputModel):
     model_config = ConfigDict(extra="allow", strict=True)
 
 
-class _Part(RequestModel):
+class _Part(ClosedModel):
     """Another type or key could send it to vLLM's multimodal parser, which fetches URLs."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
 
     type: Literal["text", "refusal"]
     text: str | None = None
@@ -137,8 +135,3 @@ class Generation:
         parts = envelope.prediction.content if envelope.prediction else []
         prediction = "".join(part.text or "" for part in parts)
         return cls(is_chat, body, envelope.speculation, prediction or None)
-
-    @property
-    def undraftable_options(self) -> list[str]:
-        """Beam search makes a new request for each token. All else is exact under drafting."""
-        return ["use_beam_search"] if self.body.get("use_beam_search") else []

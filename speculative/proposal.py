@@ -2,8 +2,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from speculative.draft import Distribution, Draft
+from speculative.draft import Distribution
 from speculative.protocol import Alternative
+from tokentree import TokenTree
 
 
 @dataclass
@@ -16,17 +17,17 @@ class Proposal:
     distribution: Distribution | None = None
 
     @cached_property
-    def draft(self) -> Draft:
-        leaves = ([*self.chain[:depth], token] for depth, token in self.alternatives)
-        return Draft.of([self.chain, *leaves])
+    def packed(self) -> tuple[TokenTree, list[list[int]]]:
+        leaves = ((*self.chain[:depth], token) for depth, token in self.alternatives)
+        return TokenTree.pack([tuple(self.chain), *leaves])
 
     # The device is idle while a step's drafts are made, so a chain is never packed into a tree.
 
     @property
     def tokens(self) -> list[int]:
         """One for each row."""
-        return list(self.draft.tree.tokens.tolist()) if self.alternatives else self.chain
+        return list(self.packed[0].tokens.tolist()) if self.alternatives else self.chain
 
     @property
     def path_rows(self) -> Sequence[Sequence[int]]:
-        return self.draft.path_rows if self.alternatives else [range(len(self.chain))]
+        return self.packed[1] if self.alternatives else [range(len(self.chain))]

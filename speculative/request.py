@@ -2,19 +2,15 @@
 
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
-from treeserve_client.wire.input_model import RequestModel
+from treeserve_client.wire.input_model import ClosedModel
 
 MAX_DRAFT_TOKENS = 1024
 MAX_BATCH = 256
 
 
-class VerifyRequest(RequestModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
-    )
-
+class VerifyRequest(ClosedModel):
     prompt_token_ids: list[int] = Field(min_length=1)
     """The text so far."""
     paths: list[list[int]] = Field(min_length=1, max_length=MAX_DRAFT_TOKENS)

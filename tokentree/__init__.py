@@ -1,9 +1,15 @@
 """Trees of tokens, and the protocol for scoring one after a context."""
 
-from tokentree.attachments import NO_ATTACHMENTS, Attachments
 from tokentree.query import Fork, TreeQuery
-from tokentree.reasoning import Reasoner, Reasoning, Thought
-from tokentree.scorer import Scorer, Scores
+from tokentree.scorer import (
+    NO_ATTACHMENTS,
+    Attachments,
+    Reasoner,
+    Reasoning,
+    Scorer,
+    Scores,
+    Thought,
+)
 from tokentree.shard import Images, Shard
 from tokentree.tree import Path, TokenTree
 

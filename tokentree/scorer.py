@@ -1,14 +1,57 @@
+"""What an engine does for a tree: it scores it, and may first write a thought."""
+
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentree.attachments import NO_ATTACHMENTS, Attachments
 from tokentree.query import TreeQuery
-from tokentree.reasoning import Thought
+from tokentree.tree import Path
+
+
+class Attachments(NamedTuple):
+    """What an engine takes together with a prompt's tokens."""
+
+    adapter: str | None = None
+    """The name of a LoRA adapter."""
+    images: Any = None
+    """In the engine's own form, from `Scorer.open_images`."""
+    cache_salt: str | None = None
+    """Only prompts with the same one share cached prefixes."""
+
+
+NO_ATTACHMENTS = Attachments()
+
+
+class Reasoning(NamedTuple):
+    """What the model is to write between a context and its tree."""
+
+    max_tokens: int
+    stops: tuple[str, ...]
+    """Texts that end a thought, and are no part of it."""
+    bridge: Path
+    """Follows the thought."""
+
+    @property
+    def max_length(self) -> int:
+        return self.max_tokens + len(self.bridge)
+
+
+class Thought(NamedTuple):
+    tokens: list[int]
+    text: str
+    num_cached_tokens: int
+    """Leading tokens of its prompt that were read from the prefix cache."""
+
+
+class Reasoner(Protocol):
+    async def reason(
+        self, prompt: list[int], reasoning: Reasoning, attachments: Attachments
+    ) -> Thought:
+        """Continues the prompt with its likeliest tokens, and leaves both in the prefix cache."""
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,8 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from tokentree.attachments import Attachments
 from tokentree.query import TreeQuery
-from tokentree.reasoning import Reasoner, Reasoning
-from tokentree.scorer import Scorer, Scores
+from tokentree.scorer import Attachments, Reasoner, Reasoning, Scorer, Scores
 
 
 class Images(NamedTuple):

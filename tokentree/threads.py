@@ -1,7 +1,7 @@
 """Work in threads that ends when its caller is cancelled, as by a deadline."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextvars import ContextVar, copy_context
 from functools import partial
@@ -38,13 +38,3 @@ def with_checkpoints(items: Iterable[Item]) -> Iterator[Item]:
     for item in items:
         checkpoint()
         yield item
-
-
-def cut_slices(sizes: Sequence[int], slice_size: int) -> Iterator[slice]:
-    """Consecutive items. A slice ends with the one that brings it to `slice_size`."""
-    first = total = 0
-    for stop, size in enumerate(sizes, 1):
-        total += size
-        if total >= slice_size or stop == len(sizes):
-            yield slice(first, stop)
-            first, total = stop, 0

@@ -7,54 +7,16 @@ from _treeserve_shadowing import check_not_shadowed
 
 check_not_shadowed("treepass", "decision", "speculative", "tokentree")
 
+import treeserve_client
 from speculative.request import VerifyRequest, VerifyResponse
 from treeserve.calibration.api import calibrate, evaluate, suggest
 from treeserve.calibration.report.report import Report
 from treeserve.local.client import LocalClient
-from treeserve_client.answer import Answer
-from treeserve_client.client import AsyncClient, Client
-from treeserve_client.images import image
-from treeserve_client.wire.errors import (
-    DeadlineError,
-    DecisionError,
-    ErrorResponse,
-    InvalidRequestError,
-    NotFoundError,
-    OverloadedError,
-    UnauthorizedError,
-    UnavailableError,
-)
-from treeserve_client.wire.profile import Profile
-from treeserve_client.wire.request import DecisionRequest, Example
-from treeserve_client.wire.response import DecisionResponse, FieldAnswer, Result
+from treeserve_client import *  # noqa: F403
 
-__all__ = [
-    "Answer",
-    "AsyncClient",
-    "Client",
-    "DeadlineError",
-    "DecisionError",
-    "DecisionRequest",
-    "DecisionResponse",
-    "ErrorResponse",
-    "Example",
-    "FieldAnswer",
-    "InvalidRequestError",
-    "LocalClient",
-    "NotFoundError",
-    "OverloadedError",
-    "Profile",
-    "Report",
-    "Result",
-    "UnauthorizedError",
-    "UnavailableError",
-    "VerifyRequest",
-    "VerifyResponse",
-    "calibrate",
-    "evaluate",
-    "image",
-    "suggest",
-]
+__all__ = ["LocalClient", "Report", "calibrate", "evaluate", "suggest"]
+__all__ += ["VerifyRequest", "VerifyResponse"]
+__all__ += treeserve_client.__all__
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -70,8 +70,8 @@ class _BorrowedSettings:
     def share(self) -> Iterator[None]:
         with self._lock:
             if not self._num_starts:
-                names = [*CPU_CORE_ENVIRONMENT, *_LOCAL_ENGINE]
-                self._restoring.enter_context(restoring_variables(names))
+                variables = restoring_variables(*CPU_CORE_ENVIRONMENT, *_LOCAL_ENGINE)
+                self._restoring.enter_context(variables)
                 self._restoring.callback(gc.set_threshold, *gc.get_threshold())
             self._num_starts += 1
         try:

@@ -26,5 +26,7 @@ class Backend(Protocol):
 
     async def find_fingerprint(self) -> str | None:
         """The target's, if it is known without `describe`, so that a full cache starts no model."""
+        return None
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        return None

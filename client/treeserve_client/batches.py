@@ -112,7 +112,7 @@ class _Run(Generic[Item]):
             reply = entry.source.read()
         else:
             self._repeats.fill(entry.source, reply := next(unread))
-        return reply if isinstance(reply, Result) else _to_error(reply)
+        return reply if isinstance(reply, Result) else to_error(reply)
 
 
 class Batcher:
@@ -217,7 +217,7 @@ class Batcher:
             replies.update(zip(unanswered, found, strict=True))
             if outages := _find_errors(found, _OUTAGE_TYPES):
                 unanswered = [unanswered[position] for position in outages]
-                raise PassingError(_to_error(next(iter(outages.values()))))
+                raise PassingError(to_error(next(iter(outages.values()))))
 
         await retry(attempt, self._max_retries)
         return list(replies.values())
@@ -251,16 +251,6 @@ class Batcher:
                 self._warn(warning)
 
 
-def cut_batches(
-    items: Iterable[tuple[Item, ContextOrError]], get_size: Callable[[], int]
-) -> Iterator[list[tuple[Item, ContextOrError]]]:
-    """With every copy of a context left in."""
-    cutter = Cutter[tuple[Item, ContextOrError]](get_size)
-    for item, context in items:
-        yield from cutter.add((item, context), len(json.dumps(context, default=str)))
-    yield from cutter.flush()
-
-
 def _find_errors(replies: list[ItemReply], types: set[str]) -> dict[int, ErrorResponse]:
     """By index."""
     return {
@@ -270,7 +260,7 @@ def _find_errors(replies: list[ItemReply], types: set[str]) -> dict[int, ErrorRe
     }
 
 
-def _to_error(reply: ErrorResponse) -> DecisionError:
+def to_error(reply: ErrorResponse) -> DecisionError:
     # An index within a batch would mean nothing to the caller.
     message = re.sub(r"^contexts\[\d+\]", "the text", reply.error.message)
     return DecisionError.of(reply.error.code, message)

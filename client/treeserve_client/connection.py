@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import BaseModel, Field, ValidationError
 
+from treeserve_client.backend import Backend
 from treeserve_client.retries import MAX_RETRIES, PassingError, retry
 from treeserve_client.wire.embeddings import EmbeddingResponse
 from treeserve_client.wire.errors import (
@@ -40,9 +41,7 @@ class _ModelList(BaseModel):
     data: list[_ModelCard] = Field(min_length=1)
 
 
-class Connection:
-    """A `Backend`."""
-
+class Connection(Backend):
     def __init__(
         self, url: str, api_key: str | None = None, max_retries: int = MAX_RETRIES
     ) -> None:
@@ -74,9 +73,6 @@ class Connection:
 
     async def list_models(self) -> list[str]:
         return [card.id for card in (await self._call("GET", "/v1/models", _ModelList)).data]
-
-    async def find_fingerprint(self) -> None:
-        return None
 
     async def close(self) -> None:
         await self._http.aclose()

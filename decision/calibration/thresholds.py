@@ -52,3 +52,13 @@ def find_answer_floor(
     searches = [counts >= sizes[start] for start in starts if start < len(sizes)]
     passed = [floors[own][np.logical_and.accumulate(passes[own])] for own in searches]
     return float(np.concatenate(passed).min(initial=ANSWER_NONE))
+
+
+def find_cascade_floor(
+    probabilities: Sequence[float], agree: Sequence[bool], agreement: float, confidence: float
+) -> float:
+    """If the draft answers above this and the target otherwise, that share equals the target's."""
+    differing = np.sort(np.array(probabilities)[~np.array(agree, bool)])[::-1]
+    chances = bdtr(np.arange(len(differing) + 1), len(agree), 1 - agreement)
+    num_allowed = int(np.sum(chances <= 1 - confidence)) - 1
+    return float(np.append(differing, 0)[num_allowed]) if num_allowed >= 0 else ANSWER_NONE

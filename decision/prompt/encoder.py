@@ -2,10 +2,11 @@ import re
 import secrets
 from collections.abc import Sequence
 
+from more_itertools import constrained_batches
 from tokenizers import AddedToken, Tokenizer
 
 from decision.prompt.tokenizer import TokenizerSpec
-from tokentree.threads import checkpoint, cut_slices, with_checkpoints
+from tokentree.threads import checkpoint, with_checkpoints
 
 # The tokenizer's own results take about 100 bytes a token, so only a batch of them is held.
 _BATCH_CHARACTERS = 2**16
@@ -63,11 +64,11 @@ class Encoder:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        encode = self._backend.encode_batch_fast
+        batches = constrained_batches(texts, _BATCH_CHARACTERS, strict=False)
         return [
             self._restore_controls(encoding.ids)
-            for batch in with_checkpoints(cut_slices([*map(len, texts)], _BATCH_CHARACTERS))
-            for encoding in encode(texts[batch], add_special_tokens=False)
+            for batch in with_checkpoints(batches)
+            for encoding in self._backend.encode_batch_fast(batch, add_special_tokens=False)
         ]
 
     def find_reach(self, text: str, max_tokens: int, *, from_end: bool = False) -> int:

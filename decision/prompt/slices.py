@@ -3,8 +3,10 @@
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
+from more_itertools import constrained_batches
+
 from decision.prompt.tokenize import Prompt, TokenizedContext
-from tokentree.threads import cut_slices, run_in_thread
+from tokentree.threads import run_in_thread
 from treeserve_client.wire.contexts import measure
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.request import DecisionRequest
@@ -25,8 +27,10 @@ async def tokenize_contexts(
     contexts = request.contexts
     sizes = [measure(context) + _CHARACTERS_PER_QUESTION for context in contexts]
     threads = _BULK_THREADS if sum(sizes) > _SLICE_CHARACTERS else None
-    for own in cut_slices(sizes, _SLICE_CHARACTERS):
-        arguments = contexts[own], max_tokens, request.truncate, own.start
+    first = 0
+    for own in constrained_batches(sizes, _SLICE_CHARACTERS, get_len=int, strict=False):
+        arguments = contexts[first : first + len(own)], max_tokens, request.truncate, first
         outcomes = await run_in_thread(prompt.encode_contexts, *arguments, threads=threads)
-        for numbered in enumerate(outcomes, own.start):
+        for numbered in enumerate(outcomes, first):
             yield numbered
+        first += len(own)

@@ -60,13 +60,9 @@ class _Place(NamedTuple):
         return Field(self.path, texts, self.about, **details)
 
 
-def read_fields(request: Task | Mapping[str, Any]) -> tuple[Field, ...]:
-    """Of a valid request or its data, under its prompt version, or else its profile's."""
-    if isinstance(request, Task):
-        return parse_schema(request.schema_, request.inherit_from_profile().prompt_version)
-    setup = (request.get("calibration") or {}).get("setup", {})
-    version = request.get("prompt_version") or setup.get("prompt_version")
-    return parse_schema(request["schema"], version)
+def read_fields(task: Task) -> tuple[Field, ...]:
+    """Under its prompt version, or else its profile's."""
+    return parse_schema(task.schema_, task.inherit_from_profile().prompt_version)
 
 
 def parse_schema(schema: Mapping[str, Any], prompt_version: int | None = None) -> tuple[Field, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from more_itertools import constrained_batches
 
 from decision.images import ImageError
 from decision.prompt.tokenize import TokenizedContext
@@ -53,24 +54,19 @@ class TokenizedBatch:
                 lean.biases = await self._score_probes(lean.query, executor, job)
         self._biases = lean.biases or {}
 
-    def split(self, indices: Iterable[int], shard_tokens: int) -> list[list[int]]:
+    def split(self, indices: Iterable[int], shard_tokens: int) -> Iterable[Sequence[int]]:
         """Consecutive contexts of at most `shard_tokens` together, or one larger context alone.
 
         One with images is alone too, as only the engine finds some faults of theirs.
         """
-        shards: list[list[int]] = []
-        room = 0
-        for index in indices:
-            cost = max(self._cost(index), shard_tokens if self.contexts[index].images else 0)
-            if not shards or cost > room:
-                shards.append([])
-                room = shard_tokens
-            shards[-1].append(index)
-            room -= cost
-        return shards
+
+        def measure(index: int) -> int:
+            return max(self._cost(index), shard_tokens if self.contexts[index].images else 0)
+
+        return constrained_batches(indices, shard_tokens, get_len=measure, strict=False)
 
     async def score(
-        self, indices: list[int], number: int, executor: Executor, job: JobProgress
+        self, indices: Sequence[int], number: int, executor: Executor, job: JobProgress
     ) -> dict[int, ContextScores | DecisionError]:
         """One shard's contexts, through all the rounds that their greedy fields take."""
         ongoing = {i: ContextRounds(self.plan, self.contexts[i], self._request) for i in indices}

@@ -23,8 +23,7 @@ def collecting_warnings() -> Iterator[Callable[[], list[str]]]:
     with NamedTemporaryFile("r", encoding="utf-8", prefix="treeserve-") as file:
         # As a runtime environment, the hook would keep Ray from using its waiting workers.
         hook = {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{__name__}.{send_warnings.__name__}"}
-        with restoring_variables([*hook, _PATH_VARIABLE]):
-            os.environ.update(hook | {_PATH_VARIABLE: file.name})
+        with restoring_variables(**hook, **{_PATH_VARIABLE: file.name}):
             yield lambda: file.read().splitlines()
 
 

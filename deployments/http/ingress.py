@@ -20,7 +20,7 @@ class Ingress(Router):
     """A router with HTTP routes."""
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        api, client = build_api(self), _get_global_client()
+        api, client = build_api(self, self.check_ready), _get_global_client()
         assert client is not None
         add_guards(api, client.http_config.host, self._config)
         return api

@@ -1,21 +1,22 @@
 """The description of the routes, and the page at `/docs` that shows it."""
 
-from functools import partial
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import FileResponse
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from deployments.page import add_files
 from speculative.request import VerifyRequest
 from treeserve_client.wire.errors import ErrorResponse
 from treeserve_client.wire.request import DecisionRequest, Task
 
-_ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css")
-DOCS_PATHS = {"/docs", "/openapi.json", *(f"/docs/{name}" for name in _ASSETS)}
+_STATIC = Path(str(resources.files("fastapi_offline")), "static")
+_ASSETS = {f"/docs/{name}": _STATIC / name for name in ("swagger-ui-bundle.js", "swagger-ui.css")}
+DOCS_PATHS = {"/docs", "/openapi.json", *_ASSETS}
 
 _COMPONENT = "#/components/schemas/{model}"
 # Routes read their own bodies, so FastAPI does not know these.
@@ -65,8 +66,7 @@ def add_docs(api: FastAPI) -> None:
     api.openapi = lambda: document  # type: ignore[method-assign]
 
     api.add_route("/docs", _send_page, ["GET"], include_in_schema=False)
-    for name in _ASSETS:
-        api.add_route(f"/docs/{name}", partial(_send_asset, name), ["GET"], name, False)
+    add_files(api, _ASSETS)
 
 
 async def _send_page(_: Request) -> Response:
@@ -78,7 +78,3 @@ async def _send_page(_: Request) -> Response:
         swagger_favicon_url="data:,",
         swagger_ui_parameters={"validatorUrl": None},
     )
-
-
-async def _send_asset(name: str, _: Request) -> Response:
-    return FileResponse(str(resources.files("fastapi_offline") / "static" / name))

@@ -1,11 +1,11 @@
 """The HTTP routes."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from datetime import UTC, datetime
 from importlib import metadata
-from typing import Any, Literal, Protocol
+from typing import Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -17,8 +17,9 @@ from deployments.http.bodies import is_form, read_body, send, send_error
 from deployments.http.multipart import read_form
 from deployments.http.openapi import add_docs, describe_errors, describe_post
 from deployments.http.profiles import DecisionReader
-from deployments.page import add_page
+from deployments.page import PAGE_FILES, add_files
 from deployments.page.grammar import write_grammar
+from deployments.router.router import Router
 from speculative.request import VerifyRequest, VerifyResponse
 from tokentree.threads import run_in_thread
 from treeserve_client.wire.errors import (
@@ -70,21 +71,7 @@ class Health(BaseModel):
     """Present until a model that was scaled to zero has a running replica."""
 
 
-class Service(Protocol):
-    async def decide(self, request: DecisionRequest) -> DecisionResponse: ...
-    async def describe(self, task: Task) -> TaskDescription: ...
-    async def system_one(self, request: Any) -> dict[str, Any]: ...
-    async def openai_decisions(self, request: Any) -> dict[str, Any]: ...
-    async def embed(self, request: Any) -> dict[str, Any]: ...
-    async def verify(self, request: Any) -> VerifyResponse | list[VerifyResponse]: ...
-    def generate_json(
-        self, request: object, *, is_chat: bool, stream: bool
-    ) -> AsyncGenerator[str]: ...
-    async def check_ready(self) -> Health: ...
-    def list_models(self) -> list[str]: ...
-
-
-def build_api(service: Service) -> FastAPI:
+def build_api(router: Router, check_ready: Callable[[], Awaitable[Health]]) -> FastAPI:
     version = metadata.version("treeserve")
     api = FastAPI(title="treeserve", version=version, docs_url=None, redoc_url=None)
     reader = DecisionReader()
@@ -97,14 +84,14 @@ def build_api(service: Service) -> FastAPI:
     )
     async def decide(request: Request) -> Response:
         """Answer every field of a schema for each context, with probabilities."""
-        return send(await service.decide(reader.read(await read_body(request))))
+        return send(await router.decide(reader.read(await read_body(request))))
 
     @api.post(
         **describe_post("/v1/task", Task), response_model=TaskDescription, responses=_POST_ERRORS
     )
     async def describe(request: Request) -> Response:
         """Check a request without contexts, and give its fields and the models that answer."""
-        return send(await service.describe(Task.from_body(await read_body(request))))
+        return send(await router.describe(Task.from_body(await read_body(request))))
 
     @api.post(**describe_post(systemone.PATH))
     async def system_one(request: Request) -> Response:
@@ -114,32 +101,32 @@ def build_api(service: Service) -> FastAPI:
             data = await read_form(request.headers, body) if is_form(request) else parse_json(body)
         except InvalidRequestError as error:
             raise systemone.MalformedBodyError(error.message) from None
-        return send(await service.system_one(data))
+        return send(await router.system_one(data))
 
     @api.post(**describe_post("/v1/decisions"))
     async def openai_decisions(request: Request) -> Response:
         """OpenAI's questions."""
-        return send(await service.openai_decisions(parse_json(await read_body(request))))
+        return send(await router.openai_decisions(parse_json(await read_body(request))))
 
     @api.post(**describe_post("/v1/completions"))
     async def complete(request: Request) -> Response:
         """OpenAI's completions, with the further key `speculation`."""
-        return await _generate(service, request, is_chat=False)
+        return await _generate(router, request, is_chat=False)
 
     @api.post(**describe_post("/v1/chat/completions"))
     async def chat(request: Request) -> Response:
         """OpenAI's chat, with the further key `speculation`."""
-        return await _generate(service, request, is_chat=True)
+        return await _generate(router, request, is_chat=True)
 
     @api.post(**describe_post("/v1/embeddings"), responses=_POST_ERRORS)
     async def embed(request: Request) -> Response:
         """OpenAI's embeddings, from the config's embedder."""
-        return send(await service.embed(parse_json(await read_body(request))))
+        return send(await router.embed(parse_json(await read_body(request))))
 
     @api.post(**describe_post("/v1/verify", VerifyRequest), responses=_POST_ERRORS)
     async def verify(request: Request) -> VerifyResponse | list[VerifyResponse]:
         """Check a draft against the model in one pass. A list of requests gives a list."""
-        return await service.verify(parse_json(await read_body(request)))
+        return await router.verify(parse_json(await read_body(request)))
 
     @api.post("/page/grammar", include_in_schema=False)
     async def grammar(request: Request) -> Response:
@@ -148,12 +135,12 @@ def build_api(service: Service) -> FastAPI:
     @api.head("/v1/models", include_in_schema=False)
     @api.get("/v1/models")
     async def list_models() -> ModelList:
-        return ModelList(data=_list_cards(service))
+        return ModelList(data=_list_cards(router))
 
     @api.head("/v1/models/{name:path}", include_in_schema=False)
     @api.get("/v1/models/{name:path}", responses=describe_errors(404))
     async def get_model(name: str) -> ModelCard:
-        for card in _list_cards(service):
+        for card in _list_cards(router):
             if card.id == name:
                 return card
         raise NotFoundError(f"the model {quote(name)} does not exist; see /v1/models")
@@ -161,7 +148,7 @@ def build_api(service: Service) -> FastAPI:
     @api.head("/health", include_in_schema=False)
     @api.get("/health", responses=describe_errors(503))
     async def health() -> Health:
-        return await service.check_ready()
+        return await check_ready()
 
     @api.exception_handler(DecisionError)
     async def send_decision_error(request: Request, error: DecisionError) -> Response:
@@ -179,21 +166,21 @@ def build_api(service: Service) -> FastAPI:
         # A plain 500 tells clients that the router died, and they would try again.
         return send_error(DecisionError("the server failed; see its log"), request.scope)
 
-    add_page(api)
+    add_files(api, PAGE_FILES)
     add_docs(api)
     return api
 
 
-def _list_cards(service: Service) -> list[ModelCard]:
-    model, *adapters = service.list_models()
+def _list_cards(router: Router) -> list[ModelCard]:
+    model, *adapters = router.list_models()
     cards = [ModelCard(id=name, created=_STARTED, parent=model) for name in adapters]
     return [ModelCard(id=model, created=_STARTED), *cards]
 
 
-async def _generate(service: Service, request: Request, is_chat: bool) -> Response:
+async def _generate(router: Router, request: Request, is_chat: bool) -> Response:
     data = parse_json(await read_body(request))
     stream = isinstance(data, dict) and data.get("stream") is True
-    chunks = service.generate_json(data, is_chat=is_chat, stream=stream)
+    chunks = router.generate_json(data, is_chat=is_chat, stream=stream)
     if not stream:
         return Response("".join([chunk async for chunk in chunks]), media_type="application/json")
     # Until the first chunk, a failure can still have its own status.

@@ -1,5 +1,6 @@
 """The page at `/`: static files, which call the same routes as any other client."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +16,8 @@ _HEADERS = {
 }
 
 
-def add_page(api: FastAPI) -> None:
-    for path, file in PAGE_FILES.items():
+def add_files(api: FastAPI, files: Mapping[str, Path]) -> None:
+    for path, file in files.items():
         api.add_route(path, partial(_send_file, file), ["GET"], file.name, include_in_schema=False)
 
 

@@ -3,7 +3,7 @@ import asyncio
 from ray import ObjectRef
 from ray.exceptions import RayError
 
-from speculative.validation import DraftError
+from treeserve_client.wire.errors import InvalidRequestError
 
 _FETCH_TIMEOUT_S = 10
 
@@ -16,10 +16,10 @@ async def fetch_logits(draft_logits: object) -> object:
         async with asyncio.timeout(_FETCH_TIMEOUT_S):
             return await draft_logits
     except TimeoutError:
-        raise DraftError(
+        raise InvalidRequestError(
             f"draft_logits: the reference gave nothing in {_FETCH_TIMEOUT_S} s"
         ) from None
     except RayError as error:
-        raise DraftError(
+        raise InvalidRequestError(
             f"draft_logits: the reference has expired or failed ({type(error).__name__})"
         ) from None

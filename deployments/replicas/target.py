@@ -14,10 +14,10 @@ from deployments.replicas.logits import fetch_logits
 from deployments.replicas.model import ModelReplica
 from speculative import SpeculationOptions
 from speculative.request import VerifyRequest, VerifyResponse
-from speculative.validation import DraftError, validate_draft
+from speculative.validation import validate_draft
 from tokentree import Attachments, Reasoning, Thought
 from treepass.models.adapters import find_adapters
-from treeserve_client.wire.errors import DecisionError, InvalidRequestError
+from treeserve_client.wire.errors import DecisionError
 
 
 class TargetReplica(ModelReplica):
@@ -95,16 +95,12 @@ class TargetReplica(ModelReplica):
     async def _verify(self, request: VerifyRequest) -> VerifyResponse:
         from treepass.frontend.verify_api import answer_verify
 
-        engine = self._engine
-        try:
-            logits = await fetch_logits(request.draft_logits)
-            draft = validate_draft(request, logits, engine.vocab_size, engine.scorer.max_tokens)
-        except DraftError as error:
-            raise InvalidRequestError(str(error)) from None
-        cost = len(request.prompt_token_ids) + len(draft.tree)
+        engine, logits = self._engine, await fetch_logits(request.draft_logits)
+        distribution = validate_draft(request, logits, engine.vocab_size, engine.scorer.max_tokens)
+        cost = len(request.prompt_token_ids) + sum(map(len, request.paths))
         with self._queued_tokens.add(cost):
             async with self._budget.hold(cost, cost):
-                return await answer_verify(engine.scorer, request, draft)
+                return await answer_verify(engine.scorer, request, distribution)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         load = self._engine.load

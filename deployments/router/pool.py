@@ -6,7 +6,7 @@ import math
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, MutableMapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from cachetools import TTLCache
 from grpc import RpcError
@@ -100,16 +100,13 @@ class ModelPool:
             whole, job.num_tokens, backlog, number=number, model_id=model.id, weight=weight
         )
         method = "score_heavy" if weight > 1 else "score"
-        scores: list[Scores] = await self._persist(method, work, replace(work, shard=lean))
-        return scores
+        return cast(list[Scores], await self._persist(method, work, replace(work, shard=lean)))
 
     async def embed(self, work: EmbeddingWork) -> Embeddings:
-        embeddings: Embeddings = await self._persist("embed", work)
-        return embeddings
+        return cast(Embeddings, await self._persist("embed", work))
 
     async def verify(self, work: VerifyWork) -> VerifyResponse:
-        response: VerifyResponse = await self._persist("verify", work)
-        return response
+        return cast(VerifyResponse, await self._persist("verify", work))
 
     async def generate(self, work: GenerationWork) -> AsyncGenerator[str]:
         """Retried only until its first chunk, as a second replica would not go on from there."""

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from speculative import Draft
+from speculative.draft import accept
+from tokentree import TokenTree
 
 PACKINGS = [
     (["0123"], 0, "0123", [0, 1, 2, 3], ["0123"], "1000 1100 1110 1111"),
@@ -38,34 +39,33 @@ def digits(text):
     return [int(digit) for digit in text]
 
 
-def follow(draft, target):
+def follow(paths, target):
     """The choices of a target that is set on one text."""
-    return [target[0], *(target[depth + 1] for depth in draft.tree.depths)]
+    return [list(target[: len(path) + 1]) for path in paths]
 
 
 @pytest.mark.parametrize(("paths", "base", "tokens", "positions", "indices", "mask"), PACKINGS)
 def test_expected_packings(paths, base, tokens, positions, indices, mask):
-    draft = Draft.of(map(digits, paths))
-    assert draft.tree.tokens.tolist() == digits(tokens)
-    assert (base + draft.tree.depths).tolist() == positions
-    assert draft.path_rows == list(map(digits, indices))
+    tree, path_rows = TokenTree.pack(map(digits, paths))
+    assert tree.tokens.tolist() == digits(tokens)
+    assert (base + tree.depths).tolist() == positions
+    assert path_rows == list(map(digits, indices))
     if mask:
-        assert draft.tree.mask().tolist() == list(map(digits, mask.split()))
+        assert tree.mask().tolist() == list(map(digits, mask.split()))
 
 
 @pytest.mark.parametrize(("target", "paths", "best_path", "length", "emits"), ACCEPTANCES)
 def test_expected_acceptances(target, paths, best_path, length, emits):
-    draft = Draft.of(path.encode() for path in paths)
-    verdict = draft.verify(follow(draft, target.encode()))
-    assert (verdict.best_path, len(verdict.tokens) - 1) == (best_path, length)
-    assert bytes(verdict.tokens[1:]).decode() == emits
+    paths = [path.encode() for path in paths]
+    best, tokens = accept(paths, follow(paths, target.encode()))
+    assert (best, len(tokens) - 1) == (best_path, length)
+    assert bytes(tokens[1:]).decode() == emits
 
 
 @given(path_lists, st.lists(st.integers(0, 2), min_size=13, max_size=13))
 def test_the_first_longest_agreement_wins(paths, target):
-    draft = Draft.of(paths)
-    verdict = draft.verify(follow(draft, target))
+    best, tokens = accept(paths, follow(paths, target))
     lengths = [max(n for n in range(len(p) + 1) if p[:n] == target[:n]) for p in paths]
-    assert verdict.best_path == lengths.index(max(lengths))
-    assert verdict.tokens == target[: max(lengths) + 1]
-    assert paths[verdict.best_path][: max(lengths)] == verdict.tokens[:-1]
+    assert best == lengths.index(max(lengths))
+    assert tokens == target[: max(lengths) + 1]
+    assert paths[best][: max(lengths)] == tokens[:-1]

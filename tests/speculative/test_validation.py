@@ -7,7 +7,8 @@ from pydantic import ValidationError
 from speculative import SpeculationOptions
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
-from speculative.validation import DraftError, validate_draft
+from speculative.validation import validate_draft
+from treeserve_client.wire.errors import InvalidRequestError
 
 ROW = [0.0, 1.0, 2.0, 3.0]
 
@@ -47,17 +48,17 @@ def sparse(token_ids, logits):
     ],
 )
 def test_a_bad_draft_is_named(keys, message):
-    with pytest.raises((DraftError, ValidationError), match=message):
+    with pytest.raises((InvalidRequestError, ValidationError), match=message):
         check(**keys)
 
 
 def test_logits_become_probabilities():
-    distribution = check(**sparse([[2, 0], [1, 3]], [[900, 900], [-math.inf, 5]])).distribution
+    distribution = check(**sparse([[2, 0], [1, 3]], [[900, 900], [-math.inf, 5]]))
     assert distribution.probabilities.tolist() == [[0.5, 0.5], [0, 1]]
 
 
 def test_an_empty_path_takes_empty_logits():
-    assert check(paths=[[]], draft_logits=[]).distribution is None
+    assert check(paths=[[]], draft_logits=[]) is None
 
 
 def test_rejection_sampling_with_a_tree_is_a_config_error():

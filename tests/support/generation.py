@@ -79,10 +79,10 @@ def assert_same_output(drafted, plain):
 
 async def verify(engine, **keys):
     request = VerifyRequest(**keys)
-    draft = validate_draft(
+    distribution = validate_draft(
         request, request.draft_logits, engine.vocab_size, engine.scorer.max_tokens
     )
-    return await answer_verify(engine.scorer, request, draft)
+    return await answer_verify(engine.scorer, request, distribution)
 
 
 @dataclass

@@ -39,7 +39,7 @@ class HashService:
 @contextmanager
 def serving_hashes(service=None):
     """Gives the URL."""
-    port, api = free_port(), build_api(service or HashService())
+    port, api = free_port(), build_api(service or HashService(), check_ready=None)
     server = uvicorn.Server(uvicorn.Config(api, port=port, log_level="error"))
     thread = threading.Thread(target=server.run)
     thread.start()

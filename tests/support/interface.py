@@ -58,7 +58,7 @@ def list_flags():
 
 
 def list_routes():
-    routes = build_api(Mock()).routes
+    routes = build_api(Mock(), Mock()).routes
     return sorted(f"{method} {r.path}" for r in routes for method in r.methods - {"HEAD"})
 
 

@@ -122,5 +122,4 @@ class Probes:
         from treepass.cpu.kernels import KERNELS
 
         sys.setprofile(None)
-        functions = {name: getattr(k, "function", k) for name, k in KERNELS.items()}
-        return [name for name, f in functions.items() if f.__code__ not in self.called]
+        return [name for name, f in KERNELS.items() if f.__code__ not in self.called]

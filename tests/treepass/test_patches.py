@@ -13,8 +13,7 @@ from vllm.v1.worker.gpu import warmup
 import treepass
 from deployments.router.placement import PrefixRouter
 from treepass import patches
-from treepass.patches import PatchError, Place, check_patches, patch, patching
-from treepass.patches.table import PATCHES
+from treepass.patches import PATCHES, PatchError, Place, check_patches, patch, patching
 from treepass.worker.layers import attention
 
 ELSEWHERE = Place.FLASH_ATTENTION if current_platform.is_cpu() else Place.CPU_RANK
@@ -30,6 +29,10 @@ def unchecked(monkeypatch):
 @pytest.mark.parametrize("place", HERE)
 def test_the_installed_versions_have_all_that_is_listed(place):
     assert check_patches(place) is None
+
+
+def test_some_process_checks_every_entry():
+    assert PATCHES.keys() == set(Place)
 
 
 def test_a_missing_target_is_named(unchecked, monkeypatch):

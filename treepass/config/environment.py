@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from treepass import CPU_ENVIRONMENT
@@ -34,8 +34,10 @@ def choose_device(device: str | None) -> None:
 
 
 @contextmanager
-def restoring_variables(names: Iterable[str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in names}
+def restoring_variables(*names: str, **values: str) -> Iterator[None]:
+    """Sets `values` inside this. Afterwards, they and `names` are as they were."""
+    before = {name: os.environ.get(name) for name in [*names, *values]}
+    os.environ.update(values)
     try:
         yield
     finally:

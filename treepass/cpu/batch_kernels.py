@@ -45,14 +45,13 @@ def apply_write(
 
 
 def gather_block_tables(
-    grid: tuple[int, int],
     idx_mapping: Tensor,
     sources: Tensor,
     targets: Tensor,
     strides: Tensor,
     num_blocks: Tensor,
     _num_blocks_stride: int,
-    num_reqs: int,
+    _num_reqs: int,
     num_computed_tokens: Tensor,
     window_reaches: Tensor,
     block_sizes: Tensor,
@@ -60,6 +59,7 @@ def gather_block_tables(
     MASK_SLIDING_WINDOW: bool,
     **_: object,
 ) -> None:
+    """Without CUDA graphs, a batch has no padding to clear."""
     tables = zip(sources.tolist(), targets.tolist(), strides.tolist(), strict=True)
     for group, (source, target, stride) in enumerate(tables):
         reach, block_size = int(window_reaches[group]), int(block_sizes[group])
@@ -68,8 +68,6 @@ def gather_block_tables(
             row[:count] = _table_row(source, stride, slot)[:count]
             if MASK_SLIDING_WINDOW and reach > 0:
                 row[: min(max(int(num_computed_tokens[slot]) - reach, 0) // block_size, count)] = 0
-        for index in range(num_reqs, grid[1]):
-            _table_row(target, stride, index)[:] = 0
 
 
 def compute_slot_mappings(

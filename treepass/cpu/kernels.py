@@ -1,9 +1,6 @@
 """Swaps the kernels on every step's path, which cost 2 ms to 1 s each in Triton's interpreter."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import vllm.v1.worker.cpu.shm  # noqa: F401  (stubs CUDA's streams and events; must come first)
@@ -14,23 +11,12 @@ from treepass.cpu.experts import replace_expert_ops
 from treepass.cpu.recurrent import replace_recurrent_ops
 from treepass.patches import patch
 
-
-@dataclass(frozen=True)
-class _WithGrid:
-    """Passes the launch grid as the first argument."""
-
-    function: Callable[..., None]
-
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return partial(self.function, grid)
-
-
 _RUNNER = "vllm.v1.worker.gpu"
 KERNELS: dict[str, Any] = {
     f"{_RUNNER}.{name}": replacement
     for name, replacement in {
         "buffer_utils._apply_write_kernel": batch_kernels.apply_write,
-        "block_table._gather_block_tables_kernel": _WithGrid(batch_kernels.gather_block_tables),
+        "block_table._gather_block_tables_kernel": batch_kernels.gather_block_tables,
         "block_table._compute_slot_mappings_kernel": batch_kernels.compute_slot_mappings,
         "input_batch._prepare_prefill_inputs_kernel": batch_kernels.prepare_prefill_inputs,
         "input_batch._prepare_pos_seq_lens_kernel": batch_kernels.prepare_pos_seq_lens,

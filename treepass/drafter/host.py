@@ -14,7 +14,7 @@ from speculative.drafter.loop import DraftLoop
 from speculative.protocol import SequenceState
 from treepass.drafter.model import EngineModel
 from treepass.drafter.scheduler import ReadingScheduler
-from treepass.patches import patch
+from treepass.patches import patch, wrap
 
 _IDLE_POLL_MS = 1000
 
@@ -49,12 +49,9 @@ class LoopHost:
         self._poller.register(self.loop.socket, zmq.POLLIN)
         self._poller.register(self._alarm.fileno(), zmq.POLLIN)
 
-        self._stock_put = core.input_queue._put
-        self._take_input: Callable[[], None] = core._process_input_queue
-        patch(core.input_queue, "_put", self._put)
-        patch(core, "_process_input_queue", self._serve)
-        self._stock_step = core._process_engine_step
-        patch(core, "_process_engine_step", self._step)
+        wrap(core.input_queue, "_put", self._put)
+        wrap(core, "_process_input_queue", self._serve)
+        wrap(core, "_process_engine_step", self._step)
         core.process_input_queue_block = False
         patch(core, "count_sequences", self.loop.__len__)
 
@@ -62,10 +59,10 @@ class LoopHost:
     def _is_paused(self) -> bool:
         return self.model.is_only_reading and not self.loop.may_read
 
-    def _step(self) -> bool:
-        return not self._is_paused and self._stock_step()
+    def _step(self, stock: Callable[[], bool]) -> bool:
+        return not self._is_paused and stock()
 
-    def _serve(self) -> None:
+    def _serve(self, take_input: Callable[[], None]) -> None:
         core = self._core
         has_work = (core.has_work() and not self._is_paused) or not core.input_queue.empty()
         is_idle = not (has_work or self.model.has_read or self.loop.has_turn)
@@ -77,10 +74,10 @@ class LoopHost:
                 self.model.forget(ready[0])
         self.loop.serve()
         self._scheduler.has_sequences = bool(self.loop)
-        self._take_input()
+        take_input()
 
-    def _put(self, item: Any) -> None:
-        self._stock_put(item)
+    def _put(self, stock: Callable[[Any], None], item: Any) -> None:
+        stock(item)
         self._wake()
 
     def _wake(self) -> None:

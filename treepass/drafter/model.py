@@ -167,13 +167,9 @@ class EngineModel:
                 and (mask := matcher.make_mask(branch)) is not None
             },
         )
-        result = self._call_ranks(rollout)
+        result: RolloutResult = self._core.collective_rpc("roll_out", args=(rollout,))[0]
         self._pass_time.record(result.pass_s)
         return extend_branches(branches, result.candidates, result.logprobs)
-
-    def _call_ranks(self, rollout: Rollout) -> RolloutResult:
-        results = self._core.model_executor.collective_rpc("roll_out", args=(rollout,))
-        return cast(RolloutResult, results[0])
 
     def keep_chain(self, sequence: OpenSequence) -> None:
         self._blocks.keep_chain(sequence)

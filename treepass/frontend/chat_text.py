@@ -7,19 +7,18 @@ from typing import Any
 from vllm.renderers import BaseRenderer, ChatParams
 
 from decision.prompt.encoder import Encoder
-from treepass.patches import patch
+from treepass.patches import wrap
 
 _ATTACHMENTS = ("tools", "documents")
 
 
 def keep_chat_as_text(renderer: BaseRenderer[Any], encoder: Encoder, window: int) -> None:
     """Assistant messages are the model's own, and keep theirs, such as <think>."""
-    stock_render = renderer.render_messages_async
 
     def seal(value: object) -> Any:
         return json.loads(encoder.seal(json.dumps(value, ensure_ascii=False)))
 
-    async def render(messages: list[Any], params: ChatParams) -> Any:
+    async def render(stock_render: Any, messages: list[Any], params: ChatParams) -> Any:
         conversation, prompt = await stock_render(messages, params)
         variables = params.chat_template_kwargs
         attachments = {key: seal(variables[key]) for key in _ATTACHMENTS if key in variables}
@@ -28,11 +27,11 @@ def keep_chat_as_text(renderer: BaseRenderer[Any], encoder: Encoder, window: int
         # Mistral's renderer gives tokens, not text, and takes no text for a control token.
         if "prompt" in prompt and (sealed, sealed_params) != (messages, params):
             _, rendered = await stock_render(sealed, sealed_params)
-            text = encoder.unseal(encoder.trust(rendered["prompt"]))  # type: ignore[typeddict-item]
+            text = encoder.unseal(encoder.trust(rendered["prompt"]))
             if encoder.is_far_longer(text, window):
                 size = len(text.encode())
                 raise ValueError(f"the chat has {size:,} bytes, and the window {window:,} tokens")
-            prompt["prompt_token_ids"] = encoder.encode(text)  # type: ignore[typeddict-unknown-key]
+            prompt["prompt_token_ids"] = encoder.encode(text)
         return conversation, prompt
 
-    patch(renderer, "render_messages_async", render)
+    wrap(renderer, "render_messages_async", render)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from multiprocessing import resource_tracker, spawn, util
 from multiprocessing.context import BaseContext, SpawnContext, SpawnProcess
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.utils.system_utils import kill_process_tree
 from vllm.v1.engine import utils as vllm_launcher
 
-from treepass.patches import patch
+from treepass.patches import wrap
 
 if TYPE_CHECKING:  # a core imports this file too
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -96,9 +96,8 @@ def _die_with_parent() -> None:
 
 @cache
 def _install() -> None:
-    stock_context = vllm_launcher.get_mp_context  # type: ignore[attr-defined]
-    patch(vllm_launcher, "get_mp_context", partial(_choose_context, stock_context))
-    patch(spawn, "get_preparation_data", partial(_leave_out_main, spawn.get_preparation_data))
+    wrap(vllm_launcher, "get_mp_context", _choose_context)
+    wrap(spawn, "get_preparation_data", _leave_out_main)
 
 
 def _choose_context(stock: Callable[[], BaseContext]) -> BaseContext:

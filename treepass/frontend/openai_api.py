@@ -105,7 +105,9 @@ class Generator:
     async def _admit(
         self, generation: Generation, options: SpeculationOptions, pool: str | None
     ) -> Speculation | None:
-        obstacles = [*generation.undraftable_options, *self._engine.draft_obstacles]
+        obstacles = [*self._engine.draft_obstacles]
+        if generation.body.get("use_beam_search"):  # which makes a new request for each token
+            obstacles.append("use_beam_search")
         # A lookup drafts only some texts, so it does not meet a demand for drafts.
         if not (pool or generation.prediction or (options.lookup and not generation.speculation)):
             obstacles.append("a server that has no drafter")

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from vllm.utils import random_uuid
 from vllm.v1.engine import EngineCoreOutput
-from vllm.v1.engine.output_processor import OutputProcessor, OutputProcessorOutput
+from vllm.v1.engine.output_processor import OutputProcessor
 
-from treepass.patches import patch
+from treepass.patches import wrap
 
 
 class StepUsage(NamedTuple):
@@ -35,8 +35,7 @@ class UsageTracker:
     def __init__(self, processor: OutputProcessor, on_step: Callable[[StepUsage], None]) -> None:
         self._processor, self._on_step = processor, on_step
         self._usages: dict[str, RequestUsage] = {}
-        self._stock_process = processor.process_outputs
-        patch(processor, "process_outputs", self._process)
+        wrap(processor, "process_outputs", self._process)
 
     @contextmanager
     def open(self) -> Iterator[RequestUsage]:
@@ -49,15 +48,15 @@ class UsageTracker:
             del self._usages[usage.id]
 
     def _process(
-        self, outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any
-    ) -> OutputProcessorOutput:
+        self, stock: Callable[..., Any], outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any
+    ) -> Any:
         entries = []
         for output in outputs if self._usages else ():
             if usage := self._find_usage(output.request_id):
                 drafted = output.spec_decode_metrics
                 entries.append((usage, output, drafted.num_draft_tokens if drafted else 0))
                 output.spec_decode_metrics = None
-        processed = self._stock_process(outputs, *args, **kwargs)
+        processed = stock(outputs, *args, **kwargs)
         now = time.perf_counter()
         for usage, output, num_drafted in entries:
             if num_tokens := len(output.new_token_ids):

@@ -4,7 +4,8 @@ import secrets
 
 import numpy as np
 
-from speculative import Draft, Sampling
+from speculative import Distribution, Sampling
+from speculative.draft import accept
 from speculative.request import VerifyRequest, VerifyResponse, VerifyUsage
 from tokentree import Path, TokenTree
 from tokentree.tasks import map_concurrently
@@ -17,14 +18,15 @@ _MIN_TEMPERATURE = 1e-2
 
 
 async def answer_verify(
-    scorer: TreeScorer | BranchScorer, request: VerifyRequest, draft: Draft
+    scorer: TreeScorer | BranchScorer, request: VerifyRequest, distribution: Distribution | None
 ) -> VerifyResponse:
     *context, root = request.prompt_token_ids
     seed = secrets.randbits(63) if request.seed is None else request.seed
     temperature = request.temperature and max(request.temperature, _MIN_TEMPERATURE)
-    choices = Choices(Sampling(seed, temperature, request.top_k, request.top_p), draft.distribution)
+    choices = Choices(Sampling(seed, temperature, request.top_k, request.top_p), distribution)
     paths = [(root, *path) for path in request.paths]
-    fits = len(context) + 1 + len(draft.tree) <= scorer.max_tokens
+    num_rows = len(TokenTree.pack(paths)[0])
+    fits = len(context) + num_rows <= scorer.max_tokens
     # A single path is plain text, which any model can take.
     groups = [paths] if fits and isinstance(scorer, TreeScorer) else [[p] for p in paths]
     num_cached = []
@@ -38,18 +40,8 @@ async def answer_verify(
         return [[int(chosen[row]) for row in rows] for rows in path_rows]
 
     by_group = await map_concurrently(choose, groups, _MAX_REQUESTS_PER_DRAFT)
-    by_row: dict[int, int] = {}
-    for rows, tokens in zip(draft.path_rows, (p for g in by_group for p in g), strict=True):
-        by_row |= zip((-1, *rows), tokens, strict=True)
-    verdict = draft.verify([by_row[row] for row in range(-1, len(draft.tree))])
+    best, tokens = accept(request.paths, [chosen for group in by_group for chosen in group])
     usage = VerifyUsage(
-        prompt_tokens=len(request.prompt_token_ids),
-        cached_tokens=num_cached[0],
-        draft_tokens=len(draft.tree),
+        prompt_tokens=len(context) + 1, cached_tokens=num_cached[0], draft_tokens=num_rows - 1
     )
-    return VerifyResponse(
-        token_ids=verdict.tokens,
-        accepted=len(verdict.tokens) - 1,
-        best_path=verdict.best_path,
-        usage=usage,
-    )
+    return VerifyResponse(token_ids=tokens, accepted=len(tokens) - 1, best_path=best, usage=usage)

@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -41,25 +41,21 @@ class TreePayload(NamedTuple):
     tree: TokenTree
     wanted: Wanted
 
-    def to_extra_args(self) -> dict[str, Any]:
-        return {_CHOOSING: pickle.dumps(self)}
-
 
 _speculations = WeakValueDictionary[bytes, Speculation]()
+# A schema's contexts then share one tree, by which the layers keep their plans.
+_load_shared = lru_cache(maxsize=64)(pickle.loads)
 
 
 def tree_params(query: TreeQuery, prefix_len: int = 0) -> SamplingParams:
     """Parameters for a prompt made of a context and then `query.tree.tokens`."""
-    tree = query.tree
-    read_rows = np.repeat(query.fork_rows, query.fork_widths)
-    size = np.array([len(tree)])
-    parts = [size, tree.tokens, tree.depths, tree.subtree_ends, read_rows, query.choices]
-    packed = np.concatenate(parts, dtype=np.int32).tobytes()
+    reads = Reads(np.repeat(query.fork_rows, query.fork_widths), query.choices)
+    packed = pickle.dumps(TreePayload(query.tree, reads))
     return _prefill_params({_SCORING: packed, _PREFIX: prefix_len.to_bytes(4)})
 
 
 def choice_params(tree: TokenTree, choices: Choices) -> SamplingParams:
-    return _prefill_params(TreePayload(tree, choices).to_extra_args())
+    return _prefill_params({_CHOOSING: pickle.dumps(TreePayload(tree, choices))})
 
 
 def branch_args(context_len: int) -> dict[str, Any]:
@@ -82,7 +78,7 @@ def find_prefix_len(params: SamplingParams | None) -> int:
 
 def find_payload(params: SamplingParams | None) -> TreePayload | None:
     if data := _find(params, _SCORING):
-        return _decode(data)
+        return cast(TreePayload, _load_shared(data))
     return pickle.loads(data) if (data := _find(params, _CHOOSING)) else None
 
 
@@ -105,11 +101,3 @@ def _find(params: SamplingParams | None, key: str) -> bytes | None:
     data = params.extra_args.get(key) if params and params.extra_args else None
     # JSON has no bytes, so nothing that came from a client passes for ours.
     return data if isinstance(data, bytes) else None
-
-
-@lru_cache(maxsize=64)
-def _decode(data: bytes) -> TreePayload:
-    numbers = np.frombuffer(data, np.int32)
-    tree_end = 1 + 3 * numbers[0]
-    tree = TokenTree(*numbers[1:tree_end].reshape(3, -1))
-    return TreePayload(tree, Reads(*numbers[tree_end:].reshape(2, -1)))

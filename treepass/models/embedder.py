@@ -5,14 +5,16 @@ import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+from more_itertools import constrained_batches
 from sentence_transformers import SentenceTransformer
 from transformers.utils.logging import disable_progress_bar
 
 from decision.embedding import Embeddings
-from tokentree.threads import checkpoint, cut_slices, run_in_thread
+from tokentree.threads import checkpoint, run_in_thread
 from treepass.models.weights import find_commit, identify_weights
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 from treeserve_client.wire.limits import MAX_EMBEDDED_CHARACTERS
@@ -68,13 +70,14 @@ class SentenceEmbedder:
         prompt = self._default_prompt if prompt is None else prompt
         heads = [text[:MAX_EMBEDDED_CHARACTERS] for text in texts]
         by_text: list[list[_Passage]] = []
-        for own in cut_slices([*map(len, heads)], _SLICE_CHARACTERS):
-            by_text += await run_in_thread(self._split, heads[own], prompt, threads=self._thread)
+        for own in constrained_batches(heads, _SLICE_CHARACTERS, strict=False):
+            by_text += await run_in_thread(self._split, own, prompt, threads=self._thread)
 
         passages = [passage for own in by_text for passage in own]
         vectors: list[np.ndarray] = []
-        for own in cut_slices([passage.num_tokens for passage in passages], _SLICE_TOKENS):
-            read = [passage.text for passage in passages[own]]
+        measure = attrgetter("num_tokens")
+        for batch in constrained_batches(passages, _SLICE_TOKENS, get_len=measure, strict=False):
+            read = [passage.text for passage in batch]
             vectors += await run_in_thread(self._encode, read, prompt, threads=self._thread)
 
         unused = iter(vectors)

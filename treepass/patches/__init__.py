@@ -1,23 +1,34 @@
-"""Checks and applies the changes in `table.py`. Importing this imports neither vLLM nor Ray."""
+"""Checks and applies the changes in `table.toml`. Importing this imports neither vLLM nor Ray."""
 
 import inspect
-from collections.abc import Iterator
+import tomllib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import StrEnum, auto
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
+from importlib import resources
 from pkgutil import resolve_name
 from types import ModuleType
 
-from treepass.patches.table import PATCHES, Place
-
-__all__ = ["PatchError", "Place", "check_patches", "patch", "patching"]
-
+PATCHES = tomllib.loads(resources.files(__name__).joinpath("table.toml").read_text("utf-8"))
 _ENTRIES = {
     (owner, entry.lstrip("+").partition("(")[0]): entry
     for owners in PATCHES.values()
     for owner, entries in owners.items()
     for entry in entries
 }
+
+
+class Place(StrEnum):
+    """Where entries are checked. No other process has to import their modules."""
+
+    RAY = auto()
+    FRONTEND = auto()
+    CORE = auto()
+    RANK = auto()
+    CPU_RANK = auto()
+    FLASH_ATTENTION = auto()
 
 
 class PatchError(RuntimeError):
@@ -35,9 +46,14 @@ def patch(target: object, name: str, replacement: object) -> None:
     owners = _name_owners(target)
     listed = [owner for owner in owners if (owner, name) in _ENTRIES]
     if not listed:
-        raise PatchError(f"{owners[0]}.{name} is not in treepass/patches/table.py")
+        raise PatchError(f"{owners[0]}.{name} is not in treepass/patches/table.toml")
     _check(listed[0], _ENTRIES[listed[0], name])
     setattr(target, name, replacement)
+
+
+def wrap(target: object, name: str, wrapper: Callable[..., object]) -> None:
+    """Patches a function with one that is given the stock function as its first argument."""
+    patch(target, name, partial(wrapper, getattr(target, name)))
 
 
 @contextmanager

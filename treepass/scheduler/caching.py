@@ -11,11 +11,12 @@ from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.kv_cache_utils import BlockHash
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
+from vllm.v1.engine import core
 from vllm.v1.request import Request
 
 from treepass.messages.payload import find_branch_start, find_payload, find_prefix_len
-from treepass.patches import Place, check_patches, patch
-from treepass.scheduler.hashing import remember_prefix_hashes
+from treepass.patches import Place, check_patches, patch, wrap
+from treepass.scheduler.hashing import make_hasher
 
 
 @dataclass
@@ -36,14 +37,15 @@ class CachingScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_patches(Place.CORE)
         super().__init__(*args, **kwargs)
-        remember_prefix_hashes()
+        # The engine core makes its hasher just after its scheduler.
+        patch(core, "get_request_block_hasher", make_hasher)
         self._contexts = WeakKeyDictionary[Request, _Context]()
         cache = self.kv_cache_manager
         managers = cache.coordinator.single_type_managers
         self._sparse_managers = [m for m in managers if not isinstance(m, FullAttentionManager)]
         if self._sparse_managers:
             for name in ("allocate_slots", "cache_blocks"):
-                patch(cache, name, partial(self._end_at_checkpoint, getattr(cache, name)))
+                wrap(cache, name, self._end_at_checkpoint)
         for manager in self._sparse_managers:
             patch(manager, "remove_skipped_blocks", partial(self._free_passed_blocks, manager))
 

@@ -1,7 +1,6 @@
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -15,7 +14,7 @@ from vllm.v1.request import Request
 from speculative.target.sequence import Speculation
 from treepass.messages.payload import take_speculation
 from treepass.messages.step import MAX_VERIFIED_ROWS, DraftStep
-from treepass.patches import patch
+from treepass.patches import wrap
 from treepass.scheduler.tree import TreeScheduler
 
 
@@ -46,7 +45,7 @@ class DraftScheduler(TreeScheduler):
             m: m.num_speculative_blocks for m in managers if isinstance(m, MambaManager)
         }
         if self._num_draft_states:
-            patch(cache, "allocate_slots", partial(self._allocate, cache.allocate_slots))
+            wrap(cache, "allocate_slots", self._allocate)
 
     def _allocate(
         self, stock: Callable[..., object], request: Request, *args: Any, **kwargs: Any

@@ -6,20 +6,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from cachetools import LRUCache
 from vllm.v1.core.kv_cache_utils import BlockHash, get_request_block_hasher
-from vllm.v1.engine import core
 from vllm.v1.request import Request
 
 from treepass.messages.payload import find_prefix_len
-from treepass.patches import patch
 
 Hasher: TypeAlias = Callable[[Request], list[BlockHash]]
 
 _MAX_REMEMBERED_BLOCKS = 2**16
-
-
-def remember_prefix_hashes() -> None:
-    """The engine core makes its hasher just after its scheduler."""
-    patch(core, "get_request_block_hasher", make_hasher)
 
 
 def make_hasher(block_size: int, hash_function: Callable[[Any], bytes], lookahead: int) -> Hasher:

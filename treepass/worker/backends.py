@@ -5,14 +5,13 @@ FlashInfer compiles its kernels with.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 from vllm.platforms import current_platform
 from vllm.utils.flashinfer import has_flashinfer
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
-from treepass.patches import patch
+from treepass.patches import wrap
 from treepass.worker.toolkit import use_toolkit_of_wheels
 
 # Triton's backend accepts an FP8 cache on any card, and then fails below this capability.
@@ -23,8 +22,7 @@ def choose_backends_that_can_run() -> None:
     """Call it before the model is built."""
     # vLLM keeps this answer, so its other uses of FlashInfer stay off if we supply a toolkit.
     if not has_flashinfer():
-        stock = current_platform.get_attn_backend_cls
-        patch(current_platform, "get_attn_backend_cls", partial(_choose, stock))
+        wrap(current_platform, "get_attn_backend_cls", _choose)
 
 
 def _choose(

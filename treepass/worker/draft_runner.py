@@ -1,6 +1,5 @@
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -17,7 +16,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from speculative.proposal import Proposal
 from treepass.config.obstacles import has_recurrent_layers
 from treepass.messages.step import DraftStep
-from treepass.patches import patch
+from treepass.patches import wrap
 from treepass.worker.batch import TreeRequest
 from treepass.worker.drafting import Drafting
 from treepass.worker.obstacles import list_layers
@@ -50,8 +49,7 @@ class DraftRunner(TreeRunner):
         assert self.speculative_config is not None
         self._verifier = Verifier(self.sampler, self.speculative_config, self.device)
         self.rejection_sampler = self._verifier
-        state = self.model_state
-        patch(state, "prepare_attn", partial(self._end_preparing, state.prepare_attn))
+        wrap(self.model_state, "prepare_attn", self._end_preparing)
         if get_tp_group().is_first_rank:
             self.drafting = Drafting(self.vocab_size, self.max_model_len, self.steps_overlap)
 
@@ -95,7 +93,7 @@ class DraftRunner(TreeRunner):
                 # last token is computed in this same step, as a plain row.
                 slot = self.req_states.req_id_to_index[request_id]
                 self.req_states.num_computed_tokens_np[slot] = proposal.text_len - 1
-                self.tree_requests[request_id] = TreeRequest(proposal.draft.tree, proposal.text_len)
+                self.tree_requests[request_id] = TreeRequest(proposal.packed[0], proposal.text_len)
 
     def _end_preparing(
         self, prepare_attn: Callable[..., Any], batch: InputBatch, *args: Any, **kwargs: Any

@@ -2,13 +2,12 @@ import os
 import pickle
 import socket
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu import warmup
 from vllm.v1.worker.gpu_worker import Worker
 
-from speculative.protocol import DrafterAddress
 from treepass.messages.rollout import Rollout, RolloutResult
 from treepass.messages.step import MAX_VERIFIED_ROWS
 from treepass.patches import Place, check_patches, patching
@@ -20,6 +19,8 @@ from treepass.worker.speculator import IdleSpeculator
 
 
 class TreeWorker(Worker):
+    model_runner: DraftRunner  # type: ignore[assignment]
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_patches(Place.RANK)
         super().__init__(*args, **kwargs)
@@ -36,7 +37,7 @@ class TreeWorker(Worker):
     def compile_or_warm_up_model(self) -> Any:
         """vLLM would verify the longest draft for a full batch, and keep the memory of all those
         logits out of the cache. Our scheduler never asks for as many."""
-        runner, cap = cast(DraftRunner, self.model_runner), warmup._cap_num_warmup_reqs
+        runner, cap = self.model_runner, warmup._cap_num_warmup_reqs
         if not isinstance(runner.speculator, IdleSpeculator):
             return super().compile_or_warm_up_model()
         most = max(2, max(MAX_VERIFIED_ROWS, runner.max_num_reqs) // runner.decode_query_len)
@@ -44,7 +45,7 @@ class TreeWorker(Worker):
             return super().compile_or_warm_up_model()
 
     def list_obstacles(self) -> list[str]:
-        return cast(DraftRunner, self.model_runner).obstacles
+        return self.model_runner.obstacles
 
     def list_unused_weights(self, adapter_id: int) -> list[str]:
         """The layers that a LoRA adapter has weights for, and that vLLM would silently skip."""
@@ -55,9 +56,8 @@ class TreeWorker(Worker):
 
     def add_drafter(self, pool: str, pickled_address: bytes) -> bool:
         """Gives whether it is connected."""
-        address: DrafterAddress = pickle.loads(pickled_address)
-        drafting = cast(DraftRunner, self.model_runner).drafting
-        return bool(drafting and drafting.add_drafter(pool, address))
+        drafting = self.model_runner.drafting
+        return bool(drafting and drafting.add_drafter(pool, pickle.loads(pickled_address)))
 
     def list_drafter_obstacles(self) -> list[str]:
         return find_drafter_obstacles(self.model_runner)
@@ -67,7 +67,7 @@ class TreeWorker(Worker):
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(cast(DraftRunner, self.model_runner))
+        return Decoder(self.model_runner)
 
     def locate(self) -> tuple[str, int]:
         return socket.gethostname(), os.getpid()

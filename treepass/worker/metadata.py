@@ -9,7 +9,7 @@ from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuil
 from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
 from vllm.v1.worker.utils import AttentionGroup
 
-from treepass.patches import patch
+from treepass.patches import wrap
 
 
 def mend_builders(attn_groups: Iterable[Iterable[AttentionGroup]]) -> None:
@@ -18,15 +18,14 @@ def mend_builders(attn_groups: Iterable[Iterable[AttentionGroup]]) -> None:
     ]
     for builder in builders:
         if isinstance(builder, BaseMambaAttentionMetadataBuilder):
-            stock = builder.build_for_cudagraph_capture
-            capture = partial(_capture_any_depth, stock, builder.num_spec_tokens)
-            patch(builder, "build_for_cudagraph_capture", capture)
+            capture = partial(_capture_any_depth, builder.num_spec_tokens)
+            wrap(builder, "build_for_cudagraph_capture", capture)
         elif isinstance(builder, TritonAttentionMetadataBuilder):
-            patch(builder, "build", partial(_build_with_plain_length, builder.build))
+            wrap(builder, "build", _build_with_plain_length)
 
 
 def _capture_any_depth(
-    stock: Callable[..., Any], max_depth: int, batch: CommonAttentionMetadata
+    max_depth: int, stock: Callable[..., Any], batch: CommonAttentionMetadata
 ) -> Any:
     """vLLM captures a graph for each depth of draft, and Mamba's builder asserts the deepest.
 

@@ -44,15 +44,7 @@ _KNOWN_OPTIONS = {
 
 def find_drafter_obstacles(runner: GPUModelRunner) -> list[str]:
     """What stops an engine from decoding into cache blocks of our choosing."""
-    config, state = runner.vllm_config, type(runner.model_state)
-    parallel = config.parallel_config
-    checks = {
-        state.__name__: state not in (DefaultModelState, MambaHybridModelState),
-        "pipeline or context parallelism": parallel.world_size != parallel.tensor_parallel_size
-        or parallel.decode_context_parallel_size > 1,
-        "use_replayssm": config.cache_config.use_replayssm,
-        "vLLM's own speculation": config.speculative_config,
-    }
+    checks = _check_cache_layout(runner) | {"vLLM's own speculation": runner.speculative_config}
     return [name for name, is_present in checks.items() if is_present]
 
 
@@ -98,19 +90,24 @@ def find_unknown_options(layer: Any) -> Iterator[str]:
 
 
 def _in_engine(runner: GPUModelRunner) -> Iterator[str]:
-    config, state = runner.vllm_config, type(runner.model_state)
-    parallel, cache = config.parallel_config, config.cache_config
-    checks = {
-        state.__name__: state not in (DefaultModelState, MambaHybridModelState),
-        "pipeline or context parallelism": parallel.world_size != parallel.tensor_parallel_size
-        or parallel.decode_context_parallel_size > 1,
-        "data parallelism": parallel.data_parallel_size > 1,
+    config = runner.vllm_config
+    checks = _check_cache_layout(runner) | {
+        "data parallelism": config.parallel_config.data_parallel_size > 1,
         "microbatches": runner.ubatch_runner,
         "LoRA on the output head": adapts_head(config),
         "a KV connector": config.kv_transfer_config,
         "the attention option rswa_window": config.model_config.rswa_window is not None,
         "fuse_attn_quant": config.compilation_config.pass_config.fuse_attn_quant,
-        "kv_sharing_fast_prefill": cache.kv_sharing_fast_prefill,
-        "use_replayssm": cache.use_replayssm,
+        "kv_sharing_fast_prefill": config.cache_config.kv_sharing_fast_prefill,
     }
     yield from (name for name, is_present in checks.items() if is_present)
+
+
+def _check_cache_layout(runner: GPUModelRunner) -> dict[str, object]:
+    state, parallel = type(runner.model_state), runner.parallel_config
+    return {
+        state.__name__: state not in (DefaultModelState, MambaHybridModelState),
+        "pipeline or context parallelism": parallel.world_size != parallel.tensor_parallel_size
+        or parallel.decode_context_parallel_size > 1,
+        "use_replayssm": runner.cache_config.use_replayssm,
+    }

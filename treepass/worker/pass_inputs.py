@@ -52,10 +52,10 @@ class PassInputs:
         if graph := self._graphs.get(layout.shape):
             graph.replay()
             return None
-        self._unpack(layout)
         if self._can_capture(layout.shape):
             self._graphs[layout.shape] = self._capture(layout)
             return None
+        self._unpack(layout)
         return self._prepare_attention(layout, layout.batch, packed[_LENGTHS])
 
     def _make_layout(self, size: int) -> PassLayout:
@@ -138,6 +138,7 @@ class PassInputs:
         """Prepares this pass, in a way that holds for any other of its shape."""
         runner, size = self._runner, len(layout.batch.seq_lens)
         batch = _make_batch(runner, size, layout.shape)
+        self._unpack(layout)
         metadata = self._prepare_attention(layout, batch, np.full(size, runner.max_model_len))
 
         def prepare() -> None:
@@ -162,42 +163,16 @@ def _record(work: Callable[[], None], pool: Any) -> torch.cuda.CUDAGraph:
 
 
 def _make_batch(runner: TreeRunner, size: int, shape: BatchExecutionDescriptor) -> InputBatch:
-    """Of decodes that belong to none of the runner's requests."""
+    """Of decodes that belong to none of the runner's requests. It overwrites the input buffers."""
     buffers, padded_size = runner.input_buffers, shape.num_reqs or size
-    zeros, unread = np.zeros(size, np.int32), buffers.positions[:size]
-    offsets = np.minimum(np.arange(padded_size + 1, dtype=np.int32), size)
-    return InputBatch(
-        req_ids=[""] * size,
-        num_reqs=size,
+    return replace(
+        InputBatch.make_dummy(size, size, buffers, max_query_len=1, is_padding=False),
         num_reqs_after_padding=padded_size,
-        num_tokens=size,
         num_tokens_after_padding=shape.num_tokens,
-        num_scheduled_tokens=zeros + 1,
-        max_query_len=1,
         query_start_loc=buffers.query_start_loc[: padded_size + 1],
-        query_start_loc_np=offsets,
+        query_start_loc_np=np.minimum(np.arange(padded_size + 1, dtype=np.int32), size),
         seq_lens=buffers.seq_lens[:padded_size],
         input_ids=buffers.input_ids[: shape.num_tokens],
         positions=buffers.positions[: shape.num_tokens],
         is_padding=buffers.is_padding[: shape.num_tokens],
-        is_prefilling_np=zeros.astype(bool),
-        has_prefill=False,
-        decode_graph_eligible=True,
-        # Attention reads none of the rest.
-        idx_mapping=unread,
-        idx_mapping_np=zeros,
-        expanded_idx_mapping=unread,
-        expanded_local_pos=unread,
-        num_draft_tokens=0,
-        num_draft_tokens_per_req=None,
-        seq_lens_cpu_upper_bound=unread,
-        dcp_local_seq_lens=None,
-        num_computed_tokens_np=zeros,
-        prefill_len_np=zeros,
-        num_computed_prefill_tokens_np=zeros,
-        logits_indices=unread,
-        cu_num_logits=unread,
-        cu_num_logits_np=offsets,
-        has_structured_output_reqs=False,
-        prompt_lens=None,
     )

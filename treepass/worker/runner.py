@@ -1,5 +1,4 @@
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
 from treepass.messages.payload import find_payload
-from treepass.patches import patch
+from treepass.patches import wrap
 from treepass.worker.batch import TreeChunk, TreeRequest, find_chunks, place_by_depth
 from treepass.worker.cache_views import view_for_copying
 from treepass.worker.graphs import TreeGraphs
@@ -45,8 +44,7 @@ class TreeRunner(GPUModelRunner):
             if type(layer) in RECURRENT_LAYERS:
                 self._recurrence.attach(layer)
         if readout := self.prompt_logprobs_worker:
-            stock = readout.compute_prompt_token_id_logprobs
-            patch(readout, "compute_prompt_token_id_logprobs", partial(self._read_out, stock))
+            wrap(readout, "compute_prompt_token_id_logprobs", self._read_out)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         """vLLM calls this before it captures graphs: once to measure them, and once for good."""

@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Callable, Collection, Iterator
 
+from more_itertools import constrained_batches
+
 from decision.job import Job
 from decision.pipeline import run_stages
 from treeserve.calibration.scoring.cached_job import CachedJob
 from treeserve.calibration.scoring.embedding import BackendEmbedder
 from treeserve.calibration.study import Study
-from treeserve.grouping import group_by_size
+from treeserve_client.batches import to_error
 from treeserve_client.progress import report_progress
 from treeserve_client.wire.contexts import Context, measure
 from treeserve_client.wire.errors import DecisionError
@@ -36,15 +38,16 @@ class Answerer:
         study, results = self._study, {}
         with report_progress(study.settings.progress, len(rows), "Answering") as advance:
             pairs = self._read(rows, advance)
-            chunks = group_by_size(pairs, lambda own: measure(own[1]), _CHUNK_BYTES, MAX_CONTEXTS)
+            chunks = constrained_batches(
+                pairs, _CHUNK_BYTES, MAX_CONTEXTS, lambda own: measure(own[1]), strict=False
+            )
             for chunk in map(dict, chunks):
                 response = await self._decide([*chunk.values()], advance)
-                for index, (n, result) in enumerate(zip(chunk, response.results, strict=True)):
+                for n, result in zip(chunk, response.results, strict=True):
                     if isinstance(result, Result):
                         results[n] = result
                     else:
-                        cause = result.error.message.replace(f"contexts[{index}]", "the text", 1)
-                        study.leave_out(n, cause)
+                        study.leave_out(n, to_error(result).message)
         return dict(sorted(results.items()))
 
     def _read(

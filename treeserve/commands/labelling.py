@@ -53,8 +53,10 @@ class Labelling:
             _check_resumable(output_path)
             _check_apart(output_path, sources)
             self._is_parquet = FileFormat.of(output_path.name) == FileFormat("parquet")
+        parsed = Task.from_data(task)
+        self._fields = [field.describe() for field in read_fields(parsed)]
+        self._drift = DriftMonitor(parsed)
         self._lay_out(marks_truncation=True)
-        self._drift = DriftMonitor(Task.from_data(task))
 
     def run(self, client: Client, stdout: BinaryIO, overwrite: bool) -> Checkpoint:
         job = self._describe_job(client.call(client.backend.list_models)[0]) if self._file else {}
@@ -93,11 +95,9 @@ class Labelling:
         """A job keeps the columns that it began with."""
         sources, path = self._sources, self._path
         task = self._task if marks_truncation else self._task | {"truncate": None}
-        fields = [field.describe() for field in read_fields(task)]
-        answers = AnswerColumns(
-            task, fields, sources.columns, probabilities=self._has_probabilities
+        self._answers = answers = AnswerColumns(
+            task, self._fields, sources.columns, probabilities=self._has_probabilities
         )
-        self._answers = answers
         if path and self._is_parquet:
             from treeserve.files.parquet_output import ParquetOutput  # pyarrow is slow to import
 

@@ -1,6 +1,6 @@
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -15,7 +15,7 @@ from treeserve.data.handle import HandleBackend
 from treeserve.data.labeller import Labeller
 from treeserve.data.pools import Pool, choose_engine_pool
 from treeserve_client.client import Client
-from treeserve_client.options import ProfileOptions, split_row_options, write_task
+from treeserve_client.options import ProfileOptions, RowOptions, split_row_options, write_task
 from treeserve_client.schemas import Schema, SchemaAdapter
 from treeserve_client.tables.labelling import make_reader
 from treeserve_client.wire.request import Task
@@ -28,15 +28,14 @@ _MAX_RETRIES = 5
 _MAX_CALLERS = 4
 
 
+class DataOptions(RowOptions, ProfileOptions):
+    pass
+
+
 def decide(
     dataset: Dataset,
     schema: Schema,
     *,
-    column: str | Sequence[str] = (),
-    columns: str | Sequence[str] = (),
-    template: str | None = None,
-    image_column: str | Sequence[str] = (),
-    image_root: str | Path | None = None,
     probabilities: bool = False,
     adapter: str | None = None,
     url: str | None = None,
@@ -49,18 +48,17 @@ def decide(
     num_cpus: float | None = None,
     concurrency: int | tuple[int, int] | None = None,
     batch_size: int = 1024,
-    **options: Unpack[ProfileOptions],
+    **options: Unpack[DataOptions],
 ) -> Dataset:
     """The dataset with each row's answers in further columns, as `treeserve decide` writes them.
 
     With `url` or `handle`, a running application answers. Otherwise a pool of engines does.
     Raises `InvalidRequestError` at once for a mistake that needs no row and no model to find.
     """
-    task = write_task(SchemaAdapter(schema), options) | {"model": adapter}
+    spec, keys = split_row_options(options)
+    task = write_task(SchemaAdapter(schema), keys) | {"model": adapter}
     parsed = Task.from_data(task)
     check_setup(parsed, read_fields(parsed))
-    rows = {"column": column, "columns": columns, "template": template}
-    spec, _ = split_row_options(rows | {"image_column": image_column, "image_root": image_root})
     if known := dataset.schema(fetch_if_missing=False):
         make_reader(spec, known.names)
 

@@ -5,6 +5,7 @@ from typing import Any, cast
 from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
 
+from treeserve_client.backend import Backend
 from treeserve_client.retries import PassingError, retry
 from treeserve_client.wire.embeddings import EmbeddingResponse
 from treeserve_client.wire.errors import FatalInputError, OverloadedError, UnavailableError
@@ -13,8 +14,8 @@ from treeserve_client.wire.response import DecisionResponse, TaskDescription
 
 
 @dataclass(frozen=True)
-class HandleBackend:
-    """A `Backend`, which calls an application in the same Ray cluster."""
+class HandleBackend(Backend):
+    """Calls an application in the same Ray cluster."""
 
     handle: DeploymentHandle[Any]
 
@@ -32,12 +33,6 @@ class HandleBackend:
 
     async def list_models(self) -> list[str]:
         return cast(list[str], await self._call("list_models"))
-
-    async def find_fingerprint(self) -> None:
-        return None
-
-    async def close(self) -> None:
-        pass
 
     async def _call(self, method: str, *args: object) -> object:
         async def attempt() -> object:

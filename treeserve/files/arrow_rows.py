@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from more_itertools import constrained_batches
 
 from treeserve.files.source import Source, Sources
 from treeserve.files.writing import measure_cells, write_cell
-from treeserve.grouping import group_by_size
 from treeserve_client.tables.arrow_cells import read_values
 from treeserve_client.wire.contexts import mend_surrogates
 
@@ -60,7 +60,7 @@ def _read_own_columns(source: Source) -> Iterator[tuple[int, dict[str, _Values]]
             yield len(batch), dict(zip(batch.column_names, batch.columns, strict=True))
         return
     rows = (row.cells for row in source.read_rows())
-    for cells in group_by_size(rows, measure_cells, _BATCH_BYTES, _BATCH_ROWS):
+    for cells in constrained_batches(rows, _BATCH_BYTES, _BATCH_ROWS, measure_cells, strict=False):
         yield len(cells), {name: [own.get(name) for own in cells] for name in source.table.columns}
 
 

@@ -21,7 +21,7 @@ class InputFrame:
 
     def __init__(self, frame: Frame, name: str, label_columns: Sequence[str]) -> None:
         self.frame, self.name, self._label_columns = frame, name, label_columns
-        self.format = FileFormat(find_library(frame.table))
+        self.format = FileFormat(frame.library)
 
     def open(self, options: ReadOptions) -> Table:
         columns, table = list(dict.fromkeys(self.frame.columns)), self.frame.table
@@ -51,14 +51,6 @@ class InputFrame:
                 yield Row(cells, position, None, "row")
         except ValueError as error:
             raise FileError(f"cannot be read: {error}") from None
-
-
-def find_library(table: object) -> str:
-    """Of a table that a `Frame` can hold."""
-    kind = type(table)
-    if hasattr(kind, "itertuples"):
-        return "pandas"
-    return "polars" if hasattr(kind, "iter_rows") else "arrow"
 
 
 def _to_plain(cell: object) -> object:

@@ -3,15 +3,16 @@
 import json
 from collections.abc import Iterator
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from more_itertools import constrained_batches
 
 from treeserve.files.arrow_rows import find_schema, read_batches
 from treeserve.files.output import OutputFile
 from treeserve.files.source import Sources
-from treeserve.grouping import group_by_size
 from treeserve_client.replacing import replacing
 from treeserve_client.tables.arrow_frame import to_arrow_type
 from treeserve_client.tables.columns import AnswerColumns
@@ -35,8 +36,9 @@ class ParquetOutput(OutputFile):
     def _publish(self) -> None:
         added = [(name, to_arrow_type(kind)) for name, kind in self._answers.types.items()]
         schema = pa.schema([*self._input_schema, *added], self._input_schema.metadata)
+        tables, measure = self._join(schema), attrgetter("nbytes")
         with replacing(self._path) as file, pq.ParquetWriter(file, schema) as writer:
-            for group in group_by_size(self._join(schema), lambda own: own.nbytes, _GROUP_BYTES):
+            for group in constrained_batches(tables, _GROUP_BYTES, get_len=measure, strict=False):
                 writer.write_table(pa.concat_tables(group))
         self._draft.unlink()
 

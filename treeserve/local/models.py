@@ -7,6 +7,7 @@ from decision import pipeline
 from decision.embedding import Embeddings
 from treeserve.local import DEFAULT_EMBEDDER, NO_EMBEDDER
 from treeserve.local.target import LocalTarget, starting
+from treeserve_client.backend import Backend
 from treeserve_client.wire.embeddings import EmbeddingRequest, EmbeddingResponse
 from treeserve_client.wire.errors import NoEmbedderError, UnavailableError
 from treeserve_client.wire.profile import Weights
@@ -40,8 +41,8 @@ class LocalEmbedder:
         return await self._embedder.embed(texts, prompt)
 
 
-class LocalModels:
-    """A `Backend`. Without an `embedder`, it runs the one that each profile was made with."""
+class LocalModels(Backend):
+    """Without an `embedder`, it runs the one that each profile was made with."""
 
     def __init__(self, target: LocalTarget, embedder: str | None = None) -> None:
         self.target, self._embedder_name = target, embedder

@@ -21,9 +21,7 @@ def start_local_ray(**options: Any) -> Path:
     # Even with usage statistics off, Ray's API server asks the clouds' metadata services where
     # it runs, unless it finds this file at home. So that one process gets a home of its own.
     def start_with_own_home(*args: Any, **kwargs: Any) -> Any:
-        variables = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
-        with restoring_variables(variables):
-            os.environ.update(variables)
+        with restoring_variables(HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
             return start_api_server(*args, **kwargs)
 
     os.environ.update(PROXY_ENVIRONMENT | dict(os.environ))

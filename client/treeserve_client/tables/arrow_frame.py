@@ -12,6 +12,8 @@ _TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string
 class ArrowFrame(Frame):
     """Of a Table or a RecordBatch."""
 
+    library = "arrow"
+
     def __init__(self, table: Any) -> None:
         self.table, self.columns = table, list[str](table.column_names)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ctypes import c_float
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from treeserve_client.wire.errors import quote
 
@@ -22,6 +22,7 @@ class Column(NamedTuple):
 
 
 class Frame(Protocol):
+    library: ClassVar[str]
     table: Any
     """In its own library's type. It is never changed."""
     columns: list[str]

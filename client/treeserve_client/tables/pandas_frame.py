@@ -10,6 +10,8 @@ _DTYPES = {bool: "boolean", int: "Int64", float: "float64", str: "string"}
 
 
 class PandasFrame(Frame):
+    library = "pandas"
+
     def __init__(self, table: Any) -> None:
         self.table, self.columns = table, [str(name) for name in table.columns]
 

@@ -9,6 +9,8 @@ _DTYPES = {bool: pl.Boolean(), int: pl.Int64(), float: pl.Float64(), str: pl.Str
 
 
 class PolarsFrame(Frame):
+    library = "polars"
+
     def __init__(self, table: Any) -> None:
         self.table, self.columns = table, list[str](table.columns)
 

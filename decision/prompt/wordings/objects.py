@@ -5,18 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from decision.prompt.demonstrations import make_demonstrations
-from decision.prompt.wordings.wording import (
-    Wording,
-    describe,
-    escape,
-    join_paragraphs,
-)
+from decision.prompt.wordings.wording import TASK, Wording, describe, escape, join_paragraphs
 from decision.schema.examples import Shot
 from decision.schema.field import Field, list_cases
 
-_TASK = (
-    "Classify the user's text. For each field, choose the allowed value that matches the text best."
-)
 _PLAIN_WORDS = re.compile(r'"\w+([ -]\w+)*"')
 
 
@@ -27,7 +19,7 @@ class ObjectWording(Wording):
     corrects_lean = True
 
     def write_system(self, instructions: str) -> str:
-        return join_paragraphs(instructions, _TASK, "\n".join(map(self._write_entry, self.fields)))
+        return join_paragraphs(instructions, TASK, "\n".join(map(self._write_entry, self.fields)))
 
     def list_questions(self) -> list[Field]:
         """A list is also asked how it begins, as a small model says yes to almost any label."""

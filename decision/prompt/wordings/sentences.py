@@ -1,4 +1,5 @@
 from decision.prompt.wordings.wording import (
+    TASK,
     Wording,
     bracket,
     describe,
@@ -11,9 +12,6 @@ from decision.prompt.wordings.wording import (
 from decision.schema.examples import Shot
 from decision.schema.field import Field, list_cases
 
-_TASK = (
-    "Classify the user's text. For each field, choose the allowed value that matches the text best."
-)
 _BOOLEANS = "true if this describes the text", "false if not"
 
 
@@ -24,7 +22,7 @@ class SentenceWording(Wording):
 
     def write_system(self, instructions: str) -> str:
         catalogue = "\n".join(map(self._write_entry, list_cases(self.fields)))
-        return join_paragraphs(instructions, _TASK, catalogue)
+        return join_paragraphs(instructions, TASK, catalogue)
 
     def write_replies(self, question: Field) -> list[str]:
         name = escape(question.name)

@@ -10,6 +10,10 @@ from decision.schema.examples import Shot
 from decision.schema.field import BOOLEAN_TEXTS, Field, list_cases, list_variables
 from decision.schema.order import Order
 
+TASK = (
+    "Classify the user's text. For each field, choose the allowed value that matches the text best."
+)
+"""Of the catalogue layout."""
 _MAX_LISTED_NUMBERS = 12
 
 

@@ -41,14 +41,8 @@ class TreeAttention:
     def prepare(self, batch: InputBatch, chunks: list[TreeChunk]) -> None:
         self.chunks = chunks
 
-    def _attend(
-        self,
-        stock: Callable[..., Tensor],
-        settings: AttentionSettings,
-        layer: Attention,
-        *args: Any,
-        **options: Any,
-    ) -> Tensor:
+    def _attend(self, *args: Any, **options: Any) -> Tensor:
+        """Is given the stock function, the layer's settings, and then that function's arguments."""
         raise NotImplementedError
 
 

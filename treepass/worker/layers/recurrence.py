@@ -18,7 +18,7 @@ from vllm.model_executor.layers.mamba.short_conv import ShortConv
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from treepass.patches import patch
+from treepass.patches import wrap
 from treepass.worker.batch import TreeChunk
 from treepass.worker.layers.walk import Walks
 
@@ -67,10 +67,9 @@ class TreeRecurrence:
 
     def attach(self, layer: Any) -> None:
         if isinstance(layer, QwenGatedDeltaNetAttention):
-            patch(layer, "_forward_core", partial(self._run_delta_net, layer, layer._forward_core))
+            wrap(layer, "_forward_core", partial(self._run_delta_net, layer))
         elif isinstance(layer, MambaMixer2):
-            run = partial(self._run_mamba, layer, layer.conv_ssm_forward)
-            patch(layer, "conv_ssm_forward", run)
+            wrap(layer, "conv_ssm_forward", partial(self._run_mamba, layer))
         else:
             layer.in_proj.register_forward_hook(partial(self._run_short_conv, layer))
             layer.out_proj.register_forward_pre_hook(self._write_short_conv_rows)

@@ -9,10 +9,10 @@ import numpy as np
 
 from decision.answers.fields import VariableScores, answer_fields, is_sure, weigh_decision
 from decision.calibration.correction import Corrector, make_even_scores, pack, unpack
+from decision.calibration.thresholds import find_cascade_floor
 from decision.prompt.wordings import WORDINGS
 from decision.schema.field import Field
 from treeserve.calibration.drift import make_reference
-from treeserve.calibration.fit.agreement import find_cascade_floor
 from treeserve.calibration.fit.corrections import MIN_FIT_ROWS, Evidence, learn
 from treeserve.calibration.fit.split import MIN_ROWS, Split
 from treeserve.calibration.marks import Marks, mark_rows

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from treeserve.calibration.report.figures import Confusion, Evaluation, Figures, Recall
+from treeserve.calibration.report.figures import Confusion, Evaluation, Figures
 from treeserve_client.wire.errors import quote
 
 _DECISION = "(all fields)"
@@ -40,7 +40,7 @@ def write_text(evaluation: Evaluation) -> str:
         if figures.recalls:
             console.print(f"\nRecall in {name}, lowest first:")
             for recall in figures.recalls:
-                console.print(f"  {_describe_recall(recall)}")
+                console.print(f"  {_show(recall.value)}: {recall.recall:.1%} of {recall.rows:,}")
         if figures.confusions:
             console.print(f"\nCommonest confusions in {name}:")
             for confusion in figures.confusions:
@@ -153,10 +153,6 @@ def _format(figures: Figures, evaluation: Evaluation) -> dict[str, str]:
 
 def _describe(confusion: Confusion) -> str:
     return f"{_show(confusion.label)} answered as {_show(confusion.answer)}: {confusion.rows:,}"
-
-
-def _describe_recall(recall: Recall) -> str:
-    return f"{_show(recall.value)}: {recall.recall:.1%} of {recall.rows:,}"
 
 
 def _show(value: object) -> str:

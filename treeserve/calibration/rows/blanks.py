@@ -9,7 +9,7 @@ from typing import Any
 from treeserve.calibration.rows.dataset import SUGGESTED_COLUMN, Dataset
 from treeserve.calibration.rows.label_lists import UNKNOWN
 from treeserve.files.formats import FileFormat
-from treeserve.files.memory import InputFrame, find_library
+from treeserve.files.memory import InputFrame
 from treeserve.files.source import Source
 from treeserve.files.table import Cells, FileError, Row
 from treeserve.files.writing import RowFormat, write_cell
@@ -93,7 +93,7 @@ def _add_blanks(dataset: Dataset, frame: Frame) -> Any:
         name: Column(ColumnType(type(cell)), [cell] * len(frame)) for name, cell in blanks.items()
     }
     table = frame.with_columns(columns).table
-    if find_library(table) == "pandas":
+    if frame.library == "pandas":
         # So that a label of any type can be written over a blank.
         return table.astype({name: object for name, cell in blanks.items() if cell == UNKNOWN})
     return table
@@ -101,14 +101,14 @@ def _add_blanks(dataset: Dataset, frame: Frame) -> Any:
 
 def _join(tables: list[Any]) -> Any:
     """Only a library that the caller has used is imported, or else pyarrow."""
-    libraries = set(map(find_library, tables))
+    libraries = [open_frame(table).library for table in tables]
     if len(tables) == 1:
         return tables[0]
-    if libraries == {"pandas"}:
+    if set(libraries) == {"pandas"}:
         import pandas as pd
 
         return pd.concat(tables)
-    if libraries == {"polars"}:
+    if set(libraries) == {"polars"}:
         import polars as pl
 
         return pl.concat(tables, how="diagonal_relaxed")
@@ -120,7 +120,7 @@ def _join(tables: list[Any]) -> Any:
         "arrow": pa.table,
     }
     try:
-        converted = [converters[find_library(table)](table) for table in tables]
+        converted = [converters[own](table) for own, table in zip(libraries, tables, strict=True)]
         return pa.concat_tables(converted, promote_options="permissive")
     except pa.ArrowException as error:
         raise FileError(f"the tables' columns do not fit together: {error}") from None

@@ -1,12 +1,15 @@
 """Embeds rows. The vectors are not cached: they are quick to make, and can give a text away."""
 
+import json
 import time
 from collections.abc import Callable, Mapping, Sequence
+
+from more_itertools import constrained_batches
 
 from decision.embedding import Embeddings
 from treeserve.calibration.scoring.scores import Embedded
 from treeserve_client.backend import Backend
-from treeserve_client.batches import cut_batches
+from treeserve_client.cutting import MAX_BYTES
 from treeserve_client.identity import pin_weights
 from treeserve_client.progress import Progress, report_progress
 from treeserve_client.wire.profile import Weights
@@ -31,8 +34,10 @@ class BackendEmbedder:
         advance: Callable[[int], object] = lambda _: None,
     ) -> Embeddings:
         parts = []
-        for batch in cut_batches(((text, text) for text in texts), lambda: _BATCH_SIZE):
-            response = await self._backend.embed([text for text, _ in batch], prompt, self._wanted)
+        for batch in constrained_batches(
+            texts, MAX_BYTES, _BATCH_SIZE, lambda text: len(json.dumps(text)), strict=False
+        ):
+            response = await self._backend.embed(batch, prompt, self._wanted)
             pin_weights(self._pinned, {"embedder": response.weights})
             parts.append(Embeddings.from_response(response))
             advance(len(batch))

@@ -2,13 +2,13 @@ from statistics import fmean
 
 import numpy as np
 
+from decision.calibration.thresholds import find_cascade_floor
 from tests.decision.calibration.test_thresholds import (
     CONFIDENCE,
     MAX_BROKEN,
     NUM_TRIALS,
     draw_sureness,
 )
-from treeserve.calibration.fit.agreement import find_cascade_floor
 
 
 def test_a_cascade_keeps_its_agreement_and_leaves_the_draft_nearly_all_that_it_can():
