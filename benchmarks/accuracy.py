@@ -23,8 +23,8 @@ from benchmarks.marking import Answer, answer_majority, count_changes, mark
 from benchmarks.tasks import Row, Task, load_tasks
 from decision.pipeline import decide
 from deployments.page.grammar import write_grammar
-from speculative import SpeculationOptions
 from speculative.generation import Generation
+from speculative.options import SpeculationOptions
 from treeserve import LocalClient
 from treeserve.local import DEFAULT_EMBEDDER, DEFAULT_MODEL
 from treeserve.local.target import LocalTarget

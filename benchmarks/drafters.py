@@ -17,7 +17,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from benchmarks.stand_in import Costs
 from deployments.config import AppConfig
-from speculative import DraftRequest, Sampling
+from speculative.draft_request import DraftRequest, Sampling
 from speculative.drafter.sequence import DraftBranch
 from speculative.protocol import Commit, DrafterAddress, Round
 from speculative.sockets import connect

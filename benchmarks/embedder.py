@@ -18,11 +18,11 @@ from benchmarks.banking77 import intent_schema, load_messages
 from benchmarks.rig import serving
 from decision.calibration.compatibility import describe_setup
 from decision.calibration.correction import pack
-from decision.embedding import Embeddings
 from decision.schema.parse import parse_schema
 from treeserve import AsyncClient
 from treeserve.calibration.fit.linear import Linear
 from treeserve.calibration.marks import Marks
+from treeserve.calibration.scoring.embedding import BackendEmbedder
 from treeserve.local import DEFAULT_EMBEDDER
 from treeserve_client.wire.profile import Cascade, EmbeddingSpace, Profile, Stage
 from treeserve_client.wire.request import Task
@@ -33,7 +33,7 @@ _NUM_ROWS = 3000
 async def make_profile(client: AsyncClient, schema: dict[str, Any], text: str) -> Profile:
     task, fields = {"schema": schema}, parse_schema(schema)
     description = await client.backend.describe(task)
-    embeddings = Embeddings.from_response(await client.backend.embed([text]))
+    embeddings = await BackendEmbedder(client.backend).embed([text])
     settled = description.model_dump(include={"prompt_version", "scoring", "demonstrations"})
     [vector], size = embeddings.vectors, len(fields[0].values)
     head = Linear(np.zeros(size), head=np.random.default_rng(0).normal(size=(len(vector), size)))

@@ -19,8 +19,8 @@ from benchmarks.hit_rates import HitRates
 from benchmarks.stand_in import StandIn
 from benchmarks.workloads import SMALL_DRAFT, SMALL_TARGET, make_file_edit, read_prompts
 from deployments.config import AppConfig
-from speculative import SpeculationOptions
 from speculative.generation import Generation
+from speculative.options import SpeculationOptions
 from treepass.config.build import EngineFeatures
 from treepass.frontend.engine import Engine
 from treepass.frontend.openai_api import Generator

@@ -10,8 +10,7 @@ from decision.calibration.compatibility import check_setup
 from decision.job import Cost, Job
 from decision.prompt.slices import tokenize_contexts
 from decision.scoring.compiler import settle
-from decision.scoring.executor import Executor, JobProgress, QueueSlot
-from decision.scoring.model import Model
+from decision.scoring.executor import Executor, JobProgress, Model, QueueSlot
 from decision.scoring.scores import ContextScores, average
 from decision.scoring.sharding import TokenizedBatch
 from tokentree.tasks import map_concurrently

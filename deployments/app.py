@@ -36,18 +36,10 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
     drafter_args, draft_app = None, None
     if draft := reservations.get("draft"):
         drafter_args = draft.engine_args | {"model": draft.config.model}
-        draft_app = _model("Draft", DraftReplica, draft, config).bind(
-            draft.config, draft.engine_args, draft.shares_card, draft.has_own_device
-        )
+        draft_app = _model("Draft", DraftReplica, draft, config).bind(draft)
     target = reservations["target"]
     target_app = _model("Target", TargetReplica, target, config).bind(
-        target.config,
-        target.engine_args,
-        target.shares_card,
-        config.speculation,
-        drafter_args,
-        draft_app,
-        bool(draft and draft.is_on_standby),
+        target, config.speculation, drafter_args, draft_app, bool(draft and draft.is_on_standby)
     )
     router = serve.deployment(
         name="Router",

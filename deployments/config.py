@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from speculative import SpeculationOptions
+from speculative.options import SpeculationOptions
 from treeserve_client.wire.errors import explain
 from treeserve_client.wire.limits import MAX_TIMEOUT_MS, Limits
 

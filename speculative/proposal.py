@@ -4,7 +4,7 @@ from functools import cached_property
 
 from speculative.draft import Distribution
 from speculative.protocol import Alternative
-from tokentree import TokenTree
+from tokentree.tree import TokenTree
 
 
 @dataclass

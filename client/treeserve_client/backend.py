@@ -1,6 +1,6 @@
 """Where a client's answers come from: a server, a Serve handle, or models in this process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from treeserve_client.wire.embeddings import EmbeddingResponse
@@ -17,7 +17,7 @@ class Backend(Protocol):
     async def decide(self, request: Mapping[str, Any]) -> DecisionResponse: ...
 
     async def embed(
-        self, texts: Sequence[str], prompt: str | None = None, wanted: Weights | None = None
+        self, request: Mapping[str, Any], wanted: Weights | None = None
     ) -> EmbeddingResponse:
         """With the `wanted` embedder, if it can choose. Raises `NoEmbedderError` if it has none."""
 

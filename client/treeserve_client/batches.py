@@ -1,37 +1,25 @@
 """Any number of contexts, in order, through requests that each take a few seconds."""
 
 import asyncio
-import hashlib
-import json
-import re
 import time
 from collections import deque
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterable,
-    Callable,
-    Generator,
-    Iterable,
-    Iterator,
-    Mapping,
-)
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import aclosing
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any
 
 from anyio.from_thread import BlockingPortal
 
 from treeserve_client.backend import Backend
-from treeserve_client.cutting import Cutter
+from treeserve_client.cutting import Batch, ContextOrError, Item, Items, Outcome, Run, to_error
 from treeserve_client.identity import check_name, pin_weights
 from treeserve_client.loop_thread import FOREVER_S
-from treeserve_client.repeats import ItemReply, Repeats, ReplySlot
+from treeserve_client.repeats import ItemReply
 from treeserve_client.retries import MAX_RETRIES, PassingError, retry
 from treeserve_client.wire.contexts import Context
 from treeserve_client.wire.errors import (
     BodyTooLargeError,
     DeadlineError,
-    DecisionError,
     ErrorResponse,
     FatalInputError,
     InvalidRequestError,
@@ -42,77 +30,11 @@ from treeserve_client.wire.errors import (
 from treeserve_client.wire.profile import Weights
 from treeserve_client.wire.response import DecisionResponse, Result, Role, TaskDescription
 
-Item = TypeVar("Item")
-ContextOrError: TypeAlias = Context | DecisionError
-"""An error stands for a context that could not be read."""
-Outcome: TypeAlias = Result | DecisionError
-_Items: TypeAlias = (
-    Iterable[tuple[Item, ContextOrError]] | AsyncIterable[tuple[Item, ContextOrError]]
-)
-
 _MAX_IN_FLIGHT = 4
 _FIRST_SIZE = 8
 # Long enough to fill a GPU, and short enough to show progress and to lose little to an interrupt.
 _WANTED_SECONDS = 4
 _OUTAGE_TYPES = {UnavailableError.type, OverloadedError.type, DeadlineError.type}
-
-
-class _Entry(NamedTuple, Generic[Item]):
-    item: Item
-    source: ReplySlot | DecisionError
-    context: Context | None = None
-    """Only the first of identical contexts is sent."""
-
-
-_Batch: TypeAlias = list[_Entry[Item]]
-
-
-class _Run(Generic[Item]):
-    """The batches of one run. They are settled in order, so a copy finds its slot filled."""
-
-    def __init__(
-        self, get_size: Callable[[], int], measure: Callable[[Item], int] | None = None
-    ) -> None:
-        self._cutter, self._repeats = Cutter[_Entry[Item]](get_size), Repeats()
-        self._measure = measure
-
-    def cut(self, items: Iterable[tuple[Item, ContextOrError]]) -> Iterator[_Batch[Item]]:
-        for item, context in items:
-            yield from self._add(item, context)
-        yield from self._cutter.flush()
-
-    async def cut_async(self, items: _Items[Item]) -> AsyncGenerator[_Batch[Item]]:
-        if isinstance(items, AsyncIterable):
-            async for item, context in items:
-                for batch in self._add(item, context):
-                    yield batch
-            items = []
-        for batch in self.cut(items):
-            yield batch
-
-    def settle(self, batch: _Batch[Item], replies: list[ItemReply]) -> list[tuple[Item, Outcome]]:
-        unread = iter(replies)
-        return [(entry.item, self._find_outcome(entry, unread)) for entry in batch]
-
-    def _add(self, item: Item, context: ContextOrError) -> Iterator[_Batch[Item]]:
-        num_bytes = self._measure(item) if self._measure else 0
-        if isinstance(context, DecisionError):
-            return self._cutter.add(_Entry(item, context), num_bytes, needs_model=False)
-        data = json.dumps(context).encode()
-        digest, num_bytes = hashlib.sha256(data).digest(), num_bytes + len(data)
-        if slot := self._repeats.find(digest):
-            # Its bytes count all the same, as its item may hold them.
-            return self._cutter.add(_Entry(item, slot), num_bytes, needs_model=False)
-        return self._cutter.add(_Entry(item, self._repeats.expect(digest), context), num_bytes)
-
-    def _find_outcome(self, entry: _Entry[Item], unread: Iterator[ItemReply]) -> Outcome:
-        if isinstance(entry.source, DecisionError):
-            return entry.source
-        if entry.context is None:
-            reply = entry.source.read()
-        else:
-            self._repeats.fill(entry.source, reply := next(unread))
-        return reply if isinstance(reply, Result) else to_error(reply)
 
 
 class Batcher:
@@ -141,10 +63,10 @@ class Batcher:
         self.weights = dict(description.weights)
         return description
 
-    async def run(self, items: _Items[Item]) -> AsyncGenerator[list[tuple[Item, Outcome]]]:
+    async def run(self, items: Items[Item]) -> AsyncGenerator[list[tuple[Item, Outcome]]]:
         """Reads only a few batches ahead. Raises what is no fault of one context."""
-        run = _Run[Item](lambda: self._size)
-        sent: deque[tuple[_Batch[Item], asyncio.Task[list[ItemReply]]]] = deque()
+        run = Run[Item](lambda: self._size)
+        sent: deque[tuple[Batch[Item], asyncio.Task[list[ItemReply]]]] = deque()
 
         async def settle_first() -> list[tuple[Item, Outcome]]:
             batch, task = sent.popleft()
@@ -173,8 +95,8 @@ class Batcher:
 
         `measure` gives the bytes that an item holds, which count towards its batch's size.
         """
-        run = _Run[Item](lambda: self._size, measure)
-        sent: deque[tuple[_Batch[Item], Future[list[ItemReply]]]] = deque()
+        run = Run[Item](lambda: self._size, measure)
+        sent: deque[tuple[Batch[Item], Future[list[ItemReply]]]] = deque()
 
         def settle_first() -> list[tuple[Item, Outcome]]:
             # It stays in `sent` meanwhile, so that an interrupt cancels it.
@@ -192,7 +114,7 @@ class Batcher:
             for _, future in sent:
                 future.cancel()
 
-    async def _answer(self, batch: _Batch[Item]) -> list[ItemReply]:
+    async def _answer(self, batch: Batch[Item]) -> list[ItemReply]:
         contexts = [entry.context for entry in batch if entry.context is not None]
         if not contexts:
             return []
@@ -258,9 +180,3 @@ def _find_errors(replies: list[ItemReply], types: set[str]) -> dict[int, ErrorRe
         for index, reply in enumerate(replies)
         if isinstance(reply, ErrorResponse) and reply.error.type in types
     }
-
-
-def to_error(reply: ErrorResponse) -> DecisionError:
-    # An index within a batch would mean nothing to the caller.
-    message = re.sub(r"^contexts\[\d+\]", "the text", reply.error.message)
-    return DecisionError.of(reply.error.code, message)

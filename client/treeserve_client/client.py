@@ -21,10 +21,11 @@ from pydantic import BaseModel
 
 from treeserve_client.answer import Answer
 from treeserve_client.backend import Backend
-from treeserve_client.batches import Batcher, ContextOrError, Outcome
+from treeserve_client.batches import Batcher
 from treeserve_client.collection import ArrowTable, iter_items
 from treeserve_client.connection import DEFAULT_URL, Connection
 from treeserve_client.contexts import to_context
+from treeserve_client.cutting import ContextOrError, Outcome
 from treeserve_client.loop_thread import FOREVER_S, LoopThread
 from treeserve_client.options import LabelOptions, Options, split_row_options, write_task
 from treeserve_client.progress import report_progress
@@ -39,7 +40,6 @@ Instance = TypeVar("Instance", bound=BaseModel | Enum)
 Table = TypeVar("Table")
 Reply = TypeVar("Reply")
 Args = TypeVarTuple("Args")
-_Plain: TypeAlias = Answer[dict[str, Any]]
 _Texts: TypeAlias = Iterable[object] | ArrowTable
 _AsyncTexts: TypeAlias = _Texts | AsyncIterable[object]
 
@@ -70,10 +70,6 @@ class AsyncClient(_BaseClient):
     ) -> list[Answer[Instance]]: ...
     @overload
     async def decide(
-        self, schema: Mapping[str, Any], texts: _AsyncTexts, **options: Unpack[Options]
-    ) -> list[_Plain]: ...
-    @overload
-    async def decide(
         self, schema: Schema, texts: _AsyncTexts, **options: Unpack[Options]
     ) -> list[Answer[Any]]: ...
     async def decide(
@@ -87,10 +83,6 @@ class AsyncClient(_BaseClient):
     def iter_answers(
         self, schema: type[Instance], texts: _AsyncTexts, **options: Unpack[Options]
     ) -> AsyncGenerator[Answer[Instance]]: ...
-    @overload
-    def iter_answers(
-        self, schema: Mapping[str, Any], texts: _AsyncTexts, **options: Unpack[Options]
-    ) -> AsyncGenerator[_Plain]: ...
     @overload
     def iter_answers(
         self, schema: Schema, texts: _AsyncTexts, **options: Unpack[Options]
@@ -170,10 +162,6 @@ class Client(_BaseClient):
     ) -> list[Answer[Instance]]: ...
     @overload
     def decide(
-        self, schema: Mapping[str, Any], texts: _Texts, **options: Unpack[Options]
-    ) -> list[_Plain]: ...
-    @overload
-    def decide(
         self, schema: Schema, texts: _Texts, **options: Unpack[Options]
     ) -> list[Answer[Any]]: ...
     def decide(
@@ -187,10 +175,6 @@ class Client(_BaseClient):
     def iter_answers(
         self, schema: type[Instance], texts: _Texts, **options: Unpack[Options]
     ) -> Generator[Answer[Instance]]: ...
-    @overload
-    def iter_answers(
-        self, schema: Mapping[str, Any], texts: _Texts, **options: Unpack[Options]
-    ) -> Generator[_Plain]: ...
     @overload
     def iter_answers(
         self, schema: Schema, texts: _Texts, **options: Unpack[Options]

@@ -2,12 +2,12 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeVar
 
 import httpx
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from treeserve_client.backend import Backend
 from treeserve_client.retries import MAX_RETRIES, PassingError, retry
@@ -23,7 +23,7 @@ from treeserve_client.wire.errors import (
 )
 from treeserve_client.wire.limits import MAX_BODY_BYTES
 from treeserve_client.wire.profile import Weights
-from treeserve_client.wire.response import DecisionResponse, TaskDescription
+from treeserve_client.wire.response import DecisionResponse, ModelList, TaskDescription
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
@@ -31,14 +31,6 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 _PASSING_CODES = (408, 429, 503)
 _PROXY_CODES = (500, 502)
 _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
-
-
-class _ModelCard(BaseModel):
-    id: str
-
-
-class _ModelList(BaseModel):
-    data: list[_ModelCard] = Field(min_length=1)
 
 
 class Connection(Backend):
@@ -66,13 +58,12 @@ class Connection(Backend):
         return await self._post("/v1/decision", request, DecisionResponse)
 
     async def embed(
-        self, texts: Sequence[str], prompt: str | None = None, wanted: Weights | None = None
+        self, request: Mapping[str, Any], wanted: Weights | None = None
     ) -> EmbeddingResponse:
-        request = {"input": texts, "prompt": prompt, "encoding_format": "base64"}
         return await self._post("/v1/embeddings", request, EmbeddingResponse)
 
     async def list_models(self) -> list[str]:
-        return [card.id for card in (await self._call("GET", "/v1/models", _ModelList)).data]
+        return [card.id for card in (await self._call("GET", "/v1/models", ModelList)).data]
 
     async def close(self) -> None:
         await self._http.aclose()

@@ -10,7 +10,7 @@ from uuid import uuid4
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
     """Gives a new file, which takes the place of `path` if the block ends without an error."""
     if path.exists() and not path.is_file():  # such as /dev/stdout
         with path.open("wb") as file:
@@ -18,9 +18,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         return
     path = path.resolve()
     path.parent.stat()  # so that a missing folder is named, and not the draft
-    draft = path.with_name(f".{uuid4().hex}.new")
+    draft = draft or path.with_name(f".{uuid4().hex}.new")
     try:
-        with draft.open("xb") as file:
+        with draft.open("wb") as file:
             if path.exists():
                 shutil.copymode(path, draft)
             yield file

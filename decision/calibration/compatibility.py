@@ -24,7 +24,7 @@ def describe_setup(request: Task, fields: Sequence[Field]) -> Setup:
     assert request.scoring
     shots = shuffle(read_examples(request.examples, fields))
     return Setup(
-        schema_digest=_digest([find_description(request.schema_), list(map(_describe, fields))]),
+        schema_digest=digest_json([find_description(request.schema_), [*map(_describe, fields)]]),
         instructions=request.instructions,
         layout=request.layout,
         permutations=request.permutations,
@@ -32,7 +32,7 @@ def describe_setup(request: Task, fields: Sequence[Field]) -> Setup:
         scoring=request.scoring,
         demonstrations=bool(request.demonstrations),
         reasoning_tokens=request.reasoning_tokens,
-        examples_digest=_digest(shots) if shots else "",
+        examples_digest=digest_json(shots) if shots else "",
         truncate=request.truncate,
         field_digests={field.name: _digest_parts(field) for field in fields},
     )
@@ -97,7 +97,7 @@ def _digest_parts(f: Field) -> dict[str, str]:
         "values' descriptions": [[note for note in case.notes if note] for case in cases],
         "settings": [f.step, f.aggregate, f.is_presence, str(f.label_counts)],
     }
-    return {name: _digest(part)[:8] for name, part in parts.items()}
+    return {name: digest_json(part)[:8] for name, part in parts.items()}
 
 
 def _describe(f: Field) -> list[object]:
@@ -109,7 +109,8 @@ def _describe(f: Field) -> list[object]:
     ]
 
 
-def _digest(data: object) -> str:
+def digest_json(data: object) -> str:
+    """Profiles and resume files hold these."""
     return hashlib.sha256(json.dumps(data).encode()).hexdigest()
 
 

@@ -11,13 +11,14 @@ from decision.prompt.chat_template import ChatFrame
 from decision.prompt.encoder import Encoder
 from decision.prompt.tokenize import Prompt, encode_branches
 from decision.prompt.tokenizer import TokenizerSpec
-from decision.prompt.wordings import QuestionWording, Wording
-from decision.prompt.wordings.wording import join_paragraphs
+from decision.prompt.wordings.questions import QuestionWording
+from decision.prompt.wordings.wording import Wording, join_paragraphs
 from decision.schema.examples import Shot
 from decision.schema.field import Field
 from decision.schema.parse import field_error, find_description
-from tokentree import Path, Reasoning
+from tokentree.scorer import Reasoning
 from tokentree.threads import with_checkpoints
+from tokentree.tree import Path
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.request import Task
 

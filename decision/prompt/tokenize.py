@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from decision.images import ImageSpec, read_images
 from decision.prompt.encoder import Encoder
-from tokentree import Images, Path
+from tokentree.shard import Images
 from tokentree.threads import with_checkpoints
-from tokentree.tree import count_shared
+from tokentree.tree import Path, count_shared
 from treeserve_client.wire.contexts import Context, ContextError, ImageUrl, read_context
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.request import Truncation

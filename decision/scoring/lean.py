@@ -17,7 +17,7 @@ from scipy.special import logit
 from decision.answers.fields import VariableScores
 from decision.schema.field import Field
 from decision.scoring.trie import Floats, Forest, ValueTrie
-from tokentree import TreeQuery
+from tokentree.query import TreeQuery
 
 Biases: TypeAlias = Mapping[str, Floats]
 """By the id of a question: what is added to the log-probability of each of its replies."""

@@ -9,7 +9,7 @@ from decision.schema.parse import field_error
 from decision.scoring.lean import Lean
 from decision.scoring.marginals import Marginals
 from decision.scoring.trie import Forest, IndistinctValuesError, ValueTrie
-from tokentree import TreeQuery
+from tokentree.query import TreeQuery
 from tokentree.threads import checkpoint
 from treeserve_client.wire.errors import InvalidRequestError, quote
 from treeserve_client.wire.request import Task

@@ -7,7 +7,8 @@ from decision.scoring.lean import Biases, add_bias
 from decision.scoring.plan import Plan
 from decision.scoring.scores import ContextScores
 from decision.scoring.trie import GreedyWalk, Node
-from tokentree import Scores, Thought, TreeQuery
+from tokentree.query import TreeQuery
+from tokentree.scorer import Scores, Thought
 from treeserve_client.wire.request import Task
 from treeserve_client.wire.response import FieldAnswer, FieldTrace, ResultUsage
 

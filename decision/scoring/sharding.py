@@ -13,7 +13,9 @@ from decision.scoring.lean import PROBES, Biases
 from decision.scoring.plan import Plan
 from decision.scoring.rounds import ContextRounds
 from decision.scoring.scores import ContextScores
-from tokentree import Scores, Shard, TreeQuery
+from tokentree.query import TreeQuery
+from tokentree.scorer import Scores
+from tokentree.shard import Shard
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 from treeserve_client.wire.request import Task
 

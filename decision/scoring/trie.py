@@ -8,9 +8,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentree import Fork, Path
+from tokentree.query import Fork
 from tokentree.threads import with_checkpoints
-from tokentree.tree import count_shared
+from tokentree.tree import Path, count_shared
 
 Floats: TypeAlias = NDArray[np.float64]
 

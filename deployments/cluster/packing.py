@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from cachetools import LRUCache
 
-from tokentree import Shard
+from tokentree.shard import Shard
 
 Digest: TypeAlias = bytes
 

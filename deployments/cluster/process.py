@@ -8,6 +8,7 @@ import ray
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica
 
+from tokentree.log import logger
 from treepass.patches import Place, check_patches, patch
 from treeserve_client.wire.errors import DecisionError
 
@@ -16,7 +17,7 @@ def prepare_process() -> None:
     """Call it in the deployment's constructor."""
     check_patches(Place.RAY)
     serve_logger = logging.getLogger("ray.serve")
-    logging.getLogger("treeserve").parent = serve_logger
+    logger.parent = serve_logger
     serve_logger.addFilter(_hide_callers_text)
     patch(replica, "add_port_to_grpc_server", _listen_on_node_address)
     # An engine's process starts its ranks through Ray, and would otherwise found a new cluster.

@@ -3,13 +3,12 @@
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from datetime import UTC, datetime
 from importlib import metadata
 from typing import Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, Field, computed_field
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from deployments.formats import systemone
@@ -32,37 +31,10 @@ from treeserve_client.wire.errors import (
 )
 from treeserve_client.wire.json_input import parse_json
 from treeserve_client.wire.request import DecisionRequest, Task
-from treeserve_client.wire.response import DecisionResponse, TaskDescription
+from treeserve_client.wire.response import DecisionResponse, ModelCard, ModelList, TaskDescription
 
 _STARTED = int(time.time())
 _POST_ERRORS = describe_errors(400, 401, 408, 413, 429, 500, 503, 504)
-
-
-class ModelCard(BaseModel):
-    id: str
-    object: Literal["model"] = "model"
-    created: int
-    owned_by: str = "treeserve"
-    parent: str | None = Field(None, exclude_if=lambda value: value is None)
-    """Of a LoRA adapter."""
-
-
-class ModelList(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[ModelCard]
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def models(self) -> list[dict[str, str]]:
-        """The same in TypeSafe's format."""
-        return [
-            {
-                "name": card.id,
-                "description": "Served by treeserve.",
-                "release_date": datetime.fromtimestamp(card.created, UTC).date().isoformat(),
-            }
-            for card in self.data
-        ]
 
 
 class Health(BaseModel):

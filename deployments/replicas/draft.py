@@ -1,10 +1,8 @@
-from typing import Any
-
 import ray
 
 from deployments.cluster.autoscaling import Peak
+from deployments.cluster.resources import Reservation
 from deployments.cluster.turns import taking_turns
-from deployments.config import DraftConfig
 from deployments.replicas.model import ModelReplica
 from speculative.protocol import DrafterAddress
 
@@ -12,19 +10,18 @@ from speculative.protocol import DrafterAddress
 class DraftReplica(ModelReplica):
     """One replica of the draft model. Its engine drafts for every target in one batch."""
 
-    async def __init__(  # type: ignore[misc]
-        self, config: DraftConfig, engine_args: dict[str, Any], shares_card: bool, runs_ahead: bool
-    ) -> None:
+    async def __init__(self, own: Reservation) -> None:  # type: ignore[misc]
         super().__init__()
         from treepass.config.build import EngineFeatures
         from treepass.frontend.drafter import Drafter
         from treepass.frontend.engine import Engine
 
-        with taking_turns(shares_card):
+        with taking_turns(own.shares_card):
             features = EngineFeatures(is_drafter=True)
-            engine = await Engine.start(config.model, engine_args, features=features)
-        self._take_engine(engine, engine_args, config.model)
-        self._drafter = await Drafter.start(engine, ray.util.get_node_ip_address(), runs_ahead)
+            engine = await Engine.start(own.config.model, own.engine_args, features=features)
+        self._take_engine(engine, own.engine_args, own.config.model)
+        host = ray.util.get_node_ip_address()
+        self._drafter = await Drafter.start(engine, host, runs_ahead=own.has_own_device)
         self._callers = Peak()
 
     async def locate(self) -> DrafterAddress | None:

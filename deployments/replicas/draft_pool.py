@@ -1,7 +1,6 @@
 """The draft replicas, as a target sees them. Serve finds and wakes them, and carries no drafts."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,8 +10,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.transport import over_grpc
 from speculative.protocol import DrafterAddress
-
-logger = logging.getLogger("treeserve")
+from tokentree.log import logger
 
 _PERIOD_S = 1.0
 

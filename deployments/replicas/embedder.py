@@ -1,5 +1,4 @@
 import asyncio
-import logging
 
 from ray import serve
 
@@ -9,9 +8,8 @@ from deployments.cluster.process import prepare_process
 from deployments.cluster.turns import taking_turns
 from deployments.config import EmbedderConfig
 from deployments.messages import EmbeddingWork, Refusal
+from tokentree.log import logger
 from treeserve_client.wire.errors import DecisionError
-
-logger = logging.getLogger("treeserve")
 
 
 class EmbedderReplica:

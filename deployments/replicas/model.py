@@ -1,5 +1,4 @@
 import hashlib
-import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -13,7 +12,9 @@ from deployments.cluster.process import prepare_process
 from deployments.messages import ModelInfo, Refusal, ShardWork
 from deployments.metrics import EngineMetrics
 from deployments.replicas.budget import Budget
-from tokentree import Reasoner, Scores, Shard
+from tokentree.log import logger
+from tokentree.scorer import Reasoner, Scores
+from tokentree.shard import Shard
 from tokentree.tasks import map_concurrently
 from treepass import check_vllm_version
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
@@ -21,7 +22,6 @@ from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 if TYPE_CHECKING:
     from treepass.frontend.engine import Engine
 
-logger = logging.getLogger("treeserve")
 
 Reply = TypeVar("Reply")
 

@@ -1,10 +1,11 @@
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 from ray.serve.handle import DeploymentHandle
 
 from deployments.cluster.autoscaling import Peak
+from deployments.cluster.resources import Reservation
 from deployments.cluster.turns import taking_turns
 from deployments.config import TargetConfig
 from deployments.messages import GenerationWork, Refusal, VerifyWork
@@ -12,10 +13,10 @@ from deployments.metrics import TargetMetrics
 from deployments.replicas.draft_pool import DraftPool
 from deployments.replicas.logits import fetch_logits
 from deployments.replicas.model import ModelReplica
-from speculative import SpeculationOptions
+from speculative.options import SpeculationOptions
 from speculative.request import VerifyRequest, VerifyResponse
 from speculative.validation import validate_draft
-from tokentree import Attachments, Reasoning, Thought
+from tokentree.scorer import Attachments, Reasoning, Thought
 from treepass.models.adapters import find_adapters
 from treeserve_client.wire.errors import DecisionError
 
@@ -25,9 +26,7 @@ class TargetReplica(ModelReplica):
 
     async def __init__(  # type: ignore[misc]
         self,
-        config: TargetConfig,
-        engine_args: dict[str, Any],
-        shares_card: bool,
+        own: Reservation,
         speculation: SpeculationOptions,
         drafter_args: dict[str, Any] | None = None,
         draft: DeploymentHandle[Any] | None = None,
@@ -38,11 +37,12 @@ class TargetReplica(ModelReplica):
         from treepass.frontend.engine import Engine
         from treepass.frontend.openai_api import Generator
 
+        config, engine_args = cast(TargetConfig, own.config), own.engine_args
         adapters = find_adapters(config.adapters)
         features = EngineFeatures(
             speculation, drafter_args, config.shared_step_tokens, adapters=adapters
         )
-        with taking_turns(shares_card):
+        with taking_turns(own.shares_card):
             engine = await Engine.start(config.model, engine_args, config.scorer, features)
         self._take_engine(engine, engine_args, config.served_name, config.budget_tokens)
         self._generations = Peak()

@@ -6,10 +6,10 @@ from collections.abc import Awaitable
 from contextvars import Context
 from typing import TypeVar
 
-from decision.scoring.executor import JobProgress
-from decision.scoring.model import Model
+from decision.scoring.executor import JobProgress, Model
 from deployments.router.pool import ModelPool
-from tokentree import Scores, Shard
+from tokentree.scorer import Scores
+from tokentree.shard import Shard
 from treeserve_client.wire.errors import UnavailableError
 
 Reply = TypeVar("Reply")

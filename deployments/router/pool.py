@@ -1,7 +1,6 @@
 """A deployment's replicas, as a router sees them: one model that survives their faults."""
 
 import asyncio
-import logging
 import math
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, MutableMapping
 from contextlib import asynccontextmanager
@@ -16,8 +15,7 @@ from ray.serve.handle import DeploymentHandle
 
 from decision.embedding import Embeddings
 from decision.scoring.compiler import Compiler
-from decision.scoring.executor import JobProgress
-from decision.scoring.model import Model
+from decision.scoring.executor import JobProgress, Model
 from deployments.cluster.packing import ShardPacker
 from deployments.cluster.transport import over_grpc
 from deployments.messages import (
@@ -31,10 +29,10 @@ from deployments.messages import (
 )
 from deployments.router.placement import SHARDS_PER_BUDGET
 from speculative.request import VerifyResponse
-from tokentree import Scores, Shard
+from tokentree.log import logger
+from tokentree.scorer import Scores
+from tokentree.shard import Shard
 from treeserve_client.wire.errors import DecisionError, FatalInputError, UnavailableError
-
-logger = logging.getLogger("treeserve")
 
 AnyWork = TypeVar("AnyWork", bound=Work)
 _Fault: TypeAlias = Refusal | DecisionError | None

@@ -1,6 +1,5 @@
 """Drafts for all sequences of all targets, in one batch."""
 
-import logging
 import pickle
 import time
 from dataclasses import dataclass, field
@@ -12,8 +11,7 @@ from speculative.drafter.rounds import RunAhead, draft_in_turn
 from speculative.drafter.sequence import OpenSequence
 from speculative.protocol import Commit, Reply, Round, SequenceState
 from speculative.sockets import get_events, listen
-
-logger = logging.getLogger("treeserve")
+from tokentree.log import logger
 
 MAX_LAG = 32
 """A sequence with more tokens to catch up on is read again, like a prompt."""

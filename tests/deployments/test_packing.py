@@ -1,7 +1,8 @@
 from dataclasses import replace
 
 from deployments.cluster.packing import ShardPacker, ShardUnpacker
-from tokentree import Fork, Shard, TreeQuery
+from tokentree.query import Fork, TreeQuery
+from tokentree.shard import Shard
 
 LARGE = TreeQuery(Fork((1, n), (2, 3)) for n in range(1000))
 SHARD = Shard(list(range(12_000)), [[5], [6, 7]], [LARGE, TreeQuery([Fork((1,), (2,))])])

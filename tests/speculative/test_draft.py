@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from speculative.draft import accept
-from tokentree import TokenTree
+from tokentree.tree import TokenTree
 
 PACKINGS = [
     (["0123"], 0, "0123", [0, 1, 2, 3], ["0123"], "1000 1100 1110 1111"),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from speculative import DraftRequest, Sampling
+from speculative.draft_request import DraftRequest, Sampling
 from speculative.drafter.rounds import RunAhead
 from speculative.drafter.sequence import OpenSequence
 from tests.support.scripted import ScriptedModel, following

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from speculative import SpeculationOptions
 from speculative.generation import Generation
+from speculative.options import SpeculationOptions
 from speculative.request import VerifyRequest
 from speculative.validation import validate_draft
 from treeserve_client.wire.errors import InvalidRequestError

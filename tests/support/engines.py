@@ -10,10 +10,10 @@ from vllm.inputs import tokens_input
 from vllm.model_executor.models import registry
 from vllm.utils import random_uuid
 
-from speculative import SpeculationOptions
+from speculative.options import SpeculationOptions
 from tests.support.models import VOCAB_SIZE
 from tests.support.servers import SMALL_ENGINE
-from tokentree import Fork, TreeQuery
+from tokentree.query import Fork, TreeQuery
 from treepass.config.build import EngineFeatures
 from treepass.frontend import launch
 from treepass.frontend.engine import Engine

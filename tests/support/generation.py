@@ -8,8 +8,8 @@ from uuid import uuid4
 
 import pytest
 
-from speculative import SpeculationOptions
 from speculative.generation import Generation
+from speculative.options import SpeculationOptions
 from speculative.request import VerifyRequest
 from speculative.validation import validate_draft
 from treepass.frontend.openai_api import Generator

@@ -30,13 +30,13 @@ from deployments import app
 from deployments.http import bodies
 from deployments.replicas.draft import DraftReplica
 from deployments.replicas.target import TargetReplica
-from speculative import DraftRequest, Sampling
+from speculative.draft_request import DraftRequest, Sampling
 from speculative.protocol import SequenceState
 from speculative.target.drafters import Drafters
 from speculative.target.sequence import DraftedSequence, Speculation
 from tests.support.hashes import HashScorer
 from tests.support.scripted import ScriptedModel, following, serving
-from tokentree import NO_ATTACHMENTS
+from tokentree.scorer import NO_ATTACHMENTS
 from tokentree.tree import count_shared
 from treeserve_client.wire.profile import Weights
 

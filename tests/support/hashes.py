@@ -4,7 +4,7 @@ from contextlib import nullcontext
 import numpy as np
 
 from decision.embedding import Embeddings
-from tokentree import NO_ATTACHMENTS, Scores
+from tokentree.scorer import NO_ATTACHMENTS, Scores
 from treeserve_client.wire.profile import Weights
 
 

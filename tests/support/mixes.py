@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from speculative import SpeculationOptions
+from speculative.options import SpeculationOptions
 from speculative.target.sequence import Speculation
 from tests.support.engines import call_worker, generate, random_query, random_tokens
 from tests.support.models import last_logprobs, score_forks
 from tests.support.rounding import assert_within_rounding
-from tokentree import Fork, TreeQuery
+from tokentree.query import Fork, TreeQuery
 from treepass.messages.payload import speculation_args
 
 # With so few to choose from, a random draft is often right.

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from vllm.utils import torch_utils
 
-from tokentree import TokenTree
+from tokentree.tree import TokenTree
 from treepass.worker.batch import TreeChunk, TreeRequest
 from treepass.worker.layers import attention_kernel, recurrence_kernels
 from treepass.worker.layers.recurrence import ScanInputs

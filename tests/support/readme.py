@@ -9,8 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from decision.pipeline import decide
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
-from decision.scoring.executor import LocalExecutor
-from decision.scoring.model import Model
+from decision.scoring.executor import LocalExecutor, Model
 from tests.support.hashes import HashScorer
 from tests.support.models import next_logprobs
 from tests.support.schemas import ROOT

@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import numpy as np
 
-from speculative import DraftRequest, Sampling
+from speculative.draft_request import DraftRequest, Sampling
 from speculative.protocol import Commit, Round
 from speculative.sockets import connect
 from tests.support.engines import call_worker

@@ -4,8 +4,7 @@ from decision.images import ImageSpec
 from decision.pipeline import decide
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
-from decision.scoring.executor import LocalExecutor
-from decision.scoring.model import Model
+from decision.scoring.executor import LocalExecutor, Model
 from tests.support.hashes import HashScorer
 from tests.support.tokenizers import byte_level
 from treeserve_client.wire.profile import Weights

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokentree import Fork, TreeQuery
+from tokentree.query import Fork, TreeQuery
 
 tokens = st.lists(st.integers(0, 3), min_size=1, max_size=6).map(tuple)
 queries = st.lists(st.builds(Fork, tokens, tokens), min_size=1, max_size=20).map(TreeQuery)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokentree import TokenTree
+from tokentree.tree import TokenTree
 
 path_lists = st.lists(st.lists(st.integers(0, 3), max_size=6).map(tuple), max_size=12)
 

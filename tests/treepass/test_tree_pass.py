@@ -9,7 +9,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from decision.pipeline import decide
 from decision.scoring.lean import PROBES
-from speculative import SpeculationOptions
+from speculative.options import SpeculationOptions
 from speculative.target.sequence import Speculation
 from tests.support.engines import (
     HAS_GPU,
@@ -24,7 +24,8 @@ from tests.support.engines import (
 from tests.support.replay import assert_replays, replay
 from tests.support.schemas import AWKWARD, DEPENDENT, EXAMPLES
 from tests.support.tokenizers import byte_level
-from tokentree import Attachments, Fork, Reasoning, TreeQuery
+from tokentree.query import Fork, TreeQuery
+from tokentree.scorer import Attachments, Reasoning
 from treepass.config.build import EngineFeatures
 from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorers import BranchScorer, TreeScorer

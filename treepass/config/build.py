@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from vllm.usage.usage_lib import UsageContext
 
-from speculative import SpeculationOptions
+from speculative.options import SpeculationOptions
 from treepass import SPECULATIVE_METHOD, register_speculation
 from treepass.config.defaults import add_adapter_defaults, add_cpu_defaults, add_gpu_defaults
 from treepass.config.obstacles import find_draft_obstacles, has_recurrent_layers

@@ -1,12 +1,11 @@
 """What a CUDA graph is to a GPU: a third of a small model's pass is Python between operators."""
 
-import logging
 import warnings
 from typing import Any
 
 import torch
 
-logger = logging.getLogger("treeserve")
+from tokentree.log import logger
 
 _MAX_ROWS = 16
 

@@ -48,7 +48,7 @@ def _map_zeros(size: int, _device: torch.device) -> torch.Tensor:
     return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.int8)
 
 
-class CpuTreeWorker(CPUWorker, TreeWorker):
+class CpuTreeWorker(CPUWorker, TreeWorker):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_patches(Place.CPU_RANK)
         # Each collection walks all that was imported. Loading runs several, and so does exiting,

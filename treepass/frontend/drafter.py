@@ -1,5 +1,4 @@
 import asyncio
-import logging
 import math
 import pickle
 from collections.abc import Iterator
@@ -10,12 +9,11 @@ from typing import Any, Self
 import numpy as np
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from speculative import DraftRequest, Sampling
+from speculative.draft_request import DraftRequest, Sampling
 from speculative.protocol import Commit, DrafterAddress, Round
 from speculative.sockets import connect
+from tokentree.log import logger
 from treepass.frontend.engine import Engine, has_gpu
-
-logger = logging.getLogger("treeserve")
 
 _WARM_UP_MS = 600_000
 _SAMPLINGS = [Sampling(0, 0), Sampling(0, 0.5), Sampling(0, 0.5, top_k=2, top_p=0.5)]

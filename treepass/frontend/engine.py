@@ -1,5 +1,4 @@
 import asyncio
-import logging
 import os
 import pickle
 import socket
@@ -13,9 +12,9 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
-from decision.scoring.executor import LocalExecutor
-from decision.scoring.model import Model
+from decision.scoring.executor import LocalExecutor, Model
 from speculative.protocol import DrafterAddress
+from tokentree.log import logger
 from treepass.config.build import EngineFeatures, build_config
 from treepass.config.settings import STEP_TIME_KEY, get_settings
 from treepass.frontend.inputs import EngineInputs
@@ -30,8 +29,6 @@ from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.models.weights import identify_weights
 from treepass.patches import Place, check_patches
 from treeserve_client.wire.profile import Weights
-
-logger = logging.getLogger("treeserve")
 
 
 class _QuietLLM(AsyncLLM):

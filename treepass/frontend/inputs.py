@@ -9,7 +9,7 @@ from vllm.lora.request import LoRARequest
 from vllm.utils import random_uuid
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from tokentree import NO_ATTACHMENTS, Attachments
+from tokentree.scorer import NO_ATTACHMENTS, Attachments
 from treepass.frontend.vision import ImageReader
 from treepass.models.adapters import Adapter
 from treeserve_client.wire.errors import quote_first

@@ -21,10 +21,10 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.renderers.types import ChatTemplateConfig
 
 from decision.prompt.encoder import Encoder
-from speculative import SpeculationOptions
 from speculative.generation import Generation
+from speculative.options import SpeculationOptions
 from speculative.target.sequence import Speculation
-from tokentree import Attachments, Reasoning, Thought
+from tokentree.scorer import Attachments, Reasoning, Thought
 from tokentree.threads import run_in_thread
 from tokentree.tree import Ints
 from treepass.frontend.chat_text import keep_chat_as_text

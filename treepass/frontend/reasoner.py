@@ -4,7 +4,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
 from speculative.target.sequence import Speculation
-from tokentree import Attachments, Reasoning, Thought
+from tokentree.scorer import Attachments, Reasoning, Thought
 from treepass.frontend.inputs import EngineInputs
 from treepass.messages.payload import speculation_args
 

@@ -1,6 +1,5 @@
 """Chooses the fastest scorer that is exact for an engine's model."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,11 +7,10 @@ import torch
 from transformers import PreTrainedTokenizerBase
 from vllm.config import VllmConfig
 
-from tokentree import Fork, TreeQuery
+from tokentree.log import logger
+from tokentree.query import Fork, TreeQuery
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.scorers import BranchScorer, TreeScorer
-
-logger = logging.getLogger("treeserve")
 
 # Plain prose, on which a model rounds less than on random tokens.
 _TRIAL_TEXT = (

@@ -9,7 +9,8 @@ from vllm import RequestOutput, SamplingParams
 from vllm.inputs import MultiModalInput
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
-from tokentree import NO_ATTACHMENTS, Attachments, Fork, Scores, TreeQuery
+from tokentree.query import Fork, TreeQuery
+from tokentree.scorer import NO_ATTACHMENTS, Attachments, Scores
 from tokentree.tasks import map_concurrently
 from treepass.frontend.inputs import EngineInputs
 from treepass.messages.payload import branch_args, tree_params

@@ -1,6 +1,5 @@
 """Loads a model's tokenizer with its chat format, before any weights."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
@@ -12,8 +11,7 @@ from vllm.renderers.hf import resolve_chat_template, resolve_chat_template_conte
 from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
 
 from decision.prompt.tokenizer import TokenizerSpec
-
-logger = logging.getLogger("treeserve")
+from tokentree.log import logger
 
 
 def load_tokenizer(config: ModelConfig) -> tuple[PreTrainedTokenizerBase, TokenizerSpec]:

@@ -4,11 +4,11 @@ import secrets
 
 import numpy as np
 
-from speculative import Distribution, Sampling
-from speculative.draft import accept
+from speculative.draft import Distribution, accept
+from speculative.draft_request import Sampling
 from speculative.request import VerifyRequest, VerifyResponse, VerifyUsage
-from tokentree import Path, TokenTree
 from tokentree.tasks import map_concurrently
+from tokentree.tree import Path, TokenTree
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 from treepass.messages.payload import Choices, choice_params
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import logging
 import time
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +18,9 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from decision.images import ImageError, ImageSpec, decode_upright
+from tokentree.log import logger
 from treepass.worker.layers.settings import has_bidirectional_images
 from treeserve_client.wire.limits import MAX_IMAGES
-
-logger = logging.getLogger("treeserve")
 
 # Some models give a large photo 16,000 tokens, and most images take far fewer.
 _MAX_ESTIMATE = 2048

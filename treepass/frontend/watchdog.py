@@ -1,14 +1,13 @@
 """Kills an engine that has stopped making progress, so that its work fails and can move."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
 
-logger = logging.getLogger("treeserve")
+from tokentree.log import logger
 
 # A deadlocked engine's background threads use less than this share of a core.
 _MIN_CPU_SHARE = 0.02

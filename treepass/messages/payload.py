@@ -9,10 +9,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 from vllm import SamplingParams
 
-from speculative import Distribution, Sampling
+from speculative.draft import Distribution
+from speculative.draft_request import Sampling
 from speculative.target.sequence import Speculation
-from tokentree import TokenTree, TreeQuery
-from tokentree.tree import Ints
+from tokentree.query import TreeQuery
+from tokentree.tree import Ints, TokenTree
 
 _SCORING, _CHOOSING, _SPECULATION = "treeserve_tree", "treeserve_choose", "treeserve_speculation"
 _BRANCH, _PREFIX = "treeserve_branch", "treeserve_prefix"

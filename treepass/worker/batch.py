@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from tokentree import TokenTree
+from tokentree.tree import TokenTree
 from treepass.messages.payload import Wanted
 
 

@@ -9,8 +9,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.structured_output.request import get_structured_output_key
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 
-from speculative import DraftRequest, Sampling
-from speculative.draft_request import Grammar
+from speculative.draft_request import DraftRequest, Grammar, Sampling
 from speculative.noise import independent_seed
 from speculative.proposal import Proposal
 from speculative.protocol import DrafterAddress

@@ -19,7 +19,7 @@ from treepass.worker.speculator import IdleSpeculator
 
 
 class TreeWorker(Worker):
-    model_runner: DraftRunner  # type: ignore[assignment]
+    model_runner: DraftRunner
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_patches(Place.RANK)

@@ -10,7 +10,7 @@ from decision.pipeline import run_stages
 from treeserve.calibration.scoring.cached_job import CachedJob
 from treeserve.calibration.scoring.embedding import BackendEmbedder
 from treeserve.calibration.study import Study
-from treeserve_client.batches import to_error
+from treeserve_client.cutting import to_error
 from treeserve_client.progress import report_progress
 from treeserve_client.wire.contexts import Context, measure
 from treeserve_client.wire.errors import DecisionError

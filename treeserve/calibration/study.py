@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from decision.schema.parse import read_fields
-from treeserve import log
+from tokentree import log
 from treeserve.calibration.options import sort_options
 from treeserve.calibration.rows.dataset import SUGGESTED_COLUMN, Dataset
 from treeserve.calibration.rows.opening import open_sources

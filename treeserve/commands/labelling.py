@@ -1,6 +1,5 @@
 """`treeserve decide`: a table in, and the same table with each row's answers out."""
 
-import hashlib
 import json
 import os
 from collections.abc import Generator
@@ -9,7 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
+from decision.calibration.compatibility import digest_json
 from decision.schema.parse import read_fields
+from tokentree.log import warn
 from treeserve.calibration.drift import DriftMonitor
 from treeserve.files.checkpoint import Checkpoint
 from treeserve.files.formats import FileFormat
@@ -17,9 +18,9 @@ from treeserve.files.output import Output, OutputFile
 from treeserve.files.source import Source, Sources
 from treeserve.files.table import Cells, FileError, Row
 from treeserve.files.writing import RowFormat, measure_cells
-from treeserve.log import warn
-from treeserve_client.batches import Batcher, Outcome
+from treeserve_client.batches import Batcher
 from treeserve_client.client import Client
+from treeserve_client.cutting import Outcome
 from treeserve_client.progress import Progress, report_progress
 from treeserve_client.tables.columns import AnswerColumns, ask_for_columns
 from treeserve_client.wire.errors import (
@@ -146,9 +147,9 @@ class Labelling:
             "--quotes": "no" if reading.quotes is False else "",
             "--probabilities": "yes" if self._has_probabilities else "",
             "--escape-formulas": "" if self._escapes_formulas else "no",
-            "schema": _digest(keys.pop("schema")),
-            "profile": _digest(keys.pop("calibration", None)),
-            "set of examples": _digest(examples) if examples else "",
+            "schema": digest_json(keys.pop("schema")),
+            "profile": digest_json(keys.pop("calibration", None)),
+            "set of examples": digest_json(examples) if examples else "",
             "adapter": keys.pop("model", ""),
             "set of options": json.dumps(keys, sort_keys=True),
             "model": model,
@@ -173,7 +174,3 @@ def _was_read_otherwise(source: Source) -> bool:
     kind, header = source.file.format.kind, source.table.header
     lost_columns = kind == "json" and len(set(header)) < len(header)
     return kind == "xlsx" or lost_columns or source.table.num_subheaders > 0
-
-
-def _digest(data: object) -> str:
-    return hashlib.sha256(json.dumps(data).encode()).hexdigest()

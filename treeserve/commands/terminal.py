@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from treeserve.log import as_one_line, logger
+from tokentree.log import as_one_line, logger
 
 _PREFIX = "treeserve: "
 

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -26,9 +26,8 @@ class HandleBackend(Backend):
         return cast(DecisionResponse, await self._call("decide", request))
 
     async def embed(
-        self, texts: Sequence[str], prompt: str | None = None, wanted: Weights | None = None
+        self, request: Mapping[str, Any], wanted: Weights | None = None
     ) -> EmbeddingResponse:
-        request = {"input": [*texts], "prompt": prompt, "encoding_format": "base64"}
         return EmbeddingResponse.model_validate(await self._call("embed", request))
 
     async def list_models(self) -> list[str]:

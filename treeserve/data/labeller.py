@@ -5,8 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from tokentree.log import logger
 from treeserve.local.models import EngineDiedError
-from treeserve.log import logger
 from treeserve_client.client import Client
 from treeserve_client.tables.columns import ask_for_columns
 from treeserve_client.tables.labelling import TableLabelling

@@ -1,6 +1,5 @@
 """The resume file beside an unfinished output. Every version of it must always load."""
 
-import os
 import zlib
 from pathlib import Path
 from typing import Literal
@@ -9,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from treeserve.files.table import FileError
 from treeserve_client.identity import describe_change
+from treeserve_client.replacing import replacing
 from treeserve_client.wire.profile import Weights
 from treeserve_client.wire.response import Role
 
@@ -42,12 +42,8 @@ class Checkpoint(BaseModel):
     def save(self, output: Path) -> None:
         path = locate_checkpoint(output)
         # Always one name, so that kills leave no pile of drafts.
-        draft = path.with_suffix(".resume-new")
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(self.model_dump_json())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with replacing(path, path.with_suffix(".resume-new")) as file:
+            file.write(self.model_dump_json().encode())
 
 
 def locate_checkpoint(output: Path) -> Path:

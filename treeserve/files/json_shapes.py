@@ -6,7 +6,7 @@ from typing import Any
 from treeserve.files.header import name_columns
 from treeserve.files.table import Cells, FileError
 from treeserve_client.tables.cells import CellPath, MissingColumnError, is_same_name
-from treeserve_client.tables.row_context import DEFAULT_COLUMN
+from treeserve_client.tables.row_context import DEFAULT_COLUMN, is_chat_or_parts
 from treeserve_client.wire.errors import quote, quote_first
 
 _INDEX = "index"
@@ -40,7 +40,7 @@ def _find_objects(document: Any, column: str, key: str | None) -> list[Any]:
         if _is_columnar(document):
             return _read_columns(document)
         tables += [
-            n for n, own in arrays.items() if is_same_name(n, column) and not _is_context(own)
+            n for n, own in arrays.items() if is_same_name(n, column) and not is_chat_or_parts(own)
         ]
         if tables:
             raise FileError(
@@ -87,12 +87,6 @@ def _is_columnar(document: Cells) -> bool:
 
 def _is_chat(items: list[Any]) -> bool:
     return {"role", "content"} <= set(_list_keys(items))
-
-
-def _is_context(items: list[Any]) -> bool:
-    """Whether they are the messages or the parts of one."""
-    kinds = [item.get("type") if isinstance(item, dict) else None for item in items]
-    return _is_chat(items) or all(kind in ("text", "image_url") for kind in kinds)
 
 
 def _read_columns(document: Cells) -> list[Cells]:

@@ -12,7 +12,7 @@ from treeserve.files.memory import InputFrame
 from treeserve.files.reading import open_table
 from treeserve.files.snapshot import InputChangedError
 from treeserve.files.table import Cells, FileError, ReadOptions, Row, Table
-from treeserve_client.batches import ContextOrError
+from treeserve_client.cutting import ContextOrError
 from treeserve_client.tables.cells import ABSENT, MissingColumnError, is_same_name
 from treeserve_client.tables.row_context import ContextReader
 from treeserve_client.wire.errors import InvalidRequestError, quote

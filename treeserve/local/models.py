@@ -63,11 +63,11 @@ class LocalModels(Backend):
             raise
 
     async def embed(
-        self, texts: Sequence[str], prompt: str | None = None, wanted: Weights | None = None
+        self, request: Mapping[str, Any], wanted: Weights | None = None
     ) -> EmbeddingResponse:
-        asked = EmbeddingRequest.from_data({"input": [*texts], "prompt": prompt})
+        asked = EmbeddingRequest.from_data(request)
         embeddings = await self._find_embedder(wanted).embed(asked.input, asked.prompt)
-        return embeddings.to_response("base64")
+        return embeddings.to_response(asked.encoding_format)
 
     async def list_models(self) -> list[str]:
         return [self.target.name, *filter(None, [self.target.adapter])]

@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from decision.scoring.executor import JobProgress, LocalExecutor
-from decision.scoring.model import Model
-from tokentree import Scores, Shard
+from decision.scoring.executor import JobProgress, LocalExecutor, Model
+from tokentree.scorer import Scores
+from tokentree.shard import Shard
 from treepass import check_vllm_version
 from treeserve.environment import NO_GPU, Device, starting_engine, turn_off_telemetry
 from treeserve_client.wire.errors import UnavailableError

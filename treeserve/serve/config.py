@@ -9,9 +9,9 @@ from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDep
 
 from deployments.config import AppConfig, ConfigError, TargetConfig
 from deployments.http.guards import API_KEY_VARIABLE, check_access
+from tokentree.log import warn
 from treepass.config.cards import has_only_small_cards
 from treeserve.environment import Device
-from treeserve.log import warn
 from treeserve_client.wire.errors import explain
 
 _BUILDERS = ("deployments.app:build_app", "deployments.app.build_app")

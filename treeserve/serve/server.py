@@ -16,10 +16,10 @@ from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 from deployments.cluster.relay import collecting_warnings
 from deployments.cluster.resources import Reservation, count_cards
 from deployments.config import AppConfig
+from tokentree.log import warn
 from treepass import check_vllm_version
 from treepass.patches import Place, check_patches
 from treeserve.environment import NO_GPU
-from treeserve.log import warn
 from treeserve.serve.cluster import start_local_ray
 from treeserve.serve.config import list_own_applications
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from treeserve_client.batches import Outcome
+from treeserve_client.cutting import Outcome
 from treeserve_client.tables.cells import is_same_name
 from treeserve_client.tables.frame import Column, ColumnType
 from treeserve_client.wire.contexts import write_value

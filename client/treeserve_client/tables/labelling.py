@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from treeserve_client.batches import ContextOrError, Outcome
+from treeserve_client.cutting import ContextOrError, Outcome
 from treeserve_client.tables.cells import MissingColumnError
 from treeserve_client.tables.columns import AnswerColumns
 from treeserve_client.tables.libraries import open_frame

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from treeserve_client.batches import ContextOrError
+from treeserve_client.cutting import ContextOrError
 from treeserve_client.tables.cells import CellPath, is_same_name, read_cell
 from treeserve_client.tables.row_images import list_images, load_image
 from treeserve_client.wire.contexts import (
@@ -126,13 +126,13 @@ class ContextReader:
         [value] = [values] if len(values) > 1 else values.values()
         if isinstance(value, dict):
             return write_record({key: _respell(own) for key, own in value.items()})
-        if not _is_chat_or_parts(value):
+        if not is_chat_or_parts(value):
             return _unify_lines(write_value(value))
         first, *others = read_context(value)
         return first if isinstance(first, str) and not others else list(value)
 
 
-def _is_chat_or_parts(value: Any) -> bool:
+def is_chat_or_parts(value: Any) -> bool:
     if not (isinstance(value, list) and all(isinstance(entry, dict) for entry in value)):
         return False
     is_chat = any(entry.keys() >= {"role", "content"} for entry in value)

@@ -1,6 +1,7 @@
+from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from treeserve_client.wire.errors import ErrorResponse
 from treeserve_client.wire.profile import Weights
@@ -128,3 +129,30 @@ class TaskDescription(_Model):
     """Without the target's if the embedder answers first, as that may leave it asleep."""
     fingerprints: dict[Role, str]
     warnings: list[str]
+
+
+class ModelCard(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "treeserve"
+    parent: str | None = _optional()
+    """Of a LoRA adapter."""
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelCard] = Field(min_length=1)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def models(self) -> list[dict[str, str]]:
+        """The same in TypeSafe's format."""
+        return [
+            {
+                "name": card.id,
+                "description": "Served by treeserve.",
+                "release_date": datetime.fromtimestamp(card.created, UTC).date().isoformat(),
+            }
+            for card in self.data
+        ]

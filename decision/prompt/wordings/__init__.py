@@ -8,8 +8,6 @@ from decision.prompt.wordings.sentences import SentenceWording
 from decision.prompt.wordings.wording import Wording
 from treeserve_client.wire.request import Layout
 
-__all__ = ["WORDINGS", "QuestionWording", "Wording"]
-
 WORDINGS: Mapping[int, Mapping[Layout, type[Wording]]] = {
     1: {"catalogue": SentenceWording, "question": QuestionWording},
     2: {"catalogue": ObjectWording, "question": QuestionWording},

@@ -7,7 +7,7 @@ from ray.serve.request_router import ReplicaID
 from deployments.cluster.packing import ShardPacker
 from deployments.messages import ShardWork
 from deployments.router.placement import PrefixRouter, rank_replicas
-from tokentree import Shard
+from tokentree.shard import Shard
 
 IDLE = dict.fromkeys("abcd", 0)
 

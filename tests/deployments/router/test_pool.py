@@ -11,7 +11,7 @@ from deployments.messages import GenerationWork, Refusal
 from deployments.router.pool import ModelChangedError, ModelPool
 from speculative.generation import Generation
 from tests.support.scorer import make_model
-from tokentree import Shard
+from tokentree.shard import Shard
 from treeserve_client.wire.errors import DecisionError, FatalInputError, UnavailableError
 
 CALL = Shard([], [], []), 0, JobProgress(make_model(), 1)

@@ -15,8 +15,7 @@ from decision.pipeline import decide
 from decision.prompt.encoder import Encoder
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
-from decision.scoring.executor import LocalExecutor
-from decision.scoring.model import Model
+from decision.scoring.executor import LocalExecutor, Model
 from tests.support.hashes import HashScorer
 from tests.support.readme import MODEL
 from tests.support.tokenizers import CHATML, byte_level

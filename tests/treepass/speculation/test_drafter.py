@@ -5,8 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from speculative import Sampling
-from speculative.draft_request import Grammar
+from speculative.draft_request import Grammar, Sampling
 from speculative.protocol import SequenceState
 from tests.support.engines import (
     HAS_GPU,

@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from speculative import SpeculationOptions
+from speculative.options import SpeculationOptions
 from tests.support.engines import assert_exact, call_worker, random_query, random_tokens
 from tests.support.generation import (
     CHAIN,

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from speculative import SpeculationOptions
 from speculative.generation import Generation
+from speculative.options import SpeculationOptions
 from tests.support.engines import eventually, random_query, random_tokens
 from tests.support.generation import CHAIN, completion, count_drafts, tokens
 from tests.support.scripted import ScriptedModel, following, serving

@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from speculative import Distribution
+from speculative.draft import Distribution
 from speculative.noise import acceptance_draw, gumbel_noise, independent_seed
 from speculative.proposal import Proposal
 from treepass.worker.sampling import steer_by_rejection

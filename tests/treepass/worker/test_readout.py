@@ -1,6 +1,6 @@
 import torch
 
-from tokentree import Fork, TreeQuery
+from tokentree.query import Fork, TreeQuery
 from treepass.messages.payload import find_payload, tree_params
 from treepass.worker.batch import TreeChunk, TreeRequest
 from treepass.worker.readout import read_chunks

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from tokentree import TokenTree
+from tokentree.tree import TokenTree
 from treepass.worker.batch import TreeChunk
 
 TILE_FIELDS = 9

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from tokentree import TokenTree
+from tokentree.tree import TokenTree
 from treepass.worker.batch import TreeChunk, TreeRequest
 
 Indices = NDArray[np.int64]

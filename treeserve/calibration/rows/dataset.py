@@ -1,17 +1,16 @@
 """The rows of one or more files or tables, with whatever labels they have."""
 
-import hashlib
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from decision.calibration.compatibility import digest_json
 from decision.schema.field import Field, list_variables
 from treeserve.calibration.rows.labels import Labels, read_labels
 from treeserve.files.source import Source, Sources, blaming
 from treeserve.files.table import FileError, Row
 from treeserve.files.writing import FORMULA_START
-from treeserve_client.batches import ContextOrError
+from treeserve_client.cutting import ContextOrError
 from treeserve_client.tables.cells import is_same_name
 from treeserve_client.wire.contexts import list_pieces
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
@@ -118,7 +117,7 @@ def shrink(context: ContextOrError) -> RowText:
     if isinstance(context, str | DecisionError):
         return context
     caption = "".join(own if isinstance(own, str) else "[image]" for own in list_pieces(context))
-    return ImageDigest(hashlib.sha256(json.dumps(context).encode()).hexdigest(), caption)
+    return ImageDigest(digest_json(context), caption)
 
 
 def _drop_repeats(files: list[list[Record]]) -> list[Record]:

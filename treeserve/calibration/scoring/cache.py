@@ -4,8 +4,6 @@ Keys are digests, and values hold no text of a row.
 """
 
 import functools
-import hashlib
-import json
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -18,7 +16,8 @@ import diskcache
 import msgspec
 import platformdirs
 
-from treeserve import log
+from decision.calibration.compatibility import digest_json
+from tokentree import log
 
 Entry = TypeVar("Entry", bound=msgspec.Struct)
 
@@ -29,7 +28,7 @@ _find_version = functools.cache(metadata.version)
 
 
 def make_key(*parts: object) -> str:
-    return hashlib.sha256(json.dumps([_find_version("treeserve"), *parts]).encode()).hexdigest()
+    return digest_json([_find_version("treeserve"), *parts])
 
 
 class ScoreCache:

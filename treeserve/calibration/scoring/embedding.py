@@ -37,7 +37,8 @@ class BackendEmbedder:
         for batch in constrained_batches(
             texts, MAX_BYTES, _BATCH_SIZE, lambda text: len(json.dumps(text)), strict=False
         ):
-            response = await self._backend.embed(batch, prompt, self._wanted)
+            request = {"input": [*batch], "prompt": prompt, "encoding_format": "base64"}
+            response = await self._backend.embed(request, self._wanted)
             pin_weights(self._pinned, {"embedder": response.weights})
             parts.append(Embeddings.from_response(response))
             advance(len(batch))

@@ -14,8 +14,9 @@ from decision.schema.parse import read_fields
 from treeserve.calibration.rows.dataset import RowText
 from treeserve.calibration.scoring.cache import ScoreCache, make_key
 from treeserve.calibration.scoring.scores import RawAnswer
-from treeserve_client.batches import Batcher, ContextOrError, Outcome
+from treeserve_client.batches import Batcher
 from treeserve_client.client import Client
+from treeserve_client.cutting import ContextOrError, Outcome
 from treeserve_client.identity import pin_weights
 from treeserve_client.options import PromptOptions
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError, UnavailableError
