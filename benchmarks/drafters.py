@@ -17,9 +17,8 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from benchmarks.stand_in import Costs
 from deployments.config import AppConfig
-from speculative.draft_request import DraftRequest, Sampling
 from speculative.drafter.sequence import DraftBranch
-from speculative.protocol import Commit, DrafterAddress, Round
+from speculative.protocol import Commit, DrafterAddress, DraftRequest, Round, Sampling
 from speculative.sockets import connect
 from treepass.config.build import EngineFeatures
 from treepass.drafter.model import EngineModel

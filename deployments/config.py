@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -18,6 +16,7 @@ from pydantic import (
 
 from speculative.options import SpeculationOptions
 from treeserve_client.wire.errors import explain
+from treeserve_client.wire.input_model import ClosedModel
 from treeserve_client.wire.limits import MAX_TIMEOUT_MS, Limits
 
 _Name: TypeAlias = Annotated[str, Field(min_length=1)]
@@ -27,11 +26,7 @@ class ConfigError(ValueError):
     pass
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
-
-
-class Autoscaling(_Section):
+class Autoscaling(ClosedModel):
     """Keys named `target_x` are a replica's wanted load. The others are Serve's own."""
 
     min_replicas: NonNegativeInt = 1
@@ -68,7 +63,7 @@ class RouterAutoscaling(Autoscaling):
     target_cpu_use: PositiveFloat = 0.6
 
 
-class Replicated(_Section):
+class Replicated(ClosedModel):
     num_replicas: PositiveInt = 1
     autoscaling: Autoscaling | None = None
 
@@ -94,7 +89,7 @@ class ModelConfig(Replicated):
     """For each rank. If left out: one where the cluster has any."""
     num_cpus: NonNegativeFloat | None = None
     """For each replica. If left out: one beside a GPU, and otherwise its share of the cluster's."""
-    engine_args: dict[str, Any] = {}
+    engine_args: dict[str, Any] = Field({})
     """Passed to vLLM's `AsyncEngineArgs`."""
 
     @field_validator("num_gpus")
@@ -136,7 +131,7 @@ class TargetConfig(ModelConfig):
     """One of vLLM's tool call parsers."""
     chat_template: str | None = None
     """For chat, in place of the model's: a file, or the template itself."""
-    adapters: dict[_Name, _Name] = {}
+    adapters: dict[_Name, _Name] = Field({})
     """By the name that a request's `model` gives: a LoRA adapter's Hugging Face name or folder."""
 
     @model_validator(mode="after")
@@ -179,7 +174,7 @@ class RouterConfig(Replicated):
     """Work accepted and not yet answered. Past it, requests get 429."""
 
 
-class AppConfig(_Section):
+class AppConfig(ClosedModel):
     target: TargetConfig
     draft: DraftConfig | None = None
     embedder: EmbedderConfig | None = None
@@ -187,7 +182,7 @@ class AppConfig(_Section):
     router: RouterConfig = RouterConfig()
     limits: Limits = Limits()
     timeout_ms: int = Field(600_000, gt=0, le=MAX_TIMEOUT_MS)
-    cors_origins: list[str] = []
+    cors_origins: list[str] = Field([])
     allow_anonymous: bool = False
     """Serve other hosts even without an API key."""
 

@@ -1,11 +1,11 @@
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
+
+from treeserve_client.wire.input_model import ClosedModel
 
 
-class SpeculationOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
-
+class SpeculationOptions(ClosedModel):
     max_depth: int = Field(6, ge=0, le=16)
     """The longest draft. 0 turns speculation off."""
     adaptive: bool = True

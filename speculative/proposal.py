@@ -2,8 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from speculative.draft import Distribution
-from speculative.protocol import Alternative
+from speculative.protocol import Alternative, Distribution
 from tokentree.tree import TokenTree
 
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
-from speculative.draft import Distribution
-from speculative.draft_request import DraftRequest
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentree.tree import Ints
 
 Alternative: TypeAlias = tuple[int, int]
 """A depth in a chain, and another token that may stand there."""
@@ -22,6 +24,51 @@ class DrafterAddress:
     """It travels only through Serve. The drafter reads nothing from a caller that lacks it."""
     runs_ahead: bool
     """Whether it has a device to itself, and so can draft while the target computes."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Whoever samples with these, at one position, draws the same noise."""
+
+    seed: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """In the terms of vLLM's structured outputs."""
+
+    backend: str
+    kind: str
+    spec: str
+    stop_tokens: frozenset[int]
+    start: int
+    """Where in the text it begins to apply."""
+
+
+@dataclass(frozen=True)
+class DraftRequest:
+    """All that a drafter needs to open one sequence, so that any replica can take it over."""
+
+    sequence_id: str
+    text: Ints
+    sampling: Sampling
+    depth: int
+    """The longest draft that the sequence takes."""
+    vocab_size: int
+    """The target's. It may be padded otherwise than the drafter's."""
+    paths: int = 1
+    with_distribution: bool = False
+    cache_salt: str | None = None
+    grammar: Grammar | None = None
+    reads_in_turn: bool = False
+    """Whether the text is read only while its target waits. Two models that compute on the same
+    cores at once slow each other tenfold."""
 
 
 class Commit(NamedTuple):
@@ -60,6 +107,19 @@ class SequenceState(Enum):
     """Its text has found no room in the drafter's cache or window."""
     READING = auto()
     READY = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Distribution:
+    """What each token of a chain was sampled from, a row for each."""
+
+    probabilities: NDArray[np.float32]
+    token_ids: Ints | None = None
+    """The token of each probability; repeats add up. None if rows span the vocabulary."""
+
+    def __getitem__(self, rows: slice) -> "Distribution":
+        token_ids = None if self.token_ids is None else self.token_ids[rows]
+        return Distribution(self.probabilities[rows], token_ids)
 
 
 class Offer(NamedTuple):

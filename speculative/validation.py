@@ -1,11 +1,12 @@
-"""From somebody else's draft to one that is safe to give an engine."""
+"""A caller's draft: whether it is safe to give an engine, and how much of it is accepted."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from speculative.draft import Distribution
+from speculative.protocol import Distribution
 from speculative.request import VerifyRequest
+from tokentree.tree import count_shared
 from treeserve_client.wire.errors import InvalidRequestError
 
 MAX_LOGITS = 2**24
@@ -24,6 +25,16 @@ def validate_draft(
     for index, path in enumerate(request.paths):
         _check_ids(f"paths[{index}]", path, vocab_size)
     return None if logits is None else _read_distribution(logits, request.paths[0], vocab_size)
+
+
+def accept(paths: Sequence[Sequence[int]], chosen: Sequence[list[int]]) -> tuple[int, list[int]]:
+    """The first path with the most accepted tokens, and those tokens with one of the target's.
+
+    For each path, `chosen` has the target's token after the text, and after each of the path's.
+    """
+    num_accepted = list(map(count_shared, paths, chosen))
+    best = num_accepted.index(max(num_accepted))
+    return best, chosen[best][: num_accepted[best] + 1]
 
 
 def _check_ids(name: str, token_ids: Sequence[int], vocab_size: int) -> None:

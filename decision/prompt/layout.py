@@ -72,10 +72,9 @@ class PromptBuilder:
         return not self._describe_excess(head, self.spec.max_tokens // 2)
 
     def overflow(self, figure: str) -> InvalidRequestError:
-        parts = ["fields", "instructions"] + ["reasoning_tokens"] * bool(
-            self.request.reasoning_tokens
-        )
-        listed = f"{', '.join(parts[:-1])} and {parts[-1]}"
+        listed = "fields and instructions"
+        if self.request.reasoning_tokens:
+            listed = "fields, instructions and reasoning_tokens"
         if self.request.examples:
             problem = f"examples: with the schema's {listed}, they take {figure}"
             return InvalidRequestError(f"{problem}{self._no_room}. Send fewer.")

@@ -9,13 +9,13 @@ from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica
 
 from tokentree.log import logger
-from treepass.patches import Place, check_patches, patch
+from treepass.patches import check_patches, patch
 from treeserve_client.wire.errors import DecisionError
 
 
 def prepare_process() -> None:
     """Call it in the deployment's constructor."""
-    check_patches(Place.RAY)
+    check_patches("ray")
     serve_logger = logging.getLogger("ray.serve")
     logger.parent = serve_logger
     serve_logger.addFilter(_hide_callers_text)

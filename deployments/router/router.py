@@ -82,8 +82,8 @@ class Router:
             # A full queue refuses a request before it has cost any tokenising.
             with self._queue.enter(estimate_tokens(request.contexts)) as slot:
                 arguments = self._pool, self._draft_pool, self._config.limits, slot, self._embedder
-                async with self._deadline(time.monotonic(), request.timeout_ms):
-                    response = await _on_one_model(partial(pipeline.decide, request, *arguments))
+                decide = partial(pipeline.decide, request, *arguments)
+                response = await self._run(decide, request.timeout_ms)
             self._count_results(request, response)
             return response
 
@@ -94,8 +94,7 @@ class Router:
                 task = Task.from_data(task)
             with self._queue.enter(0):
                 models = self._pool, self._draft_pool, self._embedder
-                async with self._deadline(time.monotonic(), task.timeout_ms):
-                    return await _on_one_model(partial(pipeline.describe, task, *models))
+                return await self._run(partial(pipeline.describe, task, *models), task.timeout_ms)
 
     def list_models(self) -> list[str]:
         """The target's name, and then its adapters'."""
@@ -108,9 +107,8 @@ class Router:
             if self._embedder is None:
                 raise NoEmbedderError
             with self._queue.enter(estimate_tokens(asked.input)):
-                async with self._deadline(time.monotonic()):
-                    embed = partial(self._embedder.embed, asked.input, asked.prompt)
-                    embeddings = await _on_one_model(embed)
+                embed = partial(self._embedder.embed, asked.input, asked.prompt)
+                embeddings = await self._run(embed, timeout_ms=None)
             reply = await asyncio.to_thread(embeddings.to_response, asked.encoding_format)
             return reply.model_dump()
 
@@ -212,6 +210,13 @@ class Router:
         finally:
             self._metrics.requests.inc(tags={"kind": kind, "code": str(code)})
 
+    async def _run(self, job: Callable[[], Awaitable[Reply]], timeout_ms: int | None) -> Reply:
+        """Starts again if a config update replaces the model midway."""
+        async with self._deadline(time.monotonic(), timeout_ms):
+            while True:
+                with suppress(ModelChangedError):
+                    return await job()
+
     @asynccontextmanager
     async def _deadline(self, started: float, timeout_ms: int | None = None) -> AsyncIterator[None]:
         timeout_ms = timeout_ms or self._config.timeout_ms
@@ -230,10 +235,3 @@ class Router:
         wall, cpu = self._sampled_at
         self._sampled_at = time.monotonic(), time.process_time()
         return {"cpu_use": (self._sampled_at[1] - cpu) / (self._sampled_at[0] - wall)}
-
-
-async def _on_one_model(run: Callable[[], Awaitable[Reply]]) -> Reply:
-    """Starts again if a config update replaces the model midway."""
-    while True:
-        with suppress(ModelChangedError):
-            return await run()

@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from speculative.draft_request import DraftRequest, Sampling
 from speculative.noise import gumbel_noise
+from speculative.protocol import DraftRequest, Sampling
 from tokentree.tree import Ints
 
 

@@ -4,10 +4,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from speculative.draft import Distribution
-from speculative.draft_request import DraftRequest
 from speculative.drafter.chances import Guesses
-from speculative.protocol import Alternative, Offer, SequenceState
+from speculative.protocol import Alternative, Distribution, DraftRequest, Offer, SequenceState
 from tokentree.tree import Ints, count_shared
 
 _NUM_CANDIDATES = 16

@@ -13,9 +13,8 @@ from speculative.target.drafters import Drafters
 from speculative.target.exchange import Exchange, Terms
 from speculative.target.link import DrafterLink
 from speculative.target.lookup import MATCH_LENGTHS
-from speculative.target.pacer import PLAIN, Pace, Pacer
+from speculative.target.pacer import PLAIN, Pace, Pacer, Stopwatch
 from speculative.target.sequence import DraftedSequence
-from speculative.target.stopwatch import Stopwatch
 
 _LOOKUP_PRIORS = dict(zip(MATCH_LENGTHS, (0.3, 0.5, 0.8), strict=True))
 # On a CPU, a further guess pays for its pass and its row only if the draft so far is this likely.

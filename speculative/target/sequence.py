@@ -2,10 +2,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from speculative.draft_request import DraftRequest
 from speculative.options import SpeculationOptions
 from speculative.proposal import Proposal
-from speculative.protocol import Commit, Offer, SequenceState
+from speculative.protocol import Commit, DraftRequest, Offer, SequenceState
 from speculative.target.acceptance import Acceptance
 from speculative.target.lookup import Lookup
 from speculative.target.prediction import Prediction

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from speculative.draft import accept
+from speculative.validation import accept
 from tokentree.tree import TokenTree
 
 PACKINGS = [

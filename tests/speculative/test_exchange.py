@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 import zmq
 
-from speculative.draft_request import DraftRequest, Sampling
 from speculative.drafter import loop as draft_loop
 from speculative.options import SpeculationOptions
-from speculative.protocol import Round, SequenceState
+from speculative.protocol import DraftRequest, Round, Sampling, SequenceState
 from speculative.sockets import connect
 from speculative.target.planner import DraftPlanner
 from speculative.target.sequence import DraftedSequence, Speculation

@@ -5,8 +5,7 @@ import random
 import pytest
 
 from speculative.target.acceptance import Acceptance
-from speculative.target.pacer import PLAIN, Pace, Pacer
-from speculative.target.stopwatch import Stopwatch
+from speculative.target.pacer import PLAIN, Pace, Pacer, Stopwatch
 
 MAX_DEPTH = 6
 POOLS = frozenset({"draft"})

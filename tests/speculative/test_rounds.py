@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from speculative.draft_request import DraftRequest, Sampling
 from speculative.drafter.rounds import RunAhead
 from speculative.drafter.sequence import OpenSequence
+from speculative.protocol import DraftRequest, Sampling
 from tests.support.scripted import ScriptedModel, following
 
 

@@ -12,6 +12,7 @@ from decision.scoring.compiler import settle
 from tests.support.scorer import make_model
 from treeserve.calibration.fit.calibrator import Calibrator
 from treeserve.calibration.fit.names import list_name_texts
+from treeserve.calibration.fit.split import Split
 from treeserve.calibration.rows.dataset import Record
 from treeserve.calibration.rows.labels import Labels
 from treeserve.calibration.scoring.scores import Embedded, Scored
@@ -90,4 +91,11 @@ def calibrate(labels, scored, embedded=None, goal=None, held_out=0.5, suggested=
     calibrator = Calibrator(
         FIELDS, make_setup(), make_records(labels, suggested), scored, embedded, goal
     )
-    return calibrator.calibrate(calibrator.split(held_out), "")
+    return run_calibrator(calibrator, held_out)
+
+
+def run_calibrator(calibrator, held_out):
+    records = {n: calibrator.records[n] for n in calibrator.target.rows}
+    promise = calibrator.goal[:2] if calibrator.goal else ()
+    split = Split.for_profile(records, len(calibrator.fields), held_out, *promise)
+    return calibrator.calibrate(split, "")

@@ -30,8 +30,7 @@ from deployments import app
 from deployments.http import bodies
 from deployments.replicas.draft import DraftReplica
 from deployments.replicas.target import TargetReplica
-from speculative.draft_request import DraftRequest, Sampling
-from speculative.protocol import SequenceState
+from speculative.protocol import DraftRequest, Sampling, SequenceState
 from speculative.target.drafters import Drafters
 from speculative.target.sequence import DraftedSequence, Speculation
 from tests.support.hashes import HashScorer

@@ -8,8 +8,7 @@ from uuid import uuid4
 
 import numpy as np
 
-from speculative.draft_request import DraftRequest, Sampling
-from speculative.protocol import Commit, Round
+from speculative.protocol import Commit, DraftRequest, Round, Sampling
 from speculative.sockets import connect
 from tests.support.engines import call_worker
 from tests.support.generation import TREE, Pair, completion, count_drafts, verify

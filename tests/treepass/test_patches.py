@@ -3,6 +3,7 @@ import inspect
 import pkgutil
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 import torch
@@ -16,8 +17,8 @@ from treepass import patches
 from treepass.patches import PATCHES, PatchError, Place, check_patches, patch, patching
 from treepass.worker.layers import attention
 
-ELSEWHERE = Place.FLASH_ATTENTION if current_platform.is_cpu() else Place.CPU_RANK
-HERE = [place for place in Place if place is not ELSEWHERE]
+ELSEWHERE = "flash_attention" if current_platform.is_cpu() else "cpu_rank"
+HERE = [place for place in PATCHES if place != ELSEWHERE]
 
 
 @pytest.fixture
@@ -32,14 +33,14 @@ def test_the_installed_versions_have_all_that_is_listed(place):
 
 
 def test_some_process_checks_every_entry():
-    assert PATCHES.keys() == set(Place)
+    assert PATCHES.keys() == set(get_args(Place))
 
 
 def test_a_missing_target_is_named(unchecked, monkeypatch):
     monkeypatch.delattr(warmup, "_cap_num_warmup_reqs")
     message = r"relies on vllm\.v1\.worker\.gpu\.warmup\._cap_num_warmup_reqs\(.*it is missing"
     with pytest.raises(PatchError, match=message):
-        check_patches(Place.RANK)
+        check_patches("rank")
 
 
 @pytest.mark.parametrize(
@@ -54,9 +55,9 @@ def test_a_missing_target_is_named(unchecked, monkeypatch):
     ],
 )
 def test_a_changed_target_is_explained(monkeypatch, owner, entry, problem):
-    monkeypatch.setitem(PATCHES, Place.CORE, {owner: {entry: "Why"}})
+    monkeypatch.setitem(PATCHES, "core", {owner: {entry: "Why"}})
     with pytest.raises(PatchError, match=problem):
-        check_patches(Place.CORE)
+        check_patches("core")
 
 
 def test_only_what_is_listed_can_be_replaced():

@@ -19,7 +19,7 @@ from treepass.cpu.linear import pack_weights
 from treepass.cpu.loading import loading_narrow_weights
 from treepass.cpu.scan import TORCH_KERNELS
 from treepass.cpu.trace import TracedForward
-from treepass.patches import Place, check_patches, patch, patching
+from treepass.patches import check_patches, patch, patching
 from treepass.worker.draft_runner import DraftRunner
 from treepass.worker.gpu_worker import TreeWorker
 
@@ -50,7 +50,7 @@ def _map_zeros(size: int, _device: torch.device) -> torch.Tensor:
 
 class CpuTreeWorker(CPUWorker, TreeWorker):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        check_patches(Place.CPU_RANK)
+        check_patches("cpu_rank")
         # Each collection walks all that was imported. Loading runs several, and so does exiting,
         # which would outlast the 5 s after which vLLM kills the process.
         gc.freeze()

@@ -9,8 +9,8 @@ from vllm.v1.structured_output.backend_types import (
 )
 from xgrammar import allocate_token_bitmask
 
-from speculative.draft_request import Grammar
 from speculative.drafter.sequence import DraftBranch
+from speculative.protocol import Grammar
 from tokentree.tree import Ints
 
 

@@ -9,8 +9,7 @@ from typing import Any, Self
 import numpy as np
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from speculative.draft_request import DraftRequest, Sampling
-from speculative.protocol import Commit, DrafterAddress, Round
+from speculative.protocol import Commit, DrafterAddress, DraftRequest, Round, Sampling
 from speculative.sockets import connect
 from tokentree.log import logger
 from treepass.frontend.engine import Engine, has_gpu

@@ -27,7 +27,7 @@ from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
 from treepass.frontend.vision import find_image_spec
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.models.weights import identify_weights
-from treepass.patches import Place, check_patches
+from treepass.patches import check_patches
 from treeserve_client.wire.profile import Weights
 
 
@@ -62,7 +62,7 @@ class Engine:
         # Forking a process that holds threads, as Ray's and PyTorch's do, can deadlock.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         features = features or EngineFeatures()
-        check_patches(Place.FRONTEND)
+        check_patches("frontend")
         config, draft_obstacles = await asyncio.to_thread(
             build_config, model, engine_args, features
         )

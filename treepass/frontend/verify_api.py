@@ -4,9 +4,9 @@ import secrets
 
 import numpy as np
 
-from speculative.draft import Distribution, accept
-from speculative.draft_request import Sampling
+from speculative.protocol import Distribution, Sampling
 from speculative.request import VerifyRequest, VerifyResponse, VerifyUsage
+from speculative.validation import accept
 from tokentree.tasks import map_concurrently
 from tokentree.tree import Path, TokenTree
 from treepass.frontend.scorers import BranchScorer, TreeScorer

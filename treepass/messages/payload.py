@@ -9,8 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from vllm import SamplingParams
 
-from speculative.draft import Distribution
-from speculative.draft_request import Sampling
+from speculative.protocol import Distribution, Sampling
 from speculative.target.sequence import Speculation
 from tokentree.query import TreeQuery
 from tokentree.tree import Ints, TokenTree

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from speculative.draft_request import Sampling
+from speculative.protocol import Sampling
 from tokentree.tree import Ints
 
 

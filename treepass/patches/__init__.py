@@ -4,12 +4,15 @@ import inspect
 import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import StrEnum, auto
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from importlib import resources
 from pkgutil import resolve_name
 from types import ModuleType
+from typing import Literal, TypeAlias
+
+Place: TypeAlias = Literal["ray", "frontend", "core", "rank", "cpu_rank", "flash_attention"]
+"""Where entries are checked. No other process has to import their modules."""
 
 PATCHES = tomllib.loads(resources.files(__name__).joinpath("table.toml").read_text("utf-8"))
 _ENTRIES = {
@@ -18,17 +21,6 @@ _ENTRIES = {
     for owner, entries in owners.items()
     for entry in entries
 }
-
-
-class Place(StrEnum):
-    """Where entries are checked. No other process has to import their modules."""
-
-    RAY = auto()
-    FRONTEND = auto()
-    CORE = auto()
-    RANK = auto()
-    CPU_RANK = auto()
-    FLASH_ATTENTION = auto()
 
 
 class PatchError(RuntimeError):

@@ -15,7 +15,7 @@ from vllm.v1.engine import core
 from vllm.v1.request import Request
 
 from treepass.messages.payload import find_branch_start, find_payload, find_prefix_len
-from treepass.patches import Place, check_patches, patch, wrap
+from treepass.patches import check_patches, patch, wrap
 from treepass.scheduler.hashing import make_hasher
 
 
@@ -35,7 +35,7 @@ class CachingScheduler(Scheduler):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        check_patches(Place.CORE)
+        check_patches("core")
         super().__init__(*args, **kwargs)
         # The engine core makes its hasher just after its scheduler.
         patch(core, "get_request_block_hasher", make_hasher)

@@ -9,10 +9,9 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.structured_output.request import get_structured_output_key
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 
-from speculative.draft_request import DraftRequest, Grammar, Sampling
 from speculative.noise import independent_seed
 from speculative.proposal import Proposal
-from speculative.protocol import DrafterAddress
+from speculative.protocol import DrafterAddress, DraftRequest, Grammar, Sampling
 from speculative.target.planner import DraftPlanner
 from speculative.target.sequence import DraftedSequence
 from treepass.messages.step import DraftStep

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from treepass.messages.rollout import Rollout, RolloutResult
 from treepass.messages.step import MAX_VERIFIED_ROWS
-from treepass.patches import Place, check_patches, patching
+from treepass.patches import check_patches, patching
 from treepass.worker.backends import choose_backends_that_can_run
 from treepass.worker.decoder import Decoder
 from treepass.worker.draft_runner import DraftRunner
@@ -22,7 +22,7 @@ class TreeWorker(Worker):
     model_runner: DraftRunner
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        check_patches(Place.RANK)
+        check_patches("rank")
         super().__init__(*args, **kwargs)
 
     def _make_model_runner(self) -> DraftRunner:

@@ -8,9 +8,8 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.sample import sampler
 
-from speculative.draft import Distribution
-from speculative.draft_request import Sampling
 from speculative.noise import acceptance_draw
+from speculative.protocol import Distribution, Sampling
 
 
 def steer_by_rejection(

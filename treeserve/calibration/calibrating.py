@@ -47,7 +47,8 @@ def make_profile(study: Study) -> tuple[Profile, Summary]:
     goal = CascadeGoal(agreement, confidence, draft) if agreement else None
     calibrator = Calibrator(fields, setup, dataset.rows, target, embedded, goal)
     with blaming(dataset.name):
-        split = calibrator.split(held_out)
+        scored = {n: dataset.rows[n] for n in target.rows}
+        split = Split.for_profile(scored, len(fields), held_out, agreement, confidence)
         profile, trials = calibrator.calibrate(split, dataset.sources.digest())
     summary = Summary(calibrator, split, profile, trials, confidence, dataset.num_examples)
     for warning in summary.list_unseen_values():

@@ -18,7 +18,7 @@ from deployments.cluster.resources import Reservation, count_cards
 from deployments.config import AppConfig
 from tokentree.log import warn
 from treepass import check_vllm_version
-from treepass.patches import Place, check_patches
+from treepass.patches import check_patches
 from treeserve.environment import NO_GPU
 from treeserve.serve.cluster import start_local_ray
 from treeserve.serve.config import list_own_applications
@@ -46,7 +46,7 @@ def run_server(
     http = config.http_options
     try:
         check_vllm_version()
-        check_patches(Place.RAY)
+        check_patches("ray")
     except RuntimeError as error:
         raise StartError(error) from None
     _check_port(http.host, http.port)

@@ -1,6 +1,7 @@
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import PositiveInt
 
 from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.input_model import ClosedModel
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 32
@@ -25,10 +26,8 @@ MAX_TIMEOUT_MS = 24 * 3600 * 1000
 MAX_DIGITS = 15
 
 
-class Limits(BaseModel):
+class Limits(ClosedModel):
     """The fixed limits multiply, so these cap their products for one request."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     max_scored_tokens: PositiveInt = 8_000_000
     max_returned_values: PositiveInt = 4_000_000

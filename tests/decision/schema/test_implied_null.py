@@ -58,7 +58,7 @@ async def test_a_request_is_answered_under_its_version(decide, version, same):
     assert found["results"] == expected["results"]
     request = DecisionRequest(contexts=["x"], schema={"f": NULLABLE}, prompt_version=version)
     assert (None in write_grammar(request)["properties"]["f"]["enum"]) == (version == 2)
-    assert read_fields(request) == read_fields(request.model_dump()) == parse_schema({"f": same})
+    assert read_fields(request) == parse_schema({"f": same})
 
 
 def test_a_version_1_profile_keeps_matching_in_the_commands(tmp_path):

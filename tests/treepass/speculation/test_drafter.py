@@ -5,8 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from speculative.draft_request import Grammar, Sampling
-from speculative.protocol import SequenceState
+from speculative.protocol import Grammar, Sampling, SequenceState
 from tests.support.engines import (
     HAS_GPU,
     assert_exact,

@@ -8,9 +8,9 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from speculative.draft import Distribution
 from speculative.noise import acceptance_draw, gumbel_noise, independent_seed
 from speculative.proposal import Proposal
+from speculative.protocol import Distribution
 from treepass.worker.sampling import steer_by_rejection
 
 TOKENS = np.arange(4)

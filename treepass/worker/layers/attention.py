@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from treepass.patches import Place, check_patches, patch
+from treepass.patches import check_patches, patch
 from treepass.worker.batch import TreeChunk
 from treepass.worker.layers.attention_kernel import PagedCache, attend_tree, choose_tile
 from treepass.worker.layers.settings import AttentionSettings, has_bidirectional_images
@@ -143,7 +143,7 @@ class _KeyHider:
 def _install_key_hider() -> _KeyHider:
     from vllm.v1.attention.backends import flash_attn
 
-    check_patches(Place.FLASH_ATTENTION)
+    check_patches("flash_attention")
     hider = _KeyHider(flash_attn.flash_attn_varlen_func)  # type: ignore[attr-defined]
     patch(flash_attn, "flash_attn_varlen_func", hider)
     return hider

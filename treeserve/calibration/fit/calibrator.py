@@ -59,12 +59,6 @@ class Calibrator:
     embedded: Embedded | None = None
     goal: CascadeGoal | None = None
 
-    def split(self, held_out_share: float) -> Split:
-        """Of the rows that were scored. Raises `FileError` if they are too few."""
-        records, goal = {n: self.records[n] for n in self.target.rows}, self.goal
-        promise = (goal.agreement, goal.confidence) if goal else ()
-        return Split.for_profile(records, len(self.fields), held_out_share, *promise)
-
     def calibrate(self, split: Split, data_digest: str) -> tuple[Profile, list[Trial]]:
         """The first trial backs the guarantees, and the last answers the other requests."""
         trials = [self._run_trial(split.fitted, split.reserved, split.held_out)]

@@ -11,7 +11,7 @@ from decision.answers.fields import VariableScores
 from decision.calibration.correction import centre, unpack
 from decision.calibration.thresholds import find_answer_floor, find_set_floor
 from decision.schema.parse import parse_schema
-from tests.support.calibration import UNLABELLED, make_records, make_setup
+from tests.support.calibration import UNLABELLED, make_records, make_setup, run_calibrator
 from treeserve.calibration.fit.calibrator import Calibrator, CascadeGoal
 from treeserve.calibration.rows.labels import Labels
 from treeserve.calibration.scoring.scores import Embedded, Scored
@@ -56,7 +56,7 @@ def make_profile(seed, is_labelled=True, marks_suggestions=None):
         ),
         None if suggested else CascadeGoal(AGREEMENT, CONFIDENCE),
     )
-    return calibrator.calibrate(calibrator.split(0.5), "")[0]
+    return run_calibrator(calibrator, 0.5)[0]
 
 
 def predict(stage):
