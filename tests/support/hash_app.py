@@ -159,7 +159,7 @@ class HashDrafter:
         self.address = self._loop.address
 
     @classmethod
-    async def start(cls, *_):
+    async def start(cls, engine, host, runs_ahead):
         return cls()
 
     async def count_sequences(self):
