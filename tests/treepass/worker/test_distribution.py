@@ -11,6 +11,7 @@ from scipy.stats import chisquare
 from speculative.noise import acceptance_draw, gumbel_noise, independent_seed
 from speculative.proposal import Proposal
 from speculative.protocol import Distribution
+from speculative.validation import accept
 from treepass.worker.sampling import steer_by_rejection
 
 TOKENS = np.arange(4)
@@ -65,12 +66,14 @@ def walk_a_tree(seed, leniency):
         for depth in range(2):
             chain.append(sample(DRAFTER[chain[-1]], seed, len(text) - 1 + depth))
         others = [(depth, (token + 1) % 4) for depth, token in enumerate(chain[1:])]
-        draft = Proposal(len(text), chain[1:], others).draft
-        rows = [(text[-1], -1), *zip(draft.tree.tokens, draft.tree.depths, strict=True)]
+        tree, path_rows = Proposal(len(text), chain[1:], others).packed
+        rows = [(text[-1], -1), *zip(tree.tokens, tree.depths, strict=True)]
         choices = [sample(TARGET[token], seed, len(text) + depth) for token, depth in rows]
         if acceptance_draw(seed, len(text)) < leniency:
             choices[0] = chain[1]
-        text += draft.verify(choices).tokens
+        paths = [[tree.tokens[row] for row in path] for path in path_rows]
+        chosen = [[choices[row + 1] for row in (-1, *path)] for path in path_rows]
+        text += accept(paths, chosen)[1]
     return tuple(text[1:3])
 
 
