@@ -9,7 +9,13 @@ from vllm.v1.executor import multiproc_executor
 
 if current_platform.is_cpu():
     import treepass.cpu.worker  # noqa: F401
+    from treepass.cpu import linear
 
+    # Each of these takes over a second, and has the same outcome in every engine.
+    current_platform.register_triton_kernel_overrides()
+    current_platform.register_triton_kernel_overrides = lambda: None
+    times = linear._time_multiplication()
+    linear._time_multiplication = lambda: times
     # Spawned ranks would each import vLLM again.
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
     # An engine collects garbage as it starts and stops. This spares it the imported modules.

@@ -4,7 +4,9 @@ import warnings
 from typing import Any
 
 import vllm.v1.worker.cpu.shm  # noqa: F401  (stubs CUDA's streams and events; must come first)
+from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
 from vllm.triton_utils.dispatcher import register_kernels
+from vllm.v1.worker import mamba_utils
 
 from treepass.cpu import batch_kernels, sampling_kernels
 from treepass.cpu.experts import replace_expert_ops
@@ -49,3 +51,6 @@ def replace_kernels() -> None:
     replace_expert_ops()
     # This launches several kernels, so the launcher is replaced whole.
     patch(sampler, "gumbel_sample", sampling_kernels.gumbel_sample)
+    # The rest stay in the interpreter, which runs one tile after another.
+    patch(mamba_utils, "_TEMPORAL_TILES", 1)
+    patch(interpreter_builder, "options", InterpreterOptions(sanitize_overflow=False))

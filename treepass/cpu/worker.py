@@ -61,6 +61,8 @@ class CpuTreeWorker(CPUWorker, TreeWorker):  # type: ignore[misc]
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
+        # vLLM compiles some small functions in any mode, which takes a C++ compiler and seconds.
+        torch.compiler.set_stance("force_eager")
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
