@@ -15,11 +15,6 @@ from deployments.router.admission import MAX_REQUESTS
 from deployments.router.placement import PrefixRouter
 from deployments.router.router import Router
 
-_REPLICA_OPTIONS: dict[str, Any] = {
-    # The router logs each request; this would be a line for each shard.
-    "logging_config": {"enable_access_log": False},
-}
-
 
 def build_app(args: dict[str, Any]) -> Application:
     """Routers, with HTTP routes, in front of the model. `args` holds the keys of `AppConfig`."""
@@ -51,29 +46,23 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
         max_surge_percent=100,
         **_shared_options(config) | scaling_options(config.router),
     )(router_class)
-    return router.bind(config, target_app, draft_app, _bind_embedder(config))
-
-
-def _bind_embedder(config: AppConfig) -> Application | None:
-    if config.embedder is None:
-        return None
-    deployment = serve.deployment(
-        name="Embedder",
-        ray_actor_options=reserve_for_embedder(config.embedder),
-        **_REPLICA_OPTIONS | _shared_options(config) | scaling_options(config.embedder),
-    )(EmbedderReplica)
-    return deployment.bind(config.embedder)
+    embedder_app = None
+    if embedder := config.embedder:
+        options = {"ray_actor_options": reserve_for_embedder(embedder)} | scaling_options(embedder)
+        embedder_app = _replicas("Embedder", EmbedderReplica, options, config).bind(embedder)
+    return router.bind(config, target_app, draft_app, embedder_app)
 
 
 def _model(name: str, replica_class: type, reservation: Reservation, config: AppConfig) -> Any:
-    return serve.deployment(
-        name=name,
-        request_router_config={"request_router_class": PrefixRouter},
-        **_REPLICA_OPTIONS
-        | _shared_options(config)
-        | reservation.deployment_options
-        | scaling_options(reservation.config),
-    )(replica_class)
+    options = reservation.deployment_options | scaling_options(reservation.config)
+    options["request_router_config"] = {"request_router_class": PrefixRouter}
+    return _replicas(name, replica_class, options, config)
+
+
+def _replicas(name: str, replica_class: type, options: dict[str, Any], config: AppConfig) -> Any:
+    # The router logs each request; this would be a line for each shard.
+    options = options | {"logging_config": {"enable_access_log": False}}
+    return serve.deployment(name=name, **_shared_options(config), **options)(replica_class)
 
 
 def _shared_options(config: AppConfig) -> dict[str, Any]:

@@ -2,7 +2,6 @@ import ray
 
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.resources import Reservation
-from deployments.cluster.turns import taking_turns
 from deployments.replicas.model import ModelReplica
 from speculative.protocol import DrafterAddress
 
@@ -14,14 +13,10 @@ class DraftReplica(ModelReplica):
         super().__init__()
         from treepass.config.build import EngineFeatures
         from treepass.frontend.drafter import Drafter
-        from treepass.frontend.engine import Engine
 
-        with taking_turns(own.shares_card):
-            features = EngineFeatures(is_drafter=True)
-            engine = await Engine.start(own.config.model, own.engine_args, features=features)
-        self._take_engine(engine, own.engine_args, own.config.model)
+        await self._start_engine(own, own.config.model, features=EngineFeatures(is_drafter=True))
         host = ray.util.get_node_ip_address()
-        self._drafter = await Drafter.start(engine, host, runs_ahead=own.has_own_device)
+        self._drafter = await Drafter.start(self._engine, host, runs_ahead=own.has_own_device)
         self._callers = Peak()
 
     async def locate(self) -> DrafterAddress | None:

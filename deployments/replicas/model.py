@@ -2,13 +2,15 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from ray import serve
 
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.packing import ShardUnpacker
 from deployments.cluster.process import prepare_process
+from deployments.cluster.resources import Reservation
+from deployments.cluster.turns import taking_turns
 from deployments.messages import ModelInfo, Refusal, ShardWork
 from deployments.metrics import EngineMetrics
 from deployments.replicas.budget import Budget
@@ -18,10 +20,6 @@ from tokentree.shard import Shard
 from tokentree.tasks import map_concurrently
 from treepass import check_vllm_version
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
-
-if TYPE_CHECKING:
-    from treepass.frontend.engine import Engine
-
 
 Reply = TypeVar("Reply")
 
@@ -46,17 +44,17 @@ class ModelReplica:
         self._queued_tokens = Peak()
         self._unpacker = ShardUnpacker()
 
-    def _take_engine(
-        self,
-        engine: "Engine",
-        engine_args: dict[str, Any],
-        name: str,
-        budget_tokens: int | None = None,
+    async def _start_engine(
+        self, own: Reservation, name: str, budget_tokens: int | None = None, **options: Any
     ) -> None:
-        self._engine = engine
+        """`options` go to `Engine.start`."""
+        from treepass.frontend.engine import Engine
+
+        with taking_turns(own.shares_card):
+            self._engine = engine = await Engine.start(own.config.model, own.engine_args, **options)
         self._budget = Budget(budget_tokens or max(1, engine.step_tokens // 2), engine.step_s)
         weights, tokenizer_spec = engine.weights, engine.tokenizer_spec
-        settings = [engine_args.get(key) for key in (*_WINDOW_ARGS, *_SCORE_ARGS)]
+        settings = [own.engine_args.get(key) for key in (*_WINDOW_ARGS, *_SCORE_ARGS)]
         identity = [name, weights, replace(tokenizer_spec, max_tokens=0), settings, engine.dtype]
         identity += sorted(engine.adapters.items())
         model_id = hashlib.sha256(repr(identity).encode()).hexdigest()

@@ -6,7 +6,6 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.resources import Reservation
-from deployments.cluster.turns import taking_turns
 from deployments.config import TargetConfig
 from deployments.messages import GenerationWork, Refusal, VerifyWork
 from deployments.metrics import TargetMetrics
@@ -34,29 +33,23 @@ class TargetReplica(ModelReplica):
     ) -> None:
         super().__init__()
         from treepass.config.build import EngineFeatures
-        from treepass.frontend.engine import Engine
         from treepass.frontend.openai_api import Generator
 
-        config, engine_args = cast(TargetConfig, own.config), own.engine_args
-        adapters = find_adapters(config.adapters)
+        config = cast(TargetConfig, own.config)
+        name, adapters = config.served_name, find_adapters(config.adapters)
         features = EngineFeatures(
             speculation, drafter_args, config.shared_step_tokens, adapters=adapters
         )
-        with taking_turns(own.shares_card):
-            engine = await Engine.start(config.model, engine_args, config.scorer, features)
-        self._take_engine(engine, engine_args, config.served_name, config.budget_tokens)
+        await self._start_engine(
+            own, name, config.budget_tokens, scorer=config.scorer, features=features
+        )
         self._generations = Peak()
-        metrics = TargetMetrics()
         self._speculation = speculation
-        self._drafters = DraftPool(draft, engine.add_drafter) if draft else None
+        self._drafters = DraftPool(draft, self._engine.add_drafter) if draft else None
         self._is_draft_on_standby = is_draft_on_standby
         self._reasoner = self
         self._generator = Generator(
-            engine,
-            config.served_name,
-            metrics.count_step,
-            config.tool_parser,
-            config.chat_template,
+            self._engine, name, TargetMetrics().count_step, config.tool_parser, config.chat_template
         )
 
     async def verify(self, work: VerifyWork) -> VerifyResponse | Refusal | DecisionError:

@@ -14,7 +14,7 @@ from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
 from decision.scoring.executor import LocalExecutor, Model
 from speculative.protocol import DrafterAddress
-from tokentree.log import logger
+from tokentree.log import warn
 from treepass.config.build import EngineFeatures, build_config
 from treepass.config.settings import STEP_TIME_KEY, get_settings
 from treepass.frontend.inputs import EngineInputs
@@ -92,7 +92,9 @@ class Engine:
             llm.shutdown()
             raise
         watching = asyncio.create_task(watchdog.run())
-        _report_window(tokenizer_spec.max_tokens, llm.model_config.max_model_len)
+        wanted, got = tokenizer_spec.max_tokens, llm.model_config.max_model_len
+        if got < wanted:
+            warn(f"The window is {got:,} tokens, as the cache cannot hold the model's {wanted:,}.")
         tokenizer_spec = replace(tokenizer_spec, max_tokens=chosen.max_tokens, images=images)
         adapters = {name: adapter.digest for name, adapter in features.adapters.items()}
         return cls(llm, chosen, tokenizer_spec, adapters, load, draft_obstacles, watchdog, watching)
@@ -146,15 +148,6 @@ class Engine:
 
 def has_gpu() -> bool:
     return not current_platform.is_cpu()
-
-
-def _report_window(wanted: int, fitted: int) -> None:
-    if fitted < wanted:
-        logger.warning(
-            "The window is %s tokens, as the cache cannot hold the model's %s.",
-            f"{fitted:,}",
-            f"{wanted:,}",
-        )
 
 
 async def _make_watchdog(llm: AsyncLLM) -> Watchdog:

@@ -49,7 +49,7 @@ class OutputFile:
     """It grows under its own name, or in a draft if an old file is to stay until it is whole."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path = self._first_place = path
         self._draft = Path(f"{path.resolve() if path.is_symlink() else path}.replacement")
 
     def find_checkpoint(self, fresh: Checkpoint, overwrite: bool) -> Checkpoint:
@@ -84,7 +84,7 @@ class OutputFile:
         """The file to write in, and how much of it stays."""
         place = next(filter(_has_content, [self._draft, self._path]), None)
         if place is None:
-            return self._find_first_place(), fresh
+            return self._first_place, fresh
         if not overwrite:
             return place, _resume(place, fresh)
         with suppress(FileError):
@@ -92,9 +92,6 @@ class OutputFile:
             if (checkpoint := _resume(place, fresh)).version > 1:
                 return place, checkpoint
         return self._draft, fresh
-
-    def _find_first_place(self) -> Path:
-        return self._path
 
     def _publish(self) -> None:
         """Turns the draft into the output."""

@@ -26,12 +26,9 @@ class ParquetOutput(OutputFile):
 
     def __init__(self, path: Path, sources: Sources, answers: AnswerColumns) -> None:
         super().__init__(path)
-        self._draft = path.with_name(f"{path.name}.answers")
+        self._draft = self._first_place = path.with_name(f"{path.name}.answers")
         self._sources, self._answers = sources, answers
         self._input_schema = find_schema(sources)
-
-    def _find_first_place(self) -> Path:
-        return self._draft
 
     def _publish(self) -> None:
         added = [(name, to_arrow_type(kind)) for name, kind in self._answers.types.items()]

@@ -165,10 +165,7 @@ def _check_resources(config: ServeDeploySchema) -> None:
     for app in _parse_own_apps(config):
         models = Reservation.choose_all(app)
         embedders = [app.embedder] * max(1, app.embedder.min_replicas) if app.embedder else []
-        others = {
-            "GPU": [e.num_gpus for e in embedders],
-            "CPU": [e.num_cpus for e in embedders],
-        }
+        others = {"GPU": [e.num_gpus for e in embedders], "CPU": [e.num_cpus for e in embedders]}
         names = [*models, *(["embedder"] if any(map(any, others.values())) else [])]
         who = f"the {' and the '.join(names)} {'need' if names[1:] else 'needs'}"
         for name in ("GPU", "CPU"):
