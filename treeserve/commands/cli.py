@@ -1,3 +1,5 @@
+import atexit
+import gc
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -33,6 +35,7 @@ def _take_options(
 
 def main() -> None:
     """Every foreseen failure is one line."""
+    atexit.register(gc.freeze)  # or exiting spends seconds on collecting what PyTorch imported
     try:
         with showing_warnings():
             sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
