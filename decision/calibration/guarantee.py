@@ -34,8 +34,10 @@ class Guarantee:
             self._count(f"coverage {coverage}", needed, outcomes, "its sets hold every value")
             self._set_floors = {t: find_set_floor(o.truths, coverage) for t, o in outcomes.items()}
         if request.max_error:
-            whole = {_DECISION: holdout.decision} if request.error_scope == "decision" else None
-            self._limit_error(request.max_error, whole or outcomes)
+            is_whole = request.error_scope == "decision"
+            self._limit_error(
+                request.max_error, {_DECISION: holdout.decision} if is_whole else outcomes
+            )
 
     def annotate(self, answers: Mapping[str, FieldAnswer]) -> dict[str, FieldAnswer]:
         """`answers` have all their probabilities."""

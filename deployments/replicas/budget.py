@@ -62,7 +62,7 @@ class Budget:
                 self._timely_tokens = 2 * self._step_s * tokens_per_s
         finally:
             if not admitted.cancelled():
-                self._count(cost, is_held=False)
+                self._release(cost)
             self._admit()
 
     def _admit(self) -> None:
@@ -73,18 +73,24 @@ class Budget:
                 limit = bulk_limit if lane is self._bulk else self.max_tokens
                 if self.num_held and self.num_held + cost > limit:
                     return
-                self._count(cost, is_held=True)
+                self._take(cost)
                 self._clock += cost
                 admitted.set_result(None)
                 if lane is self._bulk or not self._bulk:
                     self._bulk_waits_since = self._clock
             heapq.heappop(lane)
 
-    def _count(self, cost: int, *, is_held: bool) -> None:
+    def _take(self, cost: int) -> None:
         if cost > self.max_tokens:
-            self._has_oversize = is_held
+            self._has_oversize = True
         else:
-            self.num_held += cost if is_held else -cost
+            self.num_held += cost
+
+    def _release(self, cost: int) -> None:
+        if cost > self.max_tokens:
+            self._has_oversize = False
+        else:
+            self.num_held -= cost
 
     def _next_lane(self) -> list[_Waiter]:
         if self._has_oversize:
