@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 from uuid import uuid4
 
 
@@ -18,9 +18,10 @@ def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
         return
     path = path.resolve()
     path.parent.stat()  # so that a missing folder is named, and not the draft
+    mode = "wb" if draft else "xb"  # only a named draft can be left from an earlier run
     draft = draft or path.with_name(f".{uuid4().hex}.new")
     try:
-        with draft.open("wb") as file:
+        with cast(BinaryIO, draft.open(mode)) as file:
             if path.exists():
                 shutil.copymode(path, draft)
             yield file
