@@ -5,6 +5,7 @@ import yaml
 
 from deployments.config import ConfigError
 from tests.support.schemas import ROOT
+from tests.support.servers import write_config
 from treepass.config import cards
 from treeserve.serve.config import load_config
 
@@ -123,3 +124,10 @@ def test_the_default_leaves_its_drafter_off_a_small_card(
     [application] = load_config(device=device).applications
     assert ("draft" in application.args) == has_drafter
     assert ("without the drafter" in caplog.text) != has_drafter
+
+
+def test_flags_change_a_config_whose_engine_args_are_null(tmp_path):
+    path, _ = write_config(tmp_path, engine_args=None)
+    config = load_config(path, model="other", engine_args={"max_model_len": 64})
+    target = config.applications[0].args["target"]
+    assert (target["model"], target["engine_args"]) == ("other", {"max_model_len": 64})

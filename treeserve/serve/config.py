@@ -86,7 +86,7 @@ def _replace_model(args: dict[str, Any], model: str) -> None:
     target["model"] = model
     target.pop("adapters", None)
     target.pop("tool_parser", None)
-    engine_args = target.get("engine_args", {})
+    engine_args = target.get("engine_args") or {}
     for section in (engine_args, engine_args.get("structured_outputs_config", {})):
         section.pop("reasoning_parser", None)
 
