@@ -40,6 +40,7 @@ Instance = TypeVar("Instance", bound=BaseModel | Enum)
 Table = TypeVar("Table")
 Reply = TypeVar("Reply")
 Args = TypeVarTuple("Args")
+_Plain: TypeAlias = Answer[dict[str, Any]]
 _Texts: TypeAlias = Iterable[object] | ArrowTable
 _AsyncTexts: TypeAlias = _Texts | AsyncIterable[object]
 
@@ -70,6 +71,10 @@ class AsyncClient(_BaseClient):
     ) -> list[Answer[Instance]]: ...
     @overload
     async def decide(
+        self, schema: Mapping[str, Any], texts: _AsyncTexts, **options: Unpack[Options]
+    ) -> list[_Plain]: ...
+    @overload
+    async def decide(
         self, schema: Schema, texts: _AsyncTexts, **options: Unpack[Options]
     ) -> list[Answer[Any]]: ...
     async def decide(
@@ -83,6 +88,10 @@ class AsyncClient(_BaseClient):
     def iter_answers(
         self, schema: type[Instance], texts: _AsyncTexts, **options: Unpack[Options]
     ) -> AsyncGenerator[Answer[Instance]]: ...
+    @overload
+    def iter_answers(
+        self, schema: Mapping[str, Any], texts: _AsyncTexts, **options: Unpack[Options]
+    ) -> AsyncGenerator[_Plain]: ...
     @overload
     def iter_answers(
         self, schema: Schema, texts: _AsyncTexts, **options: Unpack[Options]
@@ -162,6 +171,10 @@ class Client(_BaseClient):
     ) -> list[Answer[Instance]]: ...
     @overload
     def decide(
+        self, schema: Mapping[str, Any], texts: _Texts, **options: Unpack[Options]
+    ) -> list[_Plain]: ...
+    @overload
+    def decide(
         self, schema: Schema, texts: _Texts, **options: Unpack[Options]
     ) -> list[Answer[Any]]: ...
     def decide(
@@ -175,6 +188,10 @@ class Client(_BaseClient):
     def iter_answers(
         self, schema: type[Instance], texts: _Texts, **options: Unpack[Options]
     ) -> Generator[Answer[Instance]]: ...
+    @overload
+    def iter_answers(
+        self, schema: Mapping[str, Any], texts: _Texts, **options: Unpack[Options]
+    ) -> Generator[_Plain]: ...
     @overload
     def iter_answers(
         self, schema: Schema, texts: _Texts, **options: Unpack[Options]
