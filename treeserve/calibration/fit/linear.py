@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import log_softmax
 
 from decision.calibration.correction import pack
 from treeserve_client.wire.profile import Correction, Method
@@ -93,10 +92,13 @@ def cross_validate(learn: Learner, inputs: Inputs, labels: np.ndarray) -> Expert
 
 def measure_log_loss(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
     """Summed, and its slope in each logit."""
-    logprobs, rows = log_softmax(logits, axis=1), np.arange(len(labels))
-    slopes = np.exp(logprobs)
-    slopes[rows, labels] -= 1
-    return -float(logprobs[rows, labels].sum()), slopes
+    by_value = logits.T.copy()  # NumPy is slow to reduce along a short last axis
+    by_value -= by_value.max(0)
+    slopes, truths = np.exp(by_value), (labels, np.arange(len(labels)))
+    totals = slopes.sum(0)
+    slopes /= totals
+    slopes[truths] -= 1
+    return float(np.log(totals).sum() - by_value[truths].sum()), slopes.T
 
 
 def deviate(logits: np.ndarray) -> np.ndarray:
