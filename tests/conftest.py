@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from httpx._transports import default as transports
 from hypothesis import settings
 
 from treeserve.environment import keep_local
@@ -30,6 +31,8 @@ if torch.cuda.is_available():
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton/cache"))
 # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Each of hundreds of HTTP clients would read all the root certificates again.
+transports.create_ssl_context = cache(transports.create_ssl_context)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

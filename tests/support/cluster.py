@@ -98,15 +98,18 @@ class App:
 
     def wait_until_running(self):
         def is_running():
-            application = serve.status().applications[self.name]
-            assert application.status != "DEPLOY_FAILED", application
-            return application.status == "RUNNING"
+            application = self._describe()
+            assert application["status"] != "DEPLOY_FAILED", application
+            return application["status"] == "RUNNING"
 
         wait_for(is_running)
 
+    def _describe(self):
+        """As plain data. `serve.status` pickles our request router again for each call."""
+        return _get_global_client().get_serve_details()["applications"].get(self.name, {})
+
     def replicas(self, deployment="Target", state="RUNNING"):
-        application = _get_global_client().get_serve_details()["applications"].get(self.name, {})
-        replicas = application.get("deployments", {}).get(deployment, {}).get("replicas", [])
+        replicas = self._describe().get("deployments", {}).get(deployment, {}).get("replicas", [])
         return [replica for replica in replicas if state in (None, replica["state"])]
 
     def ask_all(self, deployment, method):
@@ -197,8 +200,10 @@ class Cluster:
         url = f"http://127.0.0.1:{self.metrics_port}/metrics"
         token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
         text = httpx.get(url, headers=token, timeout=60).raise_for_status().text
-        samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
         wanted = f"ray_treeserve_{name}"
+        # Ray's own metrics are thousands of lines, which are slow to parse.
+        text = "\n".join(line for line in text.splitlines() if wanted in line)
+        samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
         return [s.value for s in samples if s.name == wanted and labels.items() <= s.labels.items()]
 
     def read_logs(self):

@@ -2,8 +2,10 @@
 
 import gc
 import multiprocessing
+from functools import partialmethod
 
 import vllm.v1.engine.core  # noqa: F401
+from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.platforms import current_platform
 from vllm.v1.executor import multiproc_executor
 
@@ -18,6 +20,8 @@ if current_platform.is_cpu():
     linear._time_multiplication = lambda: times
     # Spawned ranks would each import vLLM again.
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+    # They would also spin for a second after each message, on the other tests' cores.
+    SpinCondition.__init__ = partialmethod(SpinCondition.__init__, busy_loop_s=0)
     # An engine collects garbage as it starts and stops. This spares it the imported modules.
     gc.freeze()
     gc.unfreeze = lambda: None

@@ -96,6 +96,7 @@ class Pair:
 
     def __post_init__(self):
         self.generator = Generator(self.engine, "tiny", self.steps.append, self.tool_parser)
+        self._plain = {}
 
     async def connect(self, *addresses):
         self.pool = uuid4().hex
@@ -120,8 +121,14 @@ class Pair:
         assert_same_output(drafted, plain)
         return drafted
 
+    async def _recall_plain(self, body):
+        """Generated alone and once, as many tests compare with the same seeded texts."""
+        if (key := json.dumps(body)) not in self._plain:
+            self._plain[key] = await self.generate(body | {"speculation": False})
+        return self._plain[key]
+
     async def compare_together(self, bodies, options=CHAIN):
-        plain = [await self.generate(body | {"speculation": False}) for body in bodies]
+        plain = [await self._recall_plain(body) for body in bodies]
         drafted = await asyncio.gather(*(self.generate(body, options) for body in bodies))
         for ours, theirs in zip(drafted, plain, strict=True):
             assert_same_output(ours, theirs)

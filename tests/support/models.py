@@ -12,6 +12,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    DynamicCache,
     PreTrainedModel,
     ProcessorMixin,
 )
@@ -19,6 +20,7 @@ from transformers import (
 from tests.support import images
 from tests.support.processors import PROCESSORS
 from tests.support.tokenizers import byte_level
+from tokentree.tree import count_shared
 
 VOCAB_SIZE = 512
 _SHARED = {
@@ -221,10 +223,31 @@ class TinyModel:
         return np.concatenate(rows)
 
 
+class CachingModel:
+    """For a real model on CPUs: what a text shares with the one before it is not read again."""
+
+    def __init__(self, module):
+        self._module, self._cache, self._tokens = module, DynamicCache(), []
+
+    @torch.no_grad()
+    def next_logprobs(self, tokens):
+        num_kept = count_shared(self._tokens, tokens[:-1])
+        if num_dropped := len(self._tokens) - num_kept:
+            self._cache.crop(-num_dropped)
+        self._tokens = tokens
+        ids = torch.tensor([tokens[num_kept:]])
+        logits = self._module(ids, cache=self._cache, logits_to_keep=1).logits[0, 0]
+        return logits.double().log_softmax(-1).numpy()
+
+
 def score_forks(module, context, query):
-    """What a scorer should return: every fork from a forward pass of its own."""
-    rows = [next_logprobs(module, [*context, *f.path])[list(f.choices)] for f in query.forks]
-    return np.concatenate(rows)
+    """What a scorer should return. A plain pass over a path scores all the forks along it."""
+    by_path = {}
+    for path in sorted((fork.path for fork in query.forks), key=len, reverse=True):
+        if path not in by_path:
+            rows = last_logprobs(module, [*context, *path], len(path) + 1)
+            by_path |= {path[:depth]: row for depth, row in enumerate(rows)}
+    return np.concatenate([by_path[fork.path][list(fork.choices)] for fork in query.forks])
 
 
 def next_logprobs(module, tokens):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -11,7 +12,7 @@ from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
 from decision.scoring.executor import LocalExecutor, Model
 from tests.support.hashes import HashScorer
-from tests.support.models import next_logprobs
+from tests.support.models import CachingModel, next_logprobs
 from tests.support.schemas import ROOT
 from treeserve_client.wire.profile import Weights
 from treeserve_client.wire.request import DecisionRequest
@@ -29,7 +30,9 @@ def load_decider(dtype=torch.float32):
     module = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, **plain)
     module.to("cuda" if torch.cuda.is_available() else "cpu")
     scorer = HashScorer()
-    scorer.next_logprobs = lambda tokens: next_logprobs(module, tokens)
+    scorer.next_logprobs = partial(next_logprobs, module)
+    if not torch.cuda.is_available():
+        scorer.next_logprobs = CachingModel(module).next_logprobs
     spec = TokenizerSpec.of(AutoTokenizer.from_pretrained(MODEL), scorer.max_tokens)
     model = Model(MODEL, Weights(model=MODEL, revision="main"), Compiler(spec))
     return lambda request: decide(

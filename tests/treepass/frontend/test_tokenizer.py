@@ -47,6 +47,17 @@ def save_mistral_config(folder, **keys):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def save_tekken(folder, num_tokens):
+    """Mistral's own file with its commonest tokens, as each load of all of them takes seconds."""
+    tekken = json.loads(TEKKEN.read_text())
+    config = tekken["config"]
+    config["num_vocab_tokens"] = num_tokens
+    config["default_vocab_size"] = num_tokens + config["default_num_special_tokens"]
+    del tekken["vocab"][num_tokens:]
+    (path := folder / "tekken.json").write_text(json.dumps(tekken))
+    return path
+
+
 async def trace(spec, **keys):
     """The version that a request gets, and its prompt."""
     model = Model("any", Weights(model="any", revision="1"), Compiler(spec))
@@ -97,7 +108,7 @@ async def test_a_template_is_found_and_rendered_as_vllm_does(tiny_model, tmp_pat
 async def test_mistrals_wrong_pattern_is_replaced_for_decisions_and_generation(tmp_path):
     source, folder = tmp_path / "source", tmp_path / "converted"
     source.mkdir()
-    shutil.copy(TEKKEN, source / "tekken.json")
+    tekken = save_tekken(source, 101_000)  # transformers mends no smaller vocabulary
     save_mistral_config(source)
     tokenizer = AutoTokenizer.from_pretrained(source, mistral_format=False)
     # As in the published conversions, which take the start of 'The for a contraction.
@@ -108,7 +119,7 @@ async def test_mistrals_wrong_pattern_is_replaced_for_decisions_and_generation(t
     save_mistral_config(folder, transformers_version="4.50.0")
 
     text = "'The iPhone' cost 1250 at McDonald's./\n"
-    expected = Tekkenizer.from_file(TEKKEN).encode(text, bos=False, eos=False)
+    expected = Tekkenizer.from_file(tekken).encode(text, bos=False, eos=False)
     assert tokenizer.encode(text, add_special_tokens=False) != expected
     spec = load_spec(folder)
     assert Encoder(spec).encode(text) == expected
@@ -127,7 +138,7 @@ async def test_other_models_keep_version_2_which_version_3_equals():
 
 def test_a_tekken_file_alone_gives_mistrals_chat_format(tmp_path):
     save_mistral_config(tmp_path)
-    shutil.copy(TEKKEN, tmp_path / "tekken.json")
+    save_tekken(tmp_path, 1000)
     spec = load_spec(tmp_path)
     assert (spec.frame.opening, spec.frame.closing) == ("<s>[INST]", "[/INST]")
     encoder = Encoder(spec)

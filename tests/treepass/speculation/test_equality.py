@@ -146,7 +146,7 @@ async def test_under_preemption(pair, options):
 
 @shapes
 async def test_decisions_and_generation_interleaved_are_each_as_alone(pair, model, options):
-    bodies = [completion(seed=n, max_tokens=64) for n in range(3)]
+    bodies = [completion(seed=10 * options.paths + n, max_tokens=64) for n in range(3)]
     generating = asyncio.ensure_future(pair.compare_together(bodies, options))
     cases = []
     while not generating.done():

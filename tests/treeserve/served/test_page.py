@@ -21,19 +21,22 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
-def browser():
+def window():
+    """Each test has a tab of its own, and the page stores nothing outside its tab."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+        context.new_page()  # keeps the window open
+        yield context
 
 
 @pytest.fixture
-def page(browser, server):
+def page(window, server):
     """With the key typed in. It must load nothing from elsewhere, and throw nothing."""
-    permissions = ["clipboard-read", "clipboard-write"]
-    with browser.new_context(permissions=permissions) as context:
-        page, urls, errors = context.new_page(), [], []
+    urls, errors = [], []
+    with window.new_page() as page:
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", errors.append)
         page.goto(server.url)
