@@ -146,6 +146,7 @@ async def test_under_preemption(pair, options):
 
 @shapes
 async def test_decisions_and_generation_interleaved_are_each_as_alone(pair, model, options):
+    # Each shape has its own seeds, so that its plain texts are also generated beside decisions.
     bodies = [completion(seed=10 * options.paths + n, max_tokens=64) for n in range(3)]
     generating = asyncio.ensure_future(pair.compare_together(bodies, options))
     cases = []
