@@ -10,6 +10,7 @@ import json
 import os
 import time
 from collections import defaultdict
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -144,13 +145,18 @@ async def answer(
     return await answerer.answer(keys, texts, is_json=name == "json")
 
 
-async def measure(answerer: Answerer, task: Task, name: str, rows: list[Row]) -> dict | None:
+async def measure(
+    answerer: Answerer, reference: Answerer | None, task: Task, name: str, rows: list[Row]
+) -> dict | None:
     texts = [row.text for row in rows]
     if not (answers := await answer(answerer, task, name, texts)):
         return None
     figures = mark(task, rows, answers)
     if original := METHODS[name].reverses:
         before = await answer(answerer, task, original, texts)
+        figures["changed"] = count_changes(task, before, answers)
+    elif reference:
+        before = await answer(reference, task, name, texts)
         figures["changed"] = count_changes(task, before, answers)
     return figures
 
@@ -165,6 +171,7 @@ def divide(task: Task, name: str, split: str) -> tuple[list[Row], list[Row]]:
 
 def run(
     answerer: Answerer,
+    reference: Answerer | None,
     learner: Learner,
     tasks: list[Task],
     runs: list[tuple[str, int | None]],
@@ -180,7 +187,7 @@ def run(
             figures = learner.measure(task, name, pool, count, rows[:num_rows])
             figures = figures and {"labels": count} | figures
         else:
-            figures = learner.client.call(measure, answerer, task, name, rows[:num_rows])
+            figures = learner.client.call(measure, answerer, reference, task, name, rows[:num_rows])
         if figures:
             show(method=name, task=task.name, **figures)
             scores[name, num_labels].append(figures)
@@ -210,6 +217,9 @@ def main(
     model: str = DEFAULT_MODEL,
     embedder: str = DEFAULT_EMBEDDER,
     engine_args: Annotated[str, typer.Option(help="vLLM's, as JSON.")] = "{}",
+    against: Annotated[
+        str | None, typer.Option(help="Other engine arguments, to count the answers that change.")
+    ] = None,
     folder: Annotated[Path, typer.Option(help="Keeps the answers.")] = Path("scores"),
 ) -> None:
     methods = method or ["majority", "json", "v1", "v2", "embedder", "calibrated"]
@@ -220,9 +230,12 @@ def main(
     runs = [(m, n) for m in methods for n in (labels if labels and m in LEARNERS else [None])]
     os.environ["TREESERVE_CACHE_DIR"] = str(folder / "cache")
     args = json.loads(engine_args)
-    with LocalClient(model, engine_args=args, embedder=embedder) as client:
-        answerer = Answerer(client.backend.target, args, folder)
-        run(answerer, Learner(client, draws, agreement), loaded, runs, split, rows)
+    with LocalClient(model, engine_args=args, embedder=embedder) as client, ExitStack() as stack:
+        answerer, reference = Answerer(client.backend.target, args, folder), None
+        if against:
+            other = stack.enter_context(closing(LocalTarget(model, json.loads(against))))
+            reference = Answerer(other, json.loads(against), folder)
+        run(answerer, reference, Learner(client, draws, agreement), loaded, runs, split, rows)
 
 
 if __name__ == "__main__":

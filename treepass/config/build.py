@@ -13,9 +13,10 @@ from vllm.usage.usage_lib import UsageContext
 
 from speculative.options import SpeculationOptions
 from treepass import SPECULATIVE_METHOD, register_speculation
+from treepass.config.arithmetic import choose_arithmetic
 from treepass.config.defaults import add_adapter_defaults, add_cpu_defaults, add_gpu_defaults
 from treepass.config.obstacles import find_draft_obstacles, has_recurrent_layers
-from treepass.config.settings import IS_DRAFTER_KEY, SHARED_STEP_KEY, STEP_TIME_KEY
+from treepass.config.settings import ARITHMETIC_KEY, IS_DRAFTER_KEY, SHARED_STEP_KEY, STEP_TIME_KEY
 from treepass.messages.step import MAX_VERIFIED_ROWS
 from treepass.models.adapters import Adapter
 
@@ -51,6 +52,12 @@ def build_config(
         engine_args = add_adapter_defaults(engine_args, features.adapters.values())
     if is_cpu:
         args = _parse(model, add_cpu_defaults(engine_args))
+        arithmetic = choose_arithmetic(engine_args, features.is_drafter)
+        args.additional_config |= {ARITHMETIC_KEY: arithmetic}
+        if arithmetic == "int8":
+            args.quantization = None  # vLLM has no method of this name
+    elif engine_args.get("quantization") == "int8":
+        raise ValueError("engine_args: quantization int8 is for CPUs; on a GPU, use fp8")
     else:
         args = _parse(model, add_gpu_defaults(engine_args, features.speculation is not None))
     args.worker_cls = (

@@ -15,7 +15,7 @@ _EVERYWHERE = {
     "mm_processor_cache_gb": 0,  # few images come twice, and the prefix cache has those
 }
 _ON_CPUS = {
-    # Most CPUs emulate bfloat16, several times slower.
+    # `choose_arithmetic` may still round the large products, which take nearly all the time.
     "dtype": "float32",
     "enforce_eager": True,
     "kv_cache_memory_bytes": 2 * 2**30,

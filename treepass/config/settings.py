@@ -4,6 +4,7 @@ from typing import Any, cast
 
 from vllm.config import VllmConfig
 
+ARITHMETIC_KEY = "treeserve_arithmetic"
 IS_DRAFTER_KEY = "treeserve_is_drafter"
 SHARED_STEP_KEY = "treeserve_shared_step_tokens"
 STEP_TIME_KEY = "treeserve_step_s"

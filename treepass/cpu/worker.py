@@ -13,8 +13,9 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from treepass.config.obstacles import has_recurrent_layers
-from treepass.config.settings import IS_DRAFTER_KEY, STEP_TIME_KEY, get_settings
+from treepass.config.settings import ARITHMETIC_KEY, IS_DRAFTER_KEY, STEP_TIME_KEY, get_settings
 from treepass.cpu.attention import MaskedAttention
+from treepass.cpu.heap import reuse_free_memory
 from treepass.cpu.linear import pack_weights
 from treepass.cpu.loading import loading_narrow_weights
 from treepass.cpu.scan import TORCH_KERNELS
@@ -78,8 +79,12 @@ class CpuTreeWorker(CPUWorker, TreeWorker):  # type: ignore[misc]
         torch.set_num_threads(max(1, num_threads // self.parallel_config.world_size))
         if is_float32:
             drafter: Any = getattr(self.model_runner.speculator, "model", None)  # vLLM's own
-            step_s = get_settings(self.vllm_config).get(STEP_TIME_KEY, math.inf)
-            pack_weights(torch.nn.ModuleList([self.get_model(), drafter]), step_s)
+            settings = get_settings(self.vllm_config)
+            pack_weights(
+                torch.nn.ModuleList([self.get_model(), drafter]),
+                settings.get(STEP_TIME_KEY, math.inf),
+                settings.get(ARITHMETIC_KEY, "float32"),
+            )
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
@@ -87,6 +92,7 @@ class CpuTreeWorker(CPUWorker, TreeWorker):  # type: ignore[misc]
         is_traceable = not (has_recurrent_layers(self.model_config) or self.model_config.is_moe)
         if settings.get(IS_DRAFTER_KEY) and is_traceable:
             patch(model, "forward", TracedForward(model))
+        reuse_free_memory()
         return times
 
     def determine_available_memory(self) -> int:

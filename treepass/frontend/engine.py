@@ -15,8 +15,9 @@ from decision.scoring.compiler import Compiler
 from decision.scoring.executor import LocalExecutor, Model
 from speculative.protocol import DrafterAddress
 from tokentree.log import warn
+from treepass.config.arithmetic import Arithmetic
 from treepass.config.build import EngineFeatures, build_config
-from treepass.config.settings import STEP_TIME_KEY, get_settings
+from treepass.config.settings import ARITHMETIC_KEY, STEP_TIME_KEY, get_settings
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.launch import launch_engine
 from treepass.frontend.load import EngineLoad
@@ -112,7 +113,8 @@ class Engine:
     def weights(self) -> Weights:
         config = self.llm.model_config
         commit = getattr(config.revision, "resolved", config.revision)
-        return identify_weights(config.model, commit, config.quantization)
+        quantization = "int8" if self.arithmetic == "int8" else config.quantization
+        return identify_weights(config.model, commit, quantization)
 
     def as_executor(self, name: str) -> LocalExecutor:
         """For decisions in this process. `name` is what responses call the model."""
@@ -128,6 +130,11 @@ class Engine:
     def step_s(self) -> float | None:
         """How long a step is meant to take, where steps are sized by time."""
         return get_settings(self.llm.vllm_config).get(STEP_TIME_KEY)
+
+    @property
+    def arithmetic(self) -> Arithmetic | None:
+        """On CPUs."""
+        return get_settings(self.llm.vllm_config).get(ARITHMETIC_KEY)
 
     @property
     def dtype(self) -> str:

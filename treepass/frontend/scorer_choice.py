@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 
 from tokentree.log import logger
 from tokentree.query import Fork, TreeQuery
+from treepass.config.settings import ARITHMETIC_KEY, get_settings
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.scorers import BranchScorer, TreeScorer
 
@@ -76,7 +77,9 @@ async def measure_gap(
 
 
 def _choose_tolerance(config: VllmConfig) -> float:
-    if config.model_config.quantization or config.cache_config.cache_dtype.startswith("fp8"):
+    model, arithmetic = config.model_config, get_settings(config).get(ARITHMETIC_KEY)
+    is_cache_fp8 = config.cache_config.cache_dtype.startswith("fp8")
+    if model.quantization or arithmetic == "int8" or is_cache_fp8:
         return _TOLERANCE_QUANTISED
-    is_32_bits = config.model_config.dtype == torch.float32
+    is_32_bits = model.dtype == torch.float32 and arithmetic != "bfloat16"
     return _TOLERANCE_32_BITS if is_32_bits else _TOLERANCE_16_BITS
