@@ -1,9 +1,6 @@
 """Servers on this machine, and a client for them."""
 
-import json
 import random
-import subprocess
-import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -60,28 +57,13 @@ def _wait_for_application() -> None:
         time.sleep(0.5)
 
 
-@contextmanager
-def serving_stock(model: str, args: dict[str, Any], port: int) -> Iterator[Callable[[], None]]:
-    """The same for `vllm serve`."""
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
-    command += ["--host=127.0.0.1", f"--port={port}", "--disable-uvicorn-access-log"]
-    for key, value in args.items():
-        text = value if isinstance(value, str) else json.dumps(value)
-        command.append(f"--{key}" if value is True else f"--{key}={text}")
-
-    def wait() -> None:
-        while server.poll() is None:
-            with suppress(httpx.TransportError):
-                if httpx.get(f"http://127.0.0.1:{port}/health").is_success:
-                    return
-            time.sleep(0.5)
-        raise RuntimeError("vllm serve did not start")
-
-    with subprocess.Popen(command, stdout=sys.stderr) as server:
-        try:
-            yield wait
-        finally:
-            server.terminate()
+def wait_for_answer(port: int, path: str, body: dict[str, Any]) -> None:
+    """From a server that may still be starting."""
+    while True:
+        with suppress(httpx.TransportError):
+            if httpx.post(f"http://127.0.0.1:{port}{path}", json=body, timeout=None).is_success:
+                return
+        time.sleep(0.25)
 
 
 def connect(port: int) -> aiohttp.ClientSession:

@@ -1,24 +1,26 @@
 """Times ticket12 and chat three ways that take turns on one device: an engine in this process,
-treeserve over HTTP, and `vllm serve` over HTTP."""
+`treeserve serve` and `vllm serve`. Start the two servers beside it, on this machine."""
 
 import asyncio
 import json
+import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Annotated, Any
 
 import aiohttp
 import typer
 
-from benchmarks.rig import connect, serving, serving_stock
+from benchmarks.decision import Bench as EngineBench
+from benchmarks.rig import connect, wait_for_answer
 from benchmarks.workloads import PromptVersion, Workload, as_questions, load_workloads
-from decision import pipeline
-from decision.scoring.executor import Executor
+from decision.pipeline import decide
+from deployments.formats.systemone import answer_system_one
 from tokentree.tasks import map_concurrently
 from treepass.frontend.engine import Engine
 from treeserve_client.wire.request import DecisionRequest
@@ -28,9 +30,9 @@ Call = Callable[[list[str]], Awaitable[Any]]
 
 @dataclass(frozen=True)
 class Bench:
-    engine: Executor | None
+    engine: Engine
     ours: aiohttp.ClientSession
-    stock: aiohttp.ClientSession
+    stock: aiohttp.ClientSession | None
     tickets: Workload
     contexts: int
     runs: int
@@ -40,7 +42,6 @@ class Bench:
         return await self._time(self._deciders, 1, 8 * self.runs)
 
     async def batch(self) -> dict[str, float]:
-        """`/v1/systemone` takes one context, so it gets them all at once in as many requests."""
         return await self._time(self._deciders, self.contexts, self.runs)
 
     async def clients(self) -> dict[str, float]:
@@ -49,10 +50,27 @@ class Bench:
         def singly(call: Call) -> Call:
             return lambda texts: map_concurrently(call, [[text] for text in texts], 64)
 
-        calls = {
-            name: singly(call) for name, call in self._deciders.items() if "system" not in name
-        }
+        calls = {name: singly(self._deciders[name]) for name in ("engine", "decision")}
         return await self._time(calls, 512, self.runs)
+
+    async def questions(self) -> dict[str, float]:
+        return await self._time(await self._list_askers(), 1, 8 * self.runs)
+
+    async def many_questions(self) -> dict[str, float]:
+        """`/v1/systemone` takes one context, so it gets them all at once in as many requests."""
+        return await self._time(await self._list_askers(), self.contexts, self.runs)
+
+    async def beside(self) -> dict[str, float]:
+        """One context at a time, while a bulk job runs."""
+        send, times = self._deciders["decision"], []
+        started = time.perf_counter()
+        bulk = asyncio.ensure_future(send(self.tickets.take(4 * self.contexts)))
+        while not (await asyncio.wait([bulk], timeout=random.uniform(0.02, 0.1)))[0]:
+            times.append(await _time_ms(send, self.tickets.take(1)))
+        await bulk
+        figures = {"median": median(times), "p95": quantiles(times, n=20, method="inclusive")[-1]}
+        figures["bulk"] = 1000 * (time.perf_counter() - started)
+        return {name: round(ms, 1) for name, ms in figures.items()}
 
     async def chat(self) -> dict[str, float]:
         return await self._time(self._chats, 1, self.runs)
@@ -60,22 +78,31 @@ class Bench:
     async def chats(self) -> dict[str, float]:
         return await self._time(self._chats, 32, self.runs)
 
-    @property
+    @cached_property
     def _deciders(self) -> dict[str, Call]:
-        keys, questions = self.tickets.keys, as_questions(self.tickets.schema)
+        keys, executor = self.tickets.keys, self.engine.as_executor("")
+        return {
+            "engine": lambda texts: decide(DecisionRequest(**keys, contexts=texts), executor),
+            "decision": lambda texts: _post(self.ours, "/v1/decision", keys | {"contexts": texts}),
+        }
+
+    async def _list_askers(self) -> dict[str, Call]:
+        questions, bare = as_questions(self.tickets.schema), EngineBench(self.engine, [])
+        asked: list[DecisionRequest] = []
 
         async def ask(session: aiohttp.ClientSession, texts: list[str]) -> None:
             bodies = [{"state": text, "questions": questions} for text in texts]
             await asyncio.gather(*(_post(session, "/v1/systemone", body) for body in bodies))
 
-        async def decide(texts: list[str]) -> None:
-            await pipeline.decide(DecisionRequest(**keys, contexts=texts), self.engine)
+        def note(request: DecisionRequest) -> Awaitable[Any]:
+            asked.append(request)
+            return decide(request, self.engine.as_executor(""))
 
-        return ({"engine": decide} if self.engine else {}) | {
-            "decision": lambda t: _post(self.ours, "/v1/decision", keys | {"contexts": t}),
+        await answer_system_one({"state": "Hello", "questions": questions}, note)
+        return {
+            "floor": lambda texts: bare.prefill_floor(asked[0].with_contexts(texts)),
             "systemone": partial(ask, self.ours),
-            "vllm_systemone": partial(ask, self.stock),
-        }
+        } | ({"vllm_systemone": partial(ask, self.stock)} if self.stock else {})
 
     @property
     def _chats(self) -> dict[str, Call]:
@@ -86,11 +113,11 @@ class Bench:
             bodies = [keys | {"messages": [{"role": "user", "content": text}]} for text in texts]
             await asyncio.gather(*(_post(session, "/v1/chat/completions", b) for b in bodies))
 
+        sessions = {"": self.ours} | ({"vllm_": self.stock} if self.stock else {})
         return {
-            "whole": partial(chat, self.ours, False),
-            "vllm_whole": partial(chat, self.stock, False),
-            "streamed": partial(chat, self.ours, True),
-            "vllm_streamed": partial(chat, self.stock, True),
+            server + kind: partial(chat, session, kind == "streamed")
+            for kind in ("whole", "streamed")
+            for server, session in sessions.items()
         }
 
     async def _time(self, calls: dict[str, Call], count: int, runs: int) -> dict[str, float]:
@@ -98,13 +125,17 @@ class Bench:
         times: dict[str, list[float]] = {name: [] for name in calls}
         for _ in range(1 + runs):
             for name, call in calls.items():
-                texts, started = self.tickets.take(count), time.perf_counter()
-                await call(texts)
-                times[name].append(1000 * (time.perf_counter() - started))
+                times[name].append(await _time_ms(call, self.tickets.take(count)))
         return {name: round(median(samples[1:]), 1) for name, samples in times.items()}
 
 
-NAMES = ["one", "batch", "clients", "chat", "chats"]
+NAMES = ["one", "batch", "clients", "questions", "many_questions", "beside", "chat", "chats"]
+
+
+async def _time_ms(call: Call, texts: list[str]) -> float:
+    started = time.perf_counter()
+    await call(texts)
+    return 1000 * (time.perf_counter() - started)
 
 
 async def _post(session: aiohttp.ClientSession, path: str, body: dict[str, Any]) -> None:
@@ -115,45 +146,41 @@ async def _post(session: aiohttp.ClientSession, path: str, body: dict[str, Any])
 
 
 async def run(
-    target: dict[str, Any], port: int, names: list[str], with_engine: bool, **sizes: Any
+    engine_start: Awaitable[Engine], ports: list[int], names: list[str], **sizes: Any
 ) -> None:
-    model, engine_args = target["model"], target.get("engine_args", {})
     async with AsyncExitStack() as stack:
-        # The three start side by side.
-        wait_for_stock = stack.enter_context(serving_stock(model, engine_args, port + 1))
-        wait_for_ours = stack.enter_context(serving({"target": target}, port))
-        executor = None
-        if with_engine:
-            engine = await Engine.start(model, engine_args)
-            stack.callback(engine.shutdown)
-            executor = engine.as_executor("")
-        await asyncio.gather(asyncio.to_thread(wait_for_stock), asyncio.to_thread(wait_for_ours))
-
-        sessions = [await stack.enter_async_context(connect(p)) for p in (port, port + 1)]
-        bench = Bench(executor, *sessions, **sizes)
+        engine = await engine_start
+        stack.callback(engine.shutdown)
+        for port in ports:
+            body = {"prompt": "Hello", "max_tokens": 1}
+            await asyncio.to_thread(wait_for_answer, port, "/v1/completions", body)
+        ours, *stock = [await stack.enter_async_context(connect(port)) for port in ports]
+        bench = Bench(engine, ours, next(iter(stock), None), **sizes)
         for name in names:
             print(json.dumps({"scenario": name} | await getattr(bench, name)()), flush=True)
 
 
 def main(
     data: Annotated[Path, typer.Argument(help="Banking77's train.csv.")],
-    target: Annotated[str, typer.Option(help="The target's config, as JSON.")],
+    model: Annotated[str, typer.Option(help="The one that the servers have.")],
+    engine_args: Annotated[str, typer.Option(help="A JSON object.")] = "{}",
     scenario: Annotated[
         list[str] | None, typer.Option(help=f"Of {NAMES}. By default, all.")
     ] = None,
     contexts: Annotated[int, typer.Option(help="In a batch.")] = 256,
     runs: int = 3,
-    engine: Annotated[
-        bool, typer.Option(help="Without it, the servers can have more cache.")
-    ] = True,
-    max_tokens: Annotated[int, typer.Option(help="Of each chat.")] = 256,
-    port: Annotated[int, typer.Option(help="`vllm serve` takes the next.")] = 8000,
+    max_tokens: Annotated[int, typer.Option(help="Of each chat.")] = 128,
+    port: Annotated[int, typer.Option(help="Of `treeserve serve`.")] = 8000,
+    vllm_port: Annotated[int | None, typer.Option(help="Of `vllm serve`, if it runs.")] = None,
     prompt_version: PromptVersion = None,
 ) -> None:
     sizes = {"contexts": contexts, "runs": runs, "max_tokens": max_tokens}
     sizes["tickets"] = load_workloads(data, prompt_version)["ticket12"]
-    asyncio.run(run(json.loads(target), port, scenario or NAMES, engine, **sizes))
+    ports = [port, vllm_port] if vllm_port else [port]
+    engine_start = Engine.start(model, json.loads(engine_args))
+    asyncio.run(run(engine_start, ports, scenario or NAMES, **sizes))
 
 
 if __name__ == "__main__":
+    main.__doc__ = __doc__
     typer.run(main)

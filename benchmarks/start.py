@@ -13,6 +13,7 @@ import httpx
 import psutil
 import typer
 
+from benchmarks.rig import wait_for_answer
 from benchmarks.workloads import PromptVersion, Workload, load_workloads
 
 _REQUEST = Path(__file__).parents[1] / "examples/request.json"
@@ -49,19 +50,22 @@ def main(
     data: Annotated[
         Path | None, typer.Argument(help="Banking77's train.csv, to also time ticket12.")
     ] = None,
+    config: Annotated[Path | None, typer.Option(help="In place of the default one.")] = None,
     port: int = 8000,
     prompt_version: PromptVersion = None,
 ) -> None:
     command = [Path(sys.executable).with_name("treeserve"), "serve", f"--port={port}"]
+    command += [config] if config else []
     started = time.perf_counter()
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
+            wait_for_answer(port, "/v1/decision", json.loads(_REQUEST.read_bytes()))
+            figures = {"first_answer_s": round(time.perf_counter() - started)}
             next(line for line in server.stdout if "ready" in line)
-            url = f"http://127.0.0.1:{port}/v1/decision"
-            httpx.post(url, content=_REQUEST.read_bytes(), timeout=60).raise_for_status()
-            seconds = round(time.perf_counter() - started)
-            print(json.dumps({"first_answer_s": seconds, "memory_gb": measure_gb(server)}))
+            figures["ready_s"] = round(time.perf_counter() - started)
+            print(json.dumps(figures | {"memory_gb": measure_gb(server)}), flush=True)
             if data:
+                url = f"http://127.0.0.1:{port}/v1/decision"
                 tickets = load_workloads(data, prompt_version)["ticket12"]
                 print(json.dumps(time_beside_bulk(url, tickets)))
         finally:

@@ -7,6 +7,7 @@ from deployments.cluster.autoscaling import scaling_options
 from deployments.cluster.resources import Reservation, reserve_for_embedder
 from deployments.cluster.transport import replica_runtime_env
 from deployments.config import AppConfig
+from deployments.http.direct import DIRECT_ENVIRONMENT
 from deployments.http.ingress import Ingress
 from deployments.replicas.draft import DraftReplica
 from deployments.replicas.embedder import EmbedderReplica
@@ -36,11 +37,12 @@ def _bind(router_class: Any, config: AppConfig) -> Application:
     target_app = _model("Target", TargetReplica, target, config).bind(
         target, config.speculation, drafter_args, draft_app, bool(draft and draft.is_on_standby)
     )
+    is_direct = config.router.direct_ingress and router_class is not Router
     router = serve.deployment(
         name="Router",
         ray_actor_options={
             "num_cpus": config.router.num_cpus,
-            "runtime_env": replica_runtime_env(),
+            "runtime_env": replica_runtime_env(**DIRECT_ENVIRONMENT if is_direct else {}),
         },
         # In an update, new routers start before old ones stop.
         max_surge_percent=100,

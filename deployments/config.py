@@ -124,7 +124,7 @@ class TargetConfig(ModelConfig):
     scorer: Literal["auto", "tree", "branch"] = "auto"
     autoscaling: TargetAutoscaling | None = None
     budget_tokens: PositiveInt | None = None
-    """Decision work inside the engine at once. If left out, half of one engine step."""
+    """Decision work inside the engine at once. If left out, the engine's largest step."""
     shared_step_tokens: PositiveInt | None = None
     """Prefill in a step that also generates, while there are decisions to make."""
     tool_parser: str | None = None
@@ -172,6 +172,8 @@ class RouterConfig(Replicated):
     num_cpus: NonNegativeFloat = 0
     max_queued_tokens: PositiveInt = 16_000_000
     """Work accepted and not yet answered. Past it, requests get 429."""
+    direct_ingress: bool = False
+    """It listens at the address of `http_options` itself, in place of Serve's proxy."""
 
 
 class AppConfig(ClosedModel):

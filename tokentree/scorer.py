@@ -21,6 +21,8 @@ class Attachments(NamedTuple):
     """In the engine's own form, from `Scorer.open_images`."""
     cache_salt: str | None = None
     """Only prompts with the same one share cached prefixes."""
+    is_bulk: bool = False
+    """Other prompts may go first."""
 
 
 NO_ATTACHMENTS = Attachments()

@@ -1,10 +1,13 @@
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from tokentree.query import TreeQuery
 from tokentree.scorer import Attachments, Reasoner, Reasoning, Scorer, Scores
+
+_NO_WAIT = partial(nullcontext, False)
 
 
 class Images(NamedTuple):
@@ -49,7 +52,7 @@ class Shard:
         index: int,
         scorer: Scorer,
         reasoner: Reasoner | None,
-        take_turn: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
+        take_turn: Callable[[], AbstractAsyncContextManager[bool]] = _NO_WAIT,
     ) -> Scores:
         """A thought is written before the turn is taken, so that many share each decoding step."""
         query, thought = self.queries[index], None
@@ -60,7 +63,8 @@ class Shard:
                 assert reasoner
                 thought = await reasoner.reason(tokens, self.reasoning, attachments)
                 tokens = [*tokens, *thought.tokens, *self.reasoning.bridge]
-            async with take_turn():
+            async with take_turn() as is_bulk:
+                attachments = attachments._replace(is_bulk=is_bulk)
                 scores = await scorer.score(tokens, query, len(self.prefix), attachments)
         if thought:
             scores = replace(scores, thought=thought, num_cached_tokens=thought.num_cached_tokens)

@@ -5,6 +5,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.context import _get_global_client
 
+from deployments.http.direct import listen_once_started
 from deployments.http.guards import add_guards
 from deployments.http.routes import Health, build_api
 from deployments.router.router import Router
@@ -23,6 +24,8 @@ class Ingress(Router):
         api, client = build_api(self, self.check_ready), _get_global_client()
         assert client is not None
         add_guards(api, client.http_config.host, self._config)
+        if self._config.router.direct_ingress:
+            listen_once_started(client.http_config)
         return api
 
     async def check_ready(self) -> Health:

@@ -42,10 +42,10 @@ class Budget:
         self._arrivals = itertools.count()
 
     @asynccontextmanager
-    async def hold(self, cost: int, job_tokens: int) -> AsyncIterator[None]:
-        """A cost above the whole budget takes the place of all bulk jobs, and of no small one.
+    async def hold(self, cost: int, job_tokens: int) -> AsyncIterator[bool]:
+        """Gives whether the work is bulk, which others may also pass inside the engine.
 
-        The engine then runs it over several steps, which small jobs can join.
+        A cost above the whole budget takes the place of all bulk jobs, and of no small one.
         """
         admitted = asyncio.get_running_loop().create_future()
         due = self._clock + min(job_tokens, self.max_tokens)
@@ -55,7 +55,7 @@ class Budget:
         try:
             await admitted
             started, num_done = time.monotonic(), self._num_done
-            yield
+            yield lane is self._bulk
             self._num_done += cost
             if self._step_s:
                 tokens_per_s = (self._num_done - num_done) / (time.monotonic() - started)

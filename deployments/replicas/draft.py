@@ -2,6 +2,7 @@ import ray
 
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.resources import Reservation
+from deployments.cluster.turns import taking_turns
 from deployments.replicas.model import ModelReplica
 from speculative.protocol import DrafterAddress
 
@@ -14,7 +15,9 @@ class DraftReplica(ModelReplica):
         from treepass.config.build import EngineFeatures
         from treepass.frontend.drafter import Drafter
 
-        await self._start_engine(own, own.config.model, features=EngineFeatures(is_drafter=True))
+        features = EngineFeatures(is_drafter=True)
+        with taking_turns(own.shares_card):
+            await self._start_engine(own, own.config.model, features=features)
         host = ray.util.get_node_ip_address()
         self._drafter = await Drafter.start(self._engine, host, runs_ahead=own.has_own_device)
         self._callers = Peak()

@@ -10,7 +10,6 @@ from deployments.cluster.autoscaling import Peak
 from deployments.cluster.packing import ShardUnpacker
 from deployments.cluster.process import prepare_process
 from deployments.cluster.resources import Reservation
-from deployments.cluster.turns import taking_turns
 from deployments.messages import ModelInfo, Refusal, ShardWork
 from deployments.metrics import EngineMetrics
 from deployments.replicas.budget import Budget
@@ -50,9 +49,8 @@ class ModelReplica:
         """`options` go to `Engine.start`."""
         from treepass.frontend.engine import Engine
 
-        with taking_turns(own.shares_card):
-            self._engine = engine = await Engine.start(own.config.model, own.engine_args, **options)
-        self._budget = Budget(budget_tokens or max(1, engine.step_tokens // 2), engine.step_s)
+        self._engine = engine = await Engine.start(own.config.model, own.engine_args, **options)
+        self._budget = Budget(budget_tokens or engine.step_tokens, engine.step_s)
         weights, tokenizer_spec = engine.weights, engine.tokenizer_spec
         settings = [own.engine_args.get(key) for key in (*_WINDOW_ARGS, *_SCORE_ARGS)]
         identity = [name, weights, replace(tokenizer_spec, max_tokens=0), settings, engine.dtype]

@@ -6,6 +6,7 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.resources import Reservation
+from deployments.cluster.turns import taking_turns
 from deployments.config import TargetConfig
 from deployments.messages import GenerationWork, Refusal, VerifyWork
 from deployments.metrics import TargetMetrics
@@ -32,17 +33,19 @@ class TargetReplica(ModelReplica):
         is_draft_on_standby: bool = False,
     ) -> None:
         super().__init__()
-        from treepass.config.build import EngineFeatures
-        from treepass.frontend.openai_api import Generator
-
         config = cast(TargetConfig, own.config)
         name, adapters = config.served_name, find_adapters(config.adapters)
-        features = EngineFeatures(
-            speculation, drafter_args, config.shared_step_tokens, adapters=adapters
-        )
-        await self._start_engine(
-            own, name, config.budget_tokens, scorer=config.scorer, features=features
-        )
+        # The other models ask for their turns only after their imports, so this one starts first.
+        with taking_turns(own.shares_card):
+            from treepass.config.build import EngineFeatures
+            from treepass.frontend.openai_api import Generator
+
+            features = EngineFeatures(
+                speculation, drafter_args, config.shared_step_tokens, adapters=adapters
+            )
+            await self._start_engine(
+                own, name, config.budget_tokens, scorer=config.scorer, features=features
+            )
         self._generations = Peak()
         self._speculation = speculation
         self._drafters = DraftPool(draft, self._engine.add_drafter) if draft else None

@@ -57,7 +57,9 @@ class Probes:
         def prepare_attn(batch):
             prepared = type(runner).prepare_attn(runner, batch)
             hidden = [count_hidden_keys(chunk) for chunk in runner.attention.chunks]
-            self.steps.append({"hidden_keys": hidden, "draft_tokens": int(batch.num_draft_tokens)})
+            step = {"hidden_keys": hidden, "draft_tokens": int(batch.num_draft_tokens)}
+            step |= {"tokens": int(batch.num_tokens), "requests": list(batch.req_ids)}
+            self.steps.append(step | {"is_whole": bool(runner._whole_steps.step)})
             return prepared
 
         runner.prepare_attn = prepare_attn

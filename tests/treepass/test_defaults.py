@@ -11,14 +11,14 @@ def small_card(monkeypatch):
 
 
 def test_a_small_card_gets_fewer_sequences_and_graphs(small_card):
-    args = add_gpu_defaults({}, takes_drafts=True)
+    args = add_gpu_defaults({})
     graphs = CompilationConfig(**args["compilation_config"])
-    assert (args["max_num_seqs"], graphs.max_prefill_cudagraph_capture_tokens) == (32, 64)
-    assert graphs.max_decode_cudagraph_capture_requests == 512
+    assert (args["max_num_seqs"], graphs.prefill_cudagraph_capture_token_sizes[-1]) == (32, 64)
+    assert graphs.decode_cudagraph_capture_request_sizes[-1] == 512
 
 
 def test_a_users_own_sizes_are_kept(small_card):
     own = {"max_num_seqs": 100, "cudagraph_capture_sizes": [1, 2]}
-    args = add_gpu_defaults(own, takes_drafts=True)
+    args = add_gpu_defaults(own)
     assert own.items() <= args.items()
     assert "compilation_config" not in args

@@ -31,6 +31,9 @@ PREFIX = random_tokens("prefix", 150)
 # outgrow the window.
 CASES = [(PREFIX + random_tokens(n, n), random_query(n, 20, 8)) for n in (130, 10, 1)]
 CASES.append(([5], random_query(3, 6, 40)))
+# Each fits one step. They have nothing cached before them, a few rows of context, and none.
+SHORT_CASES = [(c, random_query(len(c), 4, 3)) for c in ([5, 6], [*PREFIX, 9], PREFIX[:144])]
+SCANNING_FAMILIES = ("qwen3_5", "granitemoehybrid", "nemotron_h", "mamba2")
 
 
 def choose_precision(family):
@@ -69,6 +72,11 @@ async def test_a_family_is_exact(tiny_model, family):
         assert any(start for _, start, _ in await call_worker(engine, "recorded_chunks"))
         if engine.llm.vllm_config.cache_config.enable_prefix_caching:
             assert [scores.num_cached_tokens for scores in cold] == [0, 144, 144, 0]
+        await call_worker(engine, "record_steps")
+        for cases in (SHORT_CASES[:1], SHORT_CASES):
+            await assert_all_exact(engine, model, tolerance, cases)
+        first, *_ = await call_worker(engine, "recorded_steps")
+        assert first["is_whole"] == family.startswith(SCANNING_FAMILIES)
         await assert_trees_left_nothing(engine, model, tolerance)
         await assert_generates_and_verifies(engine, model, PREFIX)
 

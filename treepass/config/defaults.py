@@ -6,7 +6,7 @@ from typing import Any, get_args
 from vllm.config.lora import MaxLoRARanks
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
-from treepass.config.cards import has_only_small_cards
+from treepass.config.cards import has_only_large_cards, has_only_small_cards
 from treepass.models.adapters import Adapter
 
 _EVERYWHERE = {
@@ -21,6 +21,10 @@ _ON_CPUS = {
     "kv_cache_memory_bytes": 2 * 2**30,
 }
 _GRAPH_ARGS = {"compilation_config", "cudagraph_capture_sizes", "max_cudagraph_capture_size"}
+# vLLM would capture 51 sizes up to 512, and again for each depth of draft. Each graph takes time at
+# the start and memory from the cache, while padding to a product's next tile costs almost nothing.
+_GRAPH_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 1025, 64)]
+_MAX_DECODES = 512
 # Each takes memory on the device. Others wait their turn on the host.
 _MAX_ADAPTERS_IN_STEP = 8
 
@@ -45,17 +49,19 @@ def add_cpu_defaults(engine_args: Mapping[str, Any]) -> dict[str, Any]:
     return {**_EVERYWHERE, **_ON_CPUS, **engine_args}
 
 
-def add_gpu_defaults(engine_args: Mapping[str, Any], takes_drafts: bool) -> dict[str, Any]:
+def add_gpu_defaults(engine_args: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = dict(_EVERYWHERE)
-    graphs = {}
-    if takes_drafts:
-        # With a limit, vLLM pads batches. It would otherwise capture nearly every size at every
-        # depth, and those hundreds of graphs take memory from the cache.
-        graphs["max_decode_cudagraph_capture_requests"] = 512
+    max_tokens = _GRAPH_SIZES[-1] if has_only_large_cards() else _MAX_DECODES
     if has_only_small_cards():
         # Its cache holds few sequences, and its longer steps are too slow to gain from a graph.
-        defaults["max_num_seqs"] = 32
-        graphs["max_prefill_cudagraph_capture_tokens"] = 64
-    if graphs and _GRAPH_ARGS.isdisjoint(engine_args):
-        defaults["compilation_config"] = graphs
+        defaults["max_num_seqs"], max_tokens = 32, 64
+    if _GRAPH_ARGS.isdisjoint(engine_args):
+        defaults["compilation_config"] = {
+            "prefill_cudagraph_capture_token_sizes": _list_graph_sizes(max_tokens),
+            "decode_cudagraph_capture_request_sizes": _list_graph_sizes(_MAX_DECODES),
+        }
     return {**defaults, **engine_args}
+
+
+def _list_graph_sizes(limit: int) -> list[int]:
+    return [size for size in _GRAPH_SIZES if size <= limit]

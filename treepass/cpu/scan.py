@@ -48,7 +48,7 @@ def scan_tree(
 ) -> None:
     scan, moves = Scan(inputs), walks.moves.tolist()
     for slot, (start, end) in zip(slots.tolist(), pairwise(walks.starts.tolist()), strict=True):
-        stack = {0: states[slot]}
+        stack = {0: states[slot] if slot >= 0 else torch.zeros_like(states[0])}
         for node in range(start, end):
             row, load_level, save_level = moves[node]
             if load_level >= 0:
@@ -56,7 +56,7 @@ def scan_tree(
             result = scan.advance(state, node)
             if row >= 0:
                 output[row] = result
-            if save_level > 0:
+            if save_level >= 0:
                 stack[save_level] = state.clone()
 
 

@@ -11,6 +11,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from tokentree.scorer import NO_ATTACHMENTS, Attachments
 from treepass.frontend.vision import ImageReader
+from treepass.messages.payload import mark_as_bulk
 from treepass.models.adapters import Adapter
 from treeserve_client.wire.errors import quote_first
 
@@ -48,6 +49,8 @@ class EngineInputs:
         inputs: EngineInput = tokens_input(prompt, cache_salt=attachments.cache_salt)
         if attachments.images:
             inputs = attachments.images | inputs | {"type": "multimodal"}
+        if attachments.is_bulk:
+            mark_as_bulk(params)
         adapter = self.adapters[attachments.adapter] if attachments.adapter else None
         outputs = self.llm.generate(
             inputs, params, request_id or random_uuid(), lora_request=adapter

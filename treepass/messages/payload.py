@@ -4,7 +4,7 @@ import hashlib
 import pickle
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias, cast
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from vllm import SamplingParams
@@ -15,7 +15,7 @@ from tokentree.query import TreeQuery
 from tokentree.tree import Ints, TokenTree
 
 _SCORING, _CHOOSING, _SPECULATION = "treeserve_tree", "treeserve_choose", "treeserve_speculation"
-_BRANCH, _PREFIX = "treeserve_branch", "treeserve_prefix"
+_BRANCH, _PREFIX, _BULK = "treeserve_branch", "treeserve_prefix", "treeserve_bulk"
 
 
 class Reads(NamedTuple):
@@ -42,6 +42,7 @@ class TreePayload(NamedTuple):
     wanted: Wanted
 
 
+_packed_queries = WeakKeyDictionary[TreeQuery, bytes]()
 _speculations = WeakValueDictionary[bytes, Speculation]()
 # A schema's contexts then share one tree, by which the layers keep their plans.
 _load_shared = lru_cache(maxsize=64)(pickle.loads)
@@ -49,8 +50,9 @@ _load_shared = lru_cache(maxsize=64)(pickle.loads)
 
 def tree_params(query: TreeQuery, prefix_len: int = 0) -> SamplingParams:
     """Parameters for a prompt made of a context and then `query.tree.tokens`."""
-    reads = Reads(np.repeat(query.fork_rows, query.fork_widths), query.choices)
-    packed = pickle.dumps(TreePayload(query.tree, reads))
+    if (packed := _packed_queries.get(query)) is None:
+        reads = Reads(np.repeat(query.fork_rows, query.fork_widths), query.choices)
+        _packed_queries[query] = packed = pickle.dumps(TreePayload(query.tree, reads))
     return _prefill_params({_SCORING: packed, _PREFIX: prefix_len.to_bytes(4)})
 
 
@@ -65,6 +67,14 @@ def branch_args(context_len: int) -> dict[str, Any]:
 
 def speculation_args(speculation: Speculation) -> dict[str, Any]:
     return {_SPECULATION: pickle.dumps(speculation)}
+
+
+def mark_as_bulk(params: SamplingParams) -> None:
+    params.extra_args = (params.extra_args or {}) | {_BULK: b"1"}
+
+
+def is_bulk(params: SamplingParams | None) -> bool:
+    return bool(_find(params, _BULK))
 
 
 def find_branch_start(params: SamplingParams | None) -> int | None:

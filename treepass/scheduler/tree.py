@@ -1,10 +1,14 @@
+from collections.abc import Iterable
+from itertools import accumulate, takewhile
 from typing import Any
 
+from more_itertools import partition
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from treepass.config.settings import SHARED_STEP_KEY, STEP_TIME_KEY, get_settings
+from treepass.messages.payload import find_prefix_len, is_bulk
 from treepass.scheduler.caching import CachingScheduler
 from treepass.scheduler.step_timer import StepTimer
 
@@ -12,6 +16,8 @@ from treepass.scheduler.step_timer import StepTimer
 _LONG_TOKENS = 512
 # Bounds the cache look-ups in one step.
 _MAX_PASSING = 64
+# The three of `_size_step`, and one to spare.
+_STEPS_IN_FLIGHT = 4
 
 
 class TreeScheduler(CachingScheduler):
@@ -22,6 +28,7 @@ class TreeScheduler(CachingScheduler):
         self._settings = get_settings(self.vllm_config)
         step_s = self._settings.get(STEP_TIME_KEY)
         self._timer = StepTimer(step_s) if step_s else None
+        self._has_passed = False
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         config = self.scheduler_config
@@ -36,6 +43,7 @@ class TreeScheduler(CachingScheduler):
         if self._is_shared(streams):
             # Every stream waits for the whole step.
             self._limit_prefill(streams, self._settings[SHARED_STEP_KEY])
+        self._pace_decisions(streams)
         self._share_step(self.max_num_scheduled_tokens - _count_decode_tokens(streams))
         step = super().schedule(throttle_prefills)
         self.max_num_scheduled_tokens, config.long_prefill_token_threshold = usual
@@ -50,6 +58,45 @@ class TreeScheduler(CachingScheduler):
     def _limit_prefill(self, streams: list[Request], num_tokens: int) -> None:
         step_tokens = _count_decode_tokens(streams) + num_tokens
         self.max_num_scheduled_tokens = min(self.max_num_scheduled_tokens, step_tokens)
+
+    def _pace_decisions(self, streams: list[Request]) -> None:
+        """Gives others a short step of their own ahead of bulk work, but never two in a row."""
+        passing = [] if self._has_passed else self._let_others_pass_bulk()
+        self._has_passed = bool(passing)
+        if passing:
+            num_tokens = _count_unfinished(self.running) + sum(map(self._count_uncached, passing))
+            self._limit_prefill(streams, num_tokens)
+        if not self._timer and (costs := _estimate_decisions(self.requests.values())):
+            self._limit_prefill(streams, self._size_step(costs))
+
+    def _let_others_pass_bulk(self) -> list[Request]:
+        bulk, others = map(list, partition(lambda r: not is_bulk(r.sampling_params), self.waiting))
+        passing = others[:_MAX_PASSING] if bulk else []
+        self._move_to_head(passing)
+        return passing
+
+    def _size_step(self, costs: list[int]) -> int:
+        """One step runs, one is queued behind it, and the last one's results are on their way.
+
+        A step that took all the decisions would leave the device idle until more had come.
+        """
+        unit = -(-self.scheduler_config.max_num_batched_tokens // _STEPS_IN_FLIGHT)
+        num_units = max(1, sum(costs) // _STEPS_IN_FLIGHT // unit, -(-max(costs) // unit))
+        size = min(num_units * unit, self.max_num_scheduled_tokens)
+        if not self.has_mamba_layers or len(costs) == 1 or _count_unfinished(self.running):
+            return size
+        # Recurrent layers have a quicker way with a step of whole requests.
+        ends = accumulate(map(self._count_uncached, self.waiting))
+        return max(takewhile(lambda end: end <= size, ends), default=size)
+
+    def _count_uncached(self, request: Request) -> int:
+        return request.num_tokens - self.kv_cache_manager.get_num_cached_tokens(request)
+
+    def _move_to_head(self, requests: list[Request]) -> None:
+        if requests:
+            self.waiting.remove_requests(requests)
+        for request in reversed(requests):
+            self.waiting.prepend_request(request)
 
     def _share_step(self, room: int) -> None:
         """vLLM would give a long prompt every step until it ends. Short ones get up to half."""
@@ -70,8 +117,7 @@ class TreeScheduler(CachingScheduler):
         newest = [r for r in self.waiting if r.status == RequestStatus.WAITING][-_MAX_PASSING:]
         if not newest or len(self.running) >= self.max_num_running_reqs:
             return 0
-        count_cached = self.kv_cache_manager.get_num_cached_tokens
-        costs = {request: request.num_tokens - count_cached(request) for request in newest}
+        costs = {request: self._count_uncached(request) for request in newest}
         passing: list[Request] = []
         num_tokens = 0
         for request in sorted(newest, key=costs.__getitem__):
@@ -80,10 +126,18 @@ class TreeScheduler(CachingScheduler):
             if num_tokens + costs[request] <= room or is_far_shorter:
                 passing.append(request)
                 num_tokens += costs[request]
-        self.waiting.remove_requests(passing)
-        for request in reversed(passing):
-            self.waiting.prepend_request(request)
+        self._move_to_head(passing)
         return min(num_tokens, room)
+
+
+def _estimate_decisions(requests: Iterable[Request]) -> list[int]:
+    """The tokens of each that has a prefix, as if that were cached."""
+    prefixes = ((r, find_prefix_len(r.sampling_params)) for r in requests)
+    return [request.num_tokens - length for request, length in prefixes if length]
+
+
+def _count_unfinished(running: list[Request]) -> int:
+    return sum(r.num_tokens - r.num_computed_tokens for r in running if r.is_prefill_chunk)
 
 
 def _count_decode_tokens(streams: list[Request]) -> int:

@@ -104,7 +104,7 @@ class PassInputs:
             for group, table in self._tables.items():
                 rows = table[pass_.branches]
                 upload_into(on_device[group][: len(rows), : rows.shape[1]], rows)
-        runner.mask_trees(layout.batch, [])
+        runner.forget_trees(layout.batch)
         if pass_.states is not None:
             self._load_states(pass_.states)
 

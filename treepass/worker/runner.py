@@ -21,6 +21,7 @@ from treepass.worker.layers.recurrence_kernels import TRITON_KERNELS
 from treepass.worker.metadata import mend_builders
 from treepass.worker.obstacles import find_obstacles, list_layers
 from treepass.worker.readout import read_chunks
+from treepass.worker.whole_steps import WholeSteps
 
 
 class TreeRunner(GPUModelRunner):
@@ -35,6 +36,7 @@ class TreeRunner(GPUModelRunner):
         self._all_chunks: list[TreeChunk] = []
         self._copied_views: list[torch.Tensor] | None = None
         self._recurrence = TreeRecurrence(self, self.recurrence_kernels)
+        self._whole_steps = WholeSteps(self, self._recurrence)
         self.obstacles: list[str] = []
         """All that stops it from running the tree pass exactly."""
 
@@ -43,6 +45,7 @@ class TreeRunner(GPUModelRunner):
         for layer in list_layers(self):
             if type(layer) in RECURRENT_LAYERS:
                 self._recurrence.attach(layer)
+        wrap(self.model_state, "prepare_attn", self._whole_steps.build_metadata)
         if readout := self.prompt_logprobs_worker:
             wrap(readout, "compute_prompt_token_id_logprobs", self._read_out)
 
@@ -53,8 +56,10 @@ class TreeRunner(GPUModelRunner):
         self.obstacles = find_obstacles(self)
         layers = [layer for layer in list_layers(self) if isinstance(layer, Attention)]
         self.attention = self.attention_class(self, [] if self.obstacles else layers)
+        self._recurrence.find_states()
         if not self.obstacles:
-            self.cudagraph_manager = TreeGraphs(self)
+            self._whole_steps.allow()
+            self.cudagraph_manager = TreeGraphs(self, self._whole_steps)
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
@@ -90,8 +95,11 @@ class TreeRunner(GPUModelRunner):
         self, scheduler_output: SchedulerOutput, dummy_run: bool
     ) -> tuple[BatchReqState | None, int | None]:
         state, uniform_len = super().gather_batch_req_state(scheduler_output, dummy_run)
+        self._whole_steps.step = None
         if state is None or self.tree_requests.keys().isdisjoint(state.req_ids):
             return state, uniform_len
+        if not scheduler_output.mamba_prefill_checkpoints:
+            self._whole_steps.recognise(state, self.tree_requests)
         # A one-token chunk looks like a decode, whose graph and fused layers know no trees.
         if (as_decode := state.prefill_runs_as_decode_np) is not None:
             trees = [self.tree_requests.get(request_id) for request_id in state.req_ids]
@@ -111,12 +119,14 @@ class TreeRunner(GPUModelRunner):
         if chunks:
             place_by_depth(input_batch.positions, chunks)
             self._restore_windows(input_batch, [chunk for chunk in chunks if chunk.start])
-        self.mask_trees(input_batch, chunks)
+        self.attention.prepare(input_batch, chunks)
+        self._whole_steps.prepare(self._all_chunks if self._whole_steps.step else chunks)
         return prepared
 
-    def mask_trees(self, batch: InputBatch, chunks: list[TreeChunk]) -> None:
-        self.attention.prepare(batch, chunks)
-        self._recurrence.prepare(chunks)
+    def forget_trees(self, batch: InputBatch) -> None:
+        """For a pass that vLLM's scheduler has not planned."""
+        self.attention.prepare(batch, [])
+        self._whole_steps.pretend(None)
 
     def _restore_windows(self, batch: InputBatch, resumed: list[TreeChunk]) -> None:
         """vLLM blanks the blocks behind a window that starts at a step's first row. A later row

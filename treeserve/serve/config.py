@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from ray.serve.config import ProxyLocation
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from deployments.config import AppConfig, ConfigError, TargetConfig
@@ -50,11 +51,24 @@ def load_config(
         if not path and "draft" in args and device != "cpu" and has_only_small_cards():
             warn(_NO_ROOM)
             del args["draft"]
+    _do_without_proxy(config)
     return config
 
 
 def list_own_applications(config: ServeDeploySchema) -> list[ServeApplicationSchema]:
     return [app for app in config.applications if app.import_path in _BUILDERS]
+
+
+def _do_without_proxy(config: ServeDeploySchema) -> None:
+    """Where it would have only one replica to choose from."""
+    application, *others = config.applications
+    if others or not (application.route_prefix and list_own_applications(config)):
+        return
+    router = AppConfig.from_args(application.args).router
+    has_chosen = "proxy_location" in config.model_fields_set or application.deployments
+    if router.max_replicas == 1 and not (has_chosen or "direct_ingress" in router.model_fields_set):
+        application.args["router"] = application.args.get("router", {}) | {"direct_ingress": True}
+        config.proxy_location = ProxyLocation.Disabled
 
 
 def _read(path: Path) -> ServeDeploySchema:

@@ -2,6 +2,9 @@
 
 The stock layer runs first, with gates that make it skip the tree's rows, so the state that it
 leaves is the context's. The tree is then walked from that state, and stores none of its own.
+
+A step of short decisions leaves no state that anything reads. So there the walks take the contexts'
+rows too, and the stock layer, whose many launches take longer than its arithmetic, does not run.
 """
 
 from collections.abc import Callable
@@ -15,11 +18,11 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.short_conv import ShortConv
-from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from treepass.patches import wrap
 from treepass.worker.batch import TreeChunk
+from treepass.worker.layers.slots import StateSlots
 from treepass.worker.layers.walk import Walks
 
 RECURRENT_LAYERS = (QwenGatedDeltaNetAttention, MambaMixer2, ShortConv)
@@ -74,11 +77,17 @@ class TreeRecurrence:
             layer.in_proj.register_forward_hook(partial(self._run_short_conv, layer))
             layer.out_proj.register_forward_pre_hook(self._write_short_conv_rows)
 
-    def prepare(self, chunks: list[TreeChunk]) -> None:
-        self._chunks = chunks
-        # Both are filled by the first layer that needs them, for all the others.
-        self._walks_by_width: dict[int, Walks] = {}
-        self._slots_by_layer: dict[str, Tensor] = {}
+    def find_states(self) -> None:
+        """Call it for each new KV cache."""
+        self._slots = StateSlots(self._runner)
+
+    def prepare(self, chunks: list[TreeChunk], whole: Walks | None = None) -> None:
+        """`whole` has as many chunks, or more for padding."""
+        self._chunks, self._is_active = chunks, bool(chunks or whole)
+        # The first layer that needs them makes them for all the others.
+        self._walks_by_width = {whole.taps.shape[1]: whole} if whole else {}
+        if self._is_active:
+            self._slots.write(chunks, whole)
 
     def _run_delta_net(
         self,
@@ -89,30 +98,32 @@ class TreeRecurrence:
         a: Tensor,
         core_attn_out: Tensor,
     ) -> None:
-        if not self._chunks:
+        if not self._is_active:
             stock(mixed_qkv, b, a, core_attn_out)
             return
         walks, mixed, gates = self._convolve(layer, layer.conv1d, mixed_qkv, b, a)
-        stock(mixed_qkv, b, a, core_attn_out)
+        if not walks.is_whole:
+            stock(mixed_qkv, b, a, core_attn_out)
         inputs = make_delta_net_inputs(layer, mixed, *gates.chunk(2, 1))
-        self._kernels.scan(inputs, walks, layer.kv_cache[1], self._find_slots(layer), core_attn_out)
+        self._kernels.scan(inputs, walks, layer.kv_cache[1], self._slots[layer], core_attn_out)
 
     def _run_mamba(
         self, layer: Any, stock: Callable[..., None], projected_states: Tensor, output: Tensor
     ) -> None:
-        if not self._chunks:
+        if not self._is_active:
             stock(projected_states, output)
             return
         sizes = [layer.tped_conv_size, layer.tped_dt_size]
         unmixed, dt = projected_states[:, -sum(sizes) :].split(sizes, 1)
         walks, mixed, dt = self._convolve(layer, layer.conv1d, unmixed, dt)
-        stock(projected_states, output)
+        if not walks.is_whole:
+            stock(projected_states, output)
         x, b, c = layer.split_hidden_states_B_C_fn(mixed)
         x, dt = x.unflatten(1, (-1, layer.head_dim)), softplus(dt + layer.dt_bias)
         b, c = (part.unflatten(1, (-1, layer.ssm_state_size)) for part in (b, c))
         inputs = ScanInputs(c, b, x, log_decay=dt * layer.A, rate=dt, is_delta_rule=False)
         output = output.unflatten(1, (-1, layer.head_dim))
-        self._kernels.scan(inputs, walks, layer.kv_cache[1], self._find_slots(layer), output)
+        self._kernels.scan(inputs, walks, layer.kv_cache[1], self._slots[layer], output)
         output[walks.tree_rows] += x[walks.tree_nodes] * layer.D[:, None].to(x.dtype)
 
     def _run_short_conv(self, layer: Any, _module: object, _args: object, projected: Any) -> None:
@@ -136,33 +147,16 @@ class TreeRecurrence:
             self._walks_by_width[width] = Walks.of(self._chunks, width, unmixed.device)
         walks = self._walks_by_width[width]
 
-        fresh = torch.cat([part.index_select(0, walks.input_rows) for part in (unmixed, *gates)], 1)
+        rows = slice(len(walks.taps)) if walks.is_whole else walks.input_rows
+        fresh = torch.cat([part[rows] for part in (unmixed, *gates)], 1)
         states = layer.kv_cache[0].mT if is_conv_state_dim_first() else layer.kv_cache[0]
-        stored = states[:, : width - 1].index_select(0, self._find_slots(layer)).flatten(0, 1)
+        slots = self._slots[layer].clamp(min=0)
+        stored = states[:, : width - 1].index_select(0, slots).flatten(0, 1)
         stored = pad(stored.to(fresh.dtype), (0, fresh.shape[1] - num_channels, 0, 1))
         inputs = torch.cat([fresh, stored, *(r.carried[layer.prefix] for r in walks.resumed)])
-        for request, rows in walks.unfinished.items():
-            request.carried[layer.prefix] = inputs[rows]
-        for gate in gates:
+        for request, carried in walks.unfinished.items():
+            request.carried[layer.prefix] = inputs[carried]
+        for gate in () if walks.is_whole else gates:
             gate.index_fill_(0, walks.tree_rows, _CLOSED_GATE)
         mixed = self._kernels.convolve(inputs, walks, weight, conv.bias, has_silu)
         return walks, mixed, inputs[:, num_channels:].index_select(0, walks.taps[:, -1]).float()
-
-    def _find_slots(self, layer: Any) -> Tensor:
-        """Where each chunk's state lies: with prefix caching, in the block of its last token."""
-        if layer.prefix not in self._slots_by_layer:
-            runner = self._runner
-            groups = enumerate(runner.kv_cache_config.kv_cache_groups)
-            index, group = next((i, g) for i, g in groups if layer.prefix in g.layer_names)
-            places = [
-                (
-                    chunk.batch_index,
-                    (chunk.request.context_len + chunk.stop - 1) // group.block_size,
-                )
-                for chunk in self._chunks
-            ]
-            rows, columns = async_tensor_h2d(places, runner.device, torch.int64).T
-            table = runner.block_tables.input_block_tables[index]
-            slots = table[rows, columns if runner.cache_config.enable_prefix_caching else 0]
-            self._slots_by_layer |= dict.fromkeys(group.layer_names, slots)
-        return self._slots_by_layer[layer.prefix]

@@ -11,6 +11,8 @@ from treepass.worker.layers.walk import Walks
 _CONV_NODES, _CONV_CHANNELS = 16, 256
 # A program holds this much of a head's state, in the registers of one warp.
 _STATE_TILE = 2048
+# A few walks leave most of the device idle, so more programs each take less.
+_FEW_NODES, _SMALL_STATE_TILE = 512, 512
 # Bounds the stacks, which vLLM's memory profile does not see. Deep ones get fewer programs.
 _STACK_BYTES = 128 * 2**20
 
@@ -38,15 +40,16 @@ def convolve(
 
 
 def scan(inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output: Tensor) -> None:
-    """Write the tree rows of `output`. Each chunk starts from its slot of `states`.
+    """Write the nodes' rows of `output`. Each chunk starts from its slot, or with -1, from zeros.
 
     `states` is [blocks, heads, value, key], and `output` [tokens, heads, value].
     """
     _, num_heads, value_size, key_size = states.shape
     padded_key_size = triton.next_power_of_2(key_size)
-    tile_values = min(_STATE_TILE // padded_key_size, triton.next_power_of_2(value_size))
+    state_tile = _STATE_TILE if len(walks.taps) > _FEW_NODES else _SMALL_STATE_TILE
+    tile_values = min(max(1, state_tile // padded_key_size), triton.next_power_of_2(value_size))
     num_tiles = len(slots) * num_heads * triton.cdiv(value_size, tile_values)
-    num_programs = min(num_tiles, max(1, _STACK_BYTES // (4 * _STATE_TILE * walks.stack_depth)))
+    num_programs = min(num_tiles, max(1, _STACK_BYTES // (4 * state_tile * walks.stack_depth)))
     stacks = states.new_empty(
         num_programs, walks.stack_depth, tile_values, padded_key_size, dtype=torch.float32
     )
@@ -151,9 +154,10 @@ def _scan(
         key_dims, value_dims = head // GROUP_SIZE * KEY_SIZE + keys, head * VALUE_SIZE + values
         # Flat, or Triton would carry a 16-bit state's layout through the loop, beside its own.
         flat_values, flat_keys = first_value + flat // PADDED_KEY_SIZE, flat % PADDED_KEY_SIZE
-        context_state = states + tl.load(slots + chunk).to(tl.int64) * state_stride
+        slot = tl.load(slots + chunk).to(tl.int64)
+        context_state = states + slot * state_stride
         context_state += (head * VALUE_SIZE + flat_values) * KEY_SIZE + flat_keys
-        is_entry = (flat_values < VALUE_SIZE) & (flat_keys < KEY_SIZE)
+        is_entry = (flat_values < VALUE_SIZE) & (flat_keys < KEY_SIZE) & (slot >= 0)
         tl.store(own_stack + flat, tl.load(context_state, is_entry, 0.0))
         tl.debug_barrier()
 
@@ -177,6 +181,6 @@ def _scan(
             state += (v * node_rate) * k
             result = tl.sum(state * q, 1, keep_dims=True)
             tl.store(output + row * output_stride + value_dims, result, is_value & (row >= 0))
-            if save_level > 0:
+            if save_level >= 0:
                 tl.store(stack + save_level * level_stride, state)
                 tl.debug_barrier()

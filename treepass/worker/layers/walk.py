@@ -1,6 +1,7 @@
 """The order in which recurrent layers visit a step's tree rows, and where each row's inputs lie.
 
 A walk is depth-first. It keeps one state, and a stack of those that it has to come back to.
+A *whole* walk also takes the context's rows of its step, as a chain above the tree.
 """
 
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from vllm.utils.torch_utils import async_tensor_h2d
 
@@ -54,6 +56,7 @@ class Walks:
     resumed: list[TreeRequest]
     unfinished: dict[TreeRequest, torch.Tensor]
     """With the inputs that each must carry over."""
+    is_whole: bool = False
 
     @classmethod
     def of(cls, chunks: list[TreeChunk], width: int, device: torch.device) -> Self:
@@ -99,6 +102,53 @@ class Walks:
             resumed=[chunk.request for chunk in chunks if chunk.start],
             unfinished=unfinished,
         )
+
+
+class WholeWalks:
+    """Those of a step in which every request is one whole chunk, so that each row is a node.
+
+    The tables never move, so a CUDA graph finds each step's walks in them.
+    """
+
+    def __init__(self, width: int, max_tokens: int, max_chunks: int, device: torch.device) -> None:
+        self._width = width
+        self._rows = torch.arange(max_tokens, device=device)
+        self._taps = self._rows.new_zeros(max_tokens, width)
+        self._moves = self._rows.new_zeros(max_tokens, 3)
+        self._starts = self._rows.new_zeros(max_chunks + 1)
+
+    def write(self, chunks: list[TreeChunk], num_rows: int, num_chunks: int, depth: int) -> Walks:
+        """Padded to so many rows and chunks, with a stack of `depth` states."""
+        history = self._width - 1
+        zeros = num_rows + num_chunks * history
+        taps = np.full((num_rows, self._width), zeros)
+        moves = np.column_stack([np.arange(num_rows), np.full((num_rows, 2), -1)])
+        starts = np.full(num_chunks + 1, chunks[-1].batch_end if chunks else 0)
+        for index, chunk in enumerate(chunks):
+            walk = _plan(chunk.request.tree, 0, chunk.stop, self._width)
+            starts[index] = first = chunk.batch_row - chunk.num_context_rows
+            stored = num_rows + index * history + np.arange(history)
+            stored[: max(0, history - chunk.num_cached_keys)] = zeros
+            places = np.concatenate([stored, np.arange(first, chunk.batch_end)])
+            taps[first : chunk.batch_row] = sliding_window_view(places, self._width)[
+                : chunk.num_context_rows
+            ]
+            taps[chunk.batch_row : chunk.batch_end] = places[chunk.num_context_rows + walk.taps]
+            moves[chunk.batch_row : chunk.batch_end, 1:] = walk.levels
+            if chunk.num_context_rows:
+                # The stored state is at level 0, until the context's takes its place.
+                moves[first, 1] = moves[chunk.batch_row - 1, 2] = 0
+        rows = self._rows[:num_rows]
+        tables = [
+            async_tensor_h2d(values, out=table[: len(values)])
+            for values, table in [(taps, self._taps), (moves, self._moves), (starts, self._starts)]
+        ]
+        return Walks(rows, rows, rows, *tables, depth, resumed=[], unfinished={}, is_whole=True)
+
+
+def measure_stack(tree: TokenTree) -> int:
+    """The states that a walk of it must hold at once."""
+    return 1 + max(0, int(_plan(tree, 0, len(tree), 1).levels[:, 1].max()))
 
 
 @lru_cache(maxsize=256)

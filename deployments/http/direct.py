@@ -1,0 +1,40 @@
+"""Lets a router take connections itself. Serve's proxy takes longer than a GPU's forward pass.
+
+Serve's own direct ingress gives each replica some port of a range, for a load balancer to find.
+Here it has the configured one, which the routers of a node share.
+"""
+
+import asyncio
+from functools import partialmethod
+from typing import Any
+
+from ray.serve._private import http_util
+from ray.serve._private.replica import Replica
+from ray.serve.config import HTTPOptions
+
+from treepass.patches import patch
+
+DIRECT_ENVIRONMENT = {
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",  # for Serve's HTTP metrics
+    # It would wait for that load balancer.
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+}
+
+
+def listen_once_started(options: HTTPOptions) -> None:
+    """Call it before the deployment's constructor has ended."""
+    patch(Replica, "_maybe_start_direct_ingress_servers", partialmethod(_listen, options))
+
+
+async def _listen(replica: Any, options: HTTPOptions) -> None:
+    if replica._direct_ingress_http_server:  # a new controller initialises its replicas again
+        return
+    options = http_util.configure_http_options_with_defaults(options)
+    replica._http_options = options = http_util.configure_http_middlewares(options)
+    started = await http_util.start_asgi_http_server(
+        replica._direct_ingress_asgi,
+        options,
+        event_loop=asyncio.get_running_loop(),
+        enable_so_reuseport=True,
+    )
+    replica._direct_ingress_http_server_task, replica._direct_ingress_http_server = started
