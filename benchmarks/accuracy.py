@@ -154,10 +154,11 @@ async def measure(
     figures = mark(task, rows, answers)
     if original := METHODS[name].reverses:
         before = await answer(answerer, task, original, texts)
-        figures["changed"] = count_changes(task, before, answers)
+        listed = [field for field in task.fields if "choices" in task.schema[field.name]]
+        figures["changed"] = count_changes(listed, before, answers)
     elif reference:
         before = await answer(reference, task, name, texts)
-        figures["changed"] = count_changes(task, before, answers)
+        figures["changed"] = count_changes(task.fields, before, answers)
     return figures
 
 

@@ -1,6 +1,7 @@
 """A task's figures. Its score is its fields' mean accuracy, with micro F1 for a list."""
 
 from collections import Counter
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
@@ -49,9 +50,8 @@ def mark(task: Task, rows: list[Row], answers: list[Answer]) -> dict[str, Any]:
     return figures
 
 
-def count_changes(task: Task, first: list[Answer], second: list[Answer]) -> float:
-    """The share of answers that differ, in the fields that list their options."""
-    fields = [field for field in task.fields if "choices" in task.schema[field.name]]
+def count_changes(fields: Sequence[Field], first: list[Answer], second: list[Answer]) -> float:
+    """The share of answers that differ."""
     return fmean(
         _as_set(field, a["values"][field.name]) != _as_set(field, b["values"][field.name])
         for a, b in zip(first, second, strict=True)

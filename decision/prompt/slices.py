@@ -13,6 +13,8 @@ from treeserve_client.wire.request import DecisionRequest
 
 # Takes some tens of milliseconds.
 _SLICE_CHARACTERS = 2**16
+# Takes about as long as the way to a thread and back.
+_INLINE_CHARACTERS = 2**10
 # A context's question is tokenised with it.
 _CHARACTERS_PER_QUESTION = 128
 # Few, as each takes the interpreter's lock from the event loop. Requests of less than a slice use
@@ -27,10 +29,14 @@ async def tokenize_contexts(
     contexts = request.contexts
     sizes = [measure(context) + _CHARACTERS_PER_QUESTION for context in contexts]
     threads = _BULK_THREADS if sum(sizes) > _SLICE_CHARACTERS else None
+    is_short = sum(sizes) <= _INLINE_CHARACTERS and all(isinstance(c, str) for c in contexts)
     first = 0
     for own in constrained_batches(sizes, _SLICE_CHARACTERS, get_len=int, strict=False):
         arguments = contexts[first : first + len(own)], max_tokens, request.truncate, first
-        outcomes = await run_in_thread(prompt.encode_contexts, *arguments, threads=threads)
+        if is_short:
+            outcomes = prompt.encode_contexts(*arguments)
+        else:
+            outcomes = await run_in_thread(prompt.encode_contexts, *arguments, threads=threads)
         for numbered in enumerate(outcomes, first):
             yield numbered
         first += len(own)

@@ -11,7 +11,7 @@ class DraftReplica(ModelReplica):
     """One replica of the draft model. Its engine drafts for every target in one batch."""
 
     async def __init__(self, own: Reservation) -> None:  # type: ignore[misc]
-        super().__init__()
+        super().__init__(own)
         from treepass.config.build import EngineFeatures
         from treepass.frontend.drafter import Drafter
 

@@ -18,6 +18,7 @@ from tokentree.scorer import Reasoner, Scores
 from tokentree.shard import Shard
 from tokentree.tasks import map_concurrently
 from treepass import check_vllm_version
+from treepass.frontend.head_start import start_importing
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 
 Reply = TypeVar("Reply")
@@ -35,9 +36,12 @@ class ModelReplica:
 
     _reasoner: Reasoner | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, own: Reservation) -> None:
         prepare_process()
         check_vllm_version()
+        # On CPUs, the two imports would only share the replica's cores.
+        if own.gpus_per_rank and own.engine_args["distributed_executor_backend"] == "uni":
+            start_importing()
         self._replica_id = serve.get_replica_context().replica_id.unique_id
         self._engine_metrics = EngineMetrics()
         self._queued_tokens = Peak()

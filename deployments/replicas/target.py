@@ -32,7 +32,7 @@ class TargetReplica(ModelReplica):
         draft: DeploymentHandle[Any] | None = None,
         is_draft_on_standby: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(own)
         config = cast(TargetConfig, own.config)
         name, adapters = config.served_name, find_adapters(config.adapters)
         # The other models ask for their turns only after their imports, so this one starts first.

@@ -17,13 +17,18 @@ def choose_arithmetic(engine_args: Mapping[str, Any], is_drafter: bool) -> Arith
         return "int8"
     # A drafter mostly decodes, which waits for memory and not for arithmetic.
     may_round = "dtype" not in engine_args and not is_drafter
-    return "bfloat16" if may_round and has_bfloat16() else "float32"
+    return "bfloat16" if may_round and has_fast_bfloat16() else "float32"
 
 
 def has_fbgemm() -> bool:
     return "fbgemm" in torch.backends.quantized.supported_engines
 
 
-def has_bfloat16() -> bool:
-    """Every processor with AMX has this too. The others would emulate it, several times slower."""
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+def has_fast_bfloat16() -> bool:
+    """Intel's AVX512-BF16 is slower than its float32. Only AMD's processors have SSE4a."""
+    has = torch.cpu.get_capabilities()
+    return has_amx() or bool(has.get("avx512_bf16") and has.get("sse4a"))
+
+
+def has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))

@@ -11,7 +11,7 @@ def has_only_small_cards() -> bool:
 
 
 def has_only_large_cards() -> bool:
-    """Those compute even a thousand tokens faster than the host launches their kernels."""
+    """Those compute a step of bulk work about as fast as the host can launch its kernels."""
     return min(measure_cards(), default=0) >= _LARGE_CARD_BYTES
 
 

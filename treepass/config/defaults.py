@@ -23,8 +23,8 @@ _ON_CPUS = {
 _GRAPH_ARGS = {"compilation_config", "cudagraph_capture_sizes", "max_cudagraph_capture_size"}
 # vLLM would capture 51 sizes up to 512, and again for each depth of draft. Each graph takes time at
 # the start and memory from the cache, while padding to a product's next tile costs almost nothing.
-_GRAPH_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 1025, 64)]
-_MAX_DECODES = 512
+_DECODE_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 513, 64)]
+_PREFILL_SIZES = [8, *range(16, 256, 16), *range(256, 1024, 64), *range(1024, 2049, 256)]
 # Each takes memory on the device. Others wait their turn on the host.
 _MAX_ADAPTERS_IN_STEP = 8
 
@@ -51,17 +51,13 @@ def add_cpu_defaults(engine_args: Mapping[str, Any]) -> dict[str, Any]:
 
 def add_gpu_defaults(engine_args: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = dict(_EVERYWHERE)
-    max_tokens = _GRAPH_SIZES[-1] if has_only_large_cards() else _MAX_DECODES
+    max_tokens = _PREFILL_SIZES[-1] if has_only_large_cards() else 512
     if has_only_small_cards():
         # Its cache holds few sequences, and its longer steps are too slow to gain from a graph.
         defaults["max_num_seqs"], max_tokens = 32, 64
     if _GRAPH_ARGS.isdisjoint(engine_args):
         defaults["compilation_config"] = {
-            "prefill_cudagraph_capture_token_sizes": _list_graph_sizes(max_tokens),
-            "decode_cudagraph_capture_request_sizes": _list_graph_sizes(_MAX_DECODES),
+            "prefill_cudagraph_capture_token_sizes": [n for n in _PREFILL_SIZES if n <= max_tokens],
+            "decode_cudagraph_capture_request_sizes": _DECODE_SIZES,
         }
     return {**defaults, **engine_args}
-
-
-def _list_graph_sizes(limit: int) -> list[int]:
-    return [size for size in _GRAPH_SIZES if size <= limit]

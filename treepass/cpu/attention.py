@@ -23,6 +23,9 @@ from treepass.worker.batch import TreeChunk
 from treepass.worker.layers.attention import TreeAttention
 from treepass.worker.layers.settings import FP8_DTYPES, AttentionSettings
 
+# Fewer take less time than rounding the keys and values does.
+_MIN_ROUNDED_ROWS = 32
+
 
 @dataclass(frozen=True)
 class _Span:
@@ -77,6 +80,8 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
     attn_type: str = "decoder"
     kv_sharing_target_layer_name: str | None = None
     sinks: torch.Tensor | None = None
+    may_round: ClassVar[bool] = False
+    """Whether float32 inputs may be multiplied in bfloat16."""
 
     def __post_init__(self) -> None:
         if self.alibi_slopes is not None:
@@ -142,11 +147,14 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         bias = span.mask
         if isinstance(self.alibi_slopes, torch.Tensor):
             bias = bias - self.alibi_slopes[:, None, None] * span.distances
-        bias = bias.to(queries.dtype)
         if not self.logits_soft_cap and self.sinks is None:
+            is_rounded = self.may_round and len(span.mask) >= _MIN_ROUNDED_ROWS
+            dtype = torch.bfloat16 if is_rounded and self.alibi_slopes is None else queries.dtype
+            inputs = (x[None].to(dtype) for x in (queries, keys, values))
             return scaled_dot_product_attention(
-                queries[None], keys[None], values[None], bias, scale=self.scale, enable_gqa=True
+                *inputs, bias.to(dtype), scale=self.scale, enable_gqa=True
             )[0]
+        bias = bias.to(queries.dtype)
         keys, values = (x.repeat_interleave(len(queries) // len(x), 0) for x in (keys, values))
         scores = queries @ keys.mT * self.scale
         if cap := self.logits_soft_cap:

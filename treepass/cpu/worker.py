@@ -12,9 +12,10 @@ from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
+from treepass.config.arithmetic import has_amx
 from treepass.config.obstacles import has_recurrent_layers
 from treepass.config.settings import ARITHMETIC_KEY, IS_DRAFTER_KEY, STEP_TIME_KEY, get_settings
-from treepass.cpu.attention import MaskedAttention
+from treepass.cpu.attention import MaskedAttention, TorchAttention
 from treepass.cpu.heap import reuse_free_memory
 from treepass.cpu.linear import pack_weights
 from treepass.cpu.loading import loading_narrow_weights
@@ -80,11 +81,11 @@ class CpuTreeWorker(CPUWorker, TreeWorker):  # type: ignore[misc]
         if is_float32:
             drafter: Any = getattr(self.model_runner.speculator, "model", None)  # vLLM's own
             settings = get_settings(self.vllm_config)
-            pack_weights(
-                torch.nn.ModuleList([self.get_model(), drafter]),
-                settings.get(STEP_TIME_KEY, math.inf),
-                settings.get(ARITHMETIC_KEY, "float32"),
-            )
+            arithmetic = settings.get(ARITHMETIC_KEY, "float32")
+            step_s = settings.get(STEP_TIME_KEY, math.inf)
+            pack_weights(torch.nn.ModuleList([self.get_model(), drafter]), step_s, arithmetic)
+            # PyTorch's attention gains from bfloat16 only with AMX.
+            TorchAttention.may_round = arithmetic != "float32" and has_amx()
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()

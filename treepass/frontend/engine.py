@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import psutil
+from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -18,6 +19,7 @@ from tokentree.log import warn
 from treepass.config.arithmetic import Arithmetic
 from treepass.config.build import EngineFeatures, build_config
 from treepass.config.settings import ARITHMETIC_KEY, STEP_TIME_KEY, get_settings
+from treepass.frontend.head_start import has_head_start
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.launch import launch_engine
 from treepass.frontend.load import EngineLoad
@@ -28,7 +30,7 @@ from treepass.frontend.tokenizer import check_same_vocabulary, load_tokenizer
 from treepass.frontend.vision import find_image_spec
 from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.models.weights import identify_weights
-from treepass.patches import check_patches
+from treepass.patches import check_patches, patch
 from treeserve_client.wire.profile import Weights
 
 
@@ -64,6 +66,9 @@ class Engine:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         features = features or EngineFeatures()
         check_patches("frontend")
+        if has_head_start():
+            # vLLM imports itself once more for this, to leave a user's process without CUDA.
+            patch(registry, "_run_in_subprocess", lambda inspect: inspect())
         config, draft_obstacles = await asyncio.to_thread(
             build_config, model, engine_args, features
         )

@@ -10,12 +10,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache
 from multiprocessing import resource_tracker, spawn, util
-from multiprocessing.context import BaseContext, SpawnContext, SpawnProcess
+from multiprocessing.context import BaseContext, ForkServerProcess, SpawnContext, SpawnProcess
 from typing import TYPE_CHECKING, Any
 
 from vllm.utils.system_utils import kill_process_tree
 from vllm.v1.engine import utils as vllm_launcher
 
+from treepass.frontend.head_start import has_head_start
 from treepass.patches import wrap
 
 if TYPE_CHECKING:  # a core imports this file too
@@ -30,7 +31,7 @@ class _Launch(SpawnContext):
         self.is_cancelled = False
 
     def Process(self, **options: Any) -> "_Core":  # type: ignore[override]
-        return _Core(**options)
+        return _ForkedCore(**options) if has_head_start() else _Core(**options)
 
     def cancel(self) -> None:
         self.is_cancelled = True
@@ -65,6 +66,20 @@ class _Core(SpawnProcess):
     def kill_with_ranks(self) -> None:
         if self.pid and self.is_alive():
             kill_process_tree(self.pid)
+
+
+class _ForkedCore(_Core):
+    """From a server that began before vLLM had set its variables."""
+
+    _Popen = staticmethod(ForkServerProcess._Popen)  # type: ignore[assignment]
+
+    def start(self) -> None:
+        self._variables = dict(os.environ)
+        super().start()
+
+    def run(self) -> None:
+        os.environ.update(self._variables)
+        super().run()
 
 
 async def launch_engine(make: Callable[[], "AsyncLLM"]) -> "AsyncLLM":

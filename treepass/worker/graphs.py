@@ -22,8 +22,10 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from treepass.worker.layers.settings import has_bidirectional_images
 from treepass.worker.whole_steps import WholeStep, WholeSteps, is_recurrent
 
-# What a hybrid's graphs have room for. Few decisions are shorter, or have deeper trees.
-_MIN_ROWS, _MAX_CHUNKS, _STACK_DEPTH = 64, 16, 8
+# Larger graphs are for decisions, and each request that they have room for costs time.
+_MAX_STREAM_TOKENS = 512
+# Few decisions have fewer rows, or a deeper tree.
+_MIN_ROWS, _STACK_DEPTH = 32, 8
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,7 @@ class TreeGraphs(ModelCudaGraphManager, _WatchedCapture):  # type: ignore[misc]
 
     def _capture_mixed_steps_whole(self) -> None:
         whole = {
-            shape: replace(
-                shape, cg_mode=CUDAGraphMode.FULL, num_reqs=min(shape.num_tokens, self.max_num_reqs)
-            )
+            shape: replace(shape, cg_mode=CUDAGraphMode.FULL, num_reqs=self._count_room(shape))
             for shape in self._capture_descs.pop(CUDAGraphMode.PIECEWISE, [])
         }
         self._add_shapes(list(whole.values()))
@@ -109,13 +109,25 @@ class TreeGraphs(ModelCudaGraphManager, _WatchedCapture):  # type: ignore[misc]
             candidates[:] = [whole.get(shape, shape) for shape in candidates]
 
     def _capture_whole_steps_too(self) -> None:
-        changes = {"cg_mode": CUDAGraphMode.FULL, "num_reqs": min(_MAX_CHUNKS, self.max_num_reqs)}
         self._whole_shapes = {
-            shape: _WholeShape(**vars(shape) | changes)
+            shape: _WholeShape(
+                CUDAGraphMode.FULL,
+                shape.num_tokens,
+                self._count_decisions(shape),
+                num_active_loras=shape.num_active_loras,
+            )
             for shape in self._capture_descs.get(CUDAGraphMode.PIECEWISE, [])
             if shape.num_tokens >= _MIN_ROWS
         }
         self._add_shapes(list(self._whole_shapes.values()))
+
+    def _count_room(self, shape: BatchExecutionDescriptor) -> int:
+        if shape.num_tokens > _MAX_STREAM_TOKENS:
+            return self._count_decisions(shape)
+        return min(shape.num_tokens, self.max_num_reqs)
+
+    def _count_decisions(self, shape: BatchExecutionDescriptor) -> int:
+        return min(shape.num_tokens // _MIN_ROWS + 1, self.max_num_reqs)
 
     def _add_shapes(self, added: list[BatchExecutionDescriptor]) -> None:
         shapes = self._capture_descs.setdefault(CUDAGraphMode.FULL, [])

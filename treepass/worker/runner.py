@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from treepass.worker.layers.recurrence import RECURRENT_LAYERS, TreeRecurrence
 from treepass.worker.layers.recurrence_kernels import TRITON_KERNELS
 from treepass.worker.metadata import mend_builders
 from treepass.worker.obstacles import find_obstacles, list_layers
+from treepass.worker.precompile import start_compiling_sampler
 from treepass.worker.readout import read_chunks
 from treepass.worker.whole_steps import WholeSteps
 
@@ -37,17 +39,25 @@ class TreeRunner(GPUModelRunner):
         self._copied_views: list[torch.Tensor] | None = None
         self._recurrence = TreeRecurrence(self, self.recurrence_kernels)
         self._whole_steps = WholeSteps(self, self._recurrence)
+        self._sampler_compiled: Future[None] | None = None
         self.obstacles: list[str] = []
         """All that stops it from running the tree pass exactly."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        if self.device.type == "cuda":
+            self._sampler_compiled = start_compiling_sampler(self.vocab_size, self.device)
         for layer in list_layers(self):
             if type(layer) in RECURRENT_LAYERS:
                 self._recurrence.attach(layer)
         wrap(self.model_state, "prepare_attn", self._whole_steps.build_metadata)
         if readout := self.prompt_logprobs_worker:
             wrap(readout, "compute_prompt_token_id_logprobs", self._read_out)
+
+    def _dummy_sampler_run(self, hidden_states: torch.Tensor) -> None:
+        if self._sampler_compiled:
+            self._sampler_compiled.result()
+        super()._dummy_sampler_run(hidden_states)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         """vLLM calls this before it captures graphs: once to measure them, and once for good."""

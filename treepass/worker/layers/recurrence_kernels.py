@@ -10,7 +10,8 @@ from treepass.worker.layers.walk import Walks
 
 _CONV_NODES, _CONV_CHANNELS = 16, 256
 # A program holds this much of a head's state, in the registers of one warp.
-_STATE_TILE = 2048
+_STATE_TILE = 4096
+_KEY_RUN = 32
 # A few walks leave most of the device idle, so more programs each take less.
 _FEW_NODES, _SMALL_STATE_TILE = 512, 512
 # Bounds the stacks, which vLLM's memory profile does not see. Deep ones get fewer programs.
@@ -75,6 +76,7 @@ def scan(inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output
         KEY_SIZE=key_size,
         VALUE_SIZE=value_size,
         PADDED_KEY_SIZE=padded_key_size,
+        KEY_RUN=min(_KEY_RUN, padded_key_size),
         TILE_VALUES=tile_values,
         IS_DELTA_RULE=inputs.is_delta_rule,
         num_warps=1,
@@ -137,50 +139,88 @@ def _scan(
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     PADDED_KEY_SIZE: tl.constexpr,
+    KEY_RUN: tl.constexpr,
     TILE_VALUES: tl.constexpr,
     IS_DELTA_RULE: tl.constexpr,
 ) -> None:
     tiles_per_head: tl.constexpr = (VALUE_SIZE + TILE_VALUES - 1) // TILE_VALUES
     level_stride: tl.constexpr = TILE_VALUES * PADDED_KEY_SIZE
-    keys = tl.arange(0, PADDED_KEY_SIZE)[None, :]
+    # A state is [runs of keys, values, keys of a run]. Triton gives a run to 8 threads, so a sum
+    # over keys crosses those, where a whole row's would cross all 32.
+    runs = tl.arange(0, PADDED_KEY_SIZE // KEY_RUN)[:, None, None]
+    tile_values = tl.arange(0, TILE_VALUES)[None, :, None]
+    keys = runs * KEY_RUN + tl.arange(0, KEY_RUN)[None, None, :]
     flat = tl.arange(0, level_stride)
     own_stack = stacks + tl.program_id(0).to(tl.int64) * stack_stride
-    stack = own_stack + tl.arange(0, TILE_VALUES)[:, None] * PADDED_KEY_SIZE + keys
+    stack = own_stack + tile_values * PADDED_KEY_SIZE + keys
     for tile in range(tl.program_id(0), num_tiles, tl.num_programs(0)):
         chunk, head = tile // tiles_per_head // NUM_HEADS, tile // tiles_per_head % NUM_HEADS
-        first_value = tile % tiles_per_head * TILE_VALUES
-        values = (first_value + tl.arange(0, TILE_VALUES))[:, None]
-        is_key, is_value = keys < KEY_SIZE, values < VALUE_SIZE
-        key_dims, value_dims = head // GROUP_SIZE * KEY_SIZE + keys, head * VALUE_SIZE + values
-        # Flat, or Triton would carry a 16-bit state's layout through the loop, beside its own.
-        flat_values, flat_keys = first_value + flat // PADDED_KEY_SIZE, flat % PADDED_KEY_SIZE
-        slot = tl.load(slots + chunk).to(tl.int64)
-        context_state = states + slot * state_stride
-        context_state += (head * VALUE_SIZE + flat_values) * KEY_SIZE + flat_keys
-        is_entry = (flat_values < VALUE_SIZE) & (flat_keys < KEY_SIZE) & (slot >= 0)
-        tl.store(own_stack + flat, tl.load(context_state, is_entry, 0.0))
-        tl.debug_barrier()
+        first, end = tl.load(starts + chunk), tl.load(starts + chunk + 1)
+        if first < end:
+            first_value = tile % tiles_per_head * TILE_VALUES
+            values = first_value + tile_values
+            is_key, is_value = keys < KEY_SIZE, values < VALUE_SIZE
+            key_dims, value_dims = head // GROUP_SIZE * KEY_SIZE + keys, head * VALUE_SIZE + values
+            # Flat, or Triton would carry a 16-bit state's layout through the loop, beside its own.
+            flat_values, flat_keys = first_value + flat // PADDED_KEY_SIZE, flat % PADDED_KEY_SIZE
+            slot = tl.load(slots + chunk).to(tl.int64)
+            context_state = states + slot * state_stride
+            context_state += (head * VALUE_SIZE + flat_values) * KEY_SIZE + flat_keys
+            is_entry = (flat_values < VALUE_SIZE) & (flat_keys < KEY_SIZE) & (slot >= 0)
+            tl.store(own_stack + flat, tl.load(context_state, is_entry, 0.0))
+            tl.debug_barrier()
 
-        state = tl.zeros([TILE_VALUES, PADDED_KEY_SIZE], tl.float32)
-        for node in range(tl.load(starts + chunk), tl.load(starts + chunk + 1)):
-            row = tl.load(moves + 3 * node)
-            load_level, save_level = tl.load(moves + 3 * node + 1), tl.load(moves + 3 * node + 2)
-            q = tl.load(query + node * node_stride + key_dims, is_key, 0.0).to(tl.float32)
-            k = tl.load(key + node * node_stride + key_dims, is_key, 0.0).to(tl.float32)
-            v = tl.load(value + node * node_stride + value_dims, is_value, 0.0).to(tl.float32)
-            decay = tl.exp(tl.load(log_decay + node * NUM_HEADS + head))
-            node_rate = tl.load(rate + node * NUM_HEADS + head)
-            if load_level >= 0:
-                state = tl.load(stack + load_level * level_stride)
+            rows = query + key_dims, key + key_dims, value + value_dims
+            tables = moves, log_decay + head, rate + head
+            ahead = _load_node(first, rows, tables, is_key, is_value, node_stride, NUM_HEADS)
+            state = tl.zeros(stack.shape, tl.float32)
+            for node in range(first, end):
+                row, load_level, save_level, q, k, v, decay, node_rate = ahead
+                # The next node's inputs arrive while this one is computed.
+                after = tl.minimum(node + 1, end - 1)
+                ahead = _load_node(after, rows, tables, is_key, is_value, node_stride, NUM_HEADS)
+                q, k, v = q.to(tl.float32), k.to(tl.float32), v.to(tl.float32)
+                if load_level >= 0:
+                    state = tl.load(stack + load_level * level_stride)
 
-            state *= decay
-            if IS_DELTA_RULE:
-                q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_SIZE)
-                k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
-                v -= tl.sum(state * k, 1, keep_dims=True)
-            state += (v * node_rate) * k
-            result = tl.sum(state * q, 1, keep_dims=True)
-            tl.store(output + row * output_stride + value_dims, result, is_value & (row >= 0))
-            if save_level >= 0:
-                tl.store(stack + save_level * level_stride, state)
-                tl.debug_barrier()
+                state *= tl.exp(decay)
+                q_scale = 1.0
+                if IS_DELTA_RULE:
+                    q_scale = tl.rsqrt((_sum_keys(q * q) + 1e-6) * KEY_SIZE)
+                    k_scale = tl.rsqrt(_sum_keys(k * k) + 1e-6)
+                    v = (v - _sum_keys(state * k) * k_scale) * k_scale
+                state += (v * node_rate) * k
+                result = _sum_keys(state * q) * q_scale
+                tl.store(output + row * output_stride + value_dims, result, is_value & (row >= 0))
+                if save_level >= 0:
+                    tl.store(stack + save_level * level_stride, state)
+                    tl.debug_barrier()
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _load_node(
+    node: tl.tensor,
+    rows: tl.tuple,
+    tables: tl.tuple,
+    is_key: tl.tensor,
+    is_value: tl.tensor,
+    node_stride: int,
+    NUM_HEADS: tl.constexpr,
+) -> tl.tuple:
+    query, key, value = rows
+    moves, log_decay, rate = tables
+    return (
+        tl.load(moves + 3 * node),
+        tl.load(moves + 3 * node + 1),
+        tl.load(moves + 3 * node + 2),
+        tl.load(query + node * node_stride, is_key, 0.0),
+        tl.load(key + node * node_stride, is_key, 0.0),
+        tl.load(value + node * node_stride, is_value, 0.0),
+        tl.load(log_decay + node * NUM_HEADS),
+        tl.load(rate + node * NUM_HEADS),
+    )
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _sum_keys(terms: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(terms, 0, keep_dims=True), 2, keep_dims=True)
