@@ -110,6 +110,7 @@ class Bench:
             keys = {"max_tokens": self.max_tokens, "ignore_eos": True, "stream": stream}
             # Dummy weights choose tokens that have no text, and so would send no chunks.
             keys |= {"temperature": 0, "return_token_ids": True}
+            keys |= {"speculation": False}  # they also repeat themselves, which drafts would guess
             bodies = [keys | {"messages": [{"role": "user", "content": text}]} for text in texts]
             await asyncio.gather(*(_post(session, "/v1/chat/completions", b) for b in bodies))
 

@@ -2,6 +2,7 @@ import pytest
 from vllm.config import CompilationConfig
 
 from treepass.config import cards
+from treepass.config.arithmetic import choose_arithmetic
 from treepass.config.defaults import add_gpu_defaults
 
 
@@ -22,3 +23,25 @@ def test_a_users_own_sizes_are_kept(small_card):
     args = add_gpu_defaults(own)
     assert own.items() <= args.items()
     assert "compilation_config" not in args
+
+
+@pytest.mark.parametrize(
+    ("instructions", "engine_args", "expected"),
+    [
+        ("avx512_bf16 amx_bf16", {}, "bfloat16"),
+        ("avx512_bf16 sse4a", {}, "bfloat16"),
+        ("avx512_bf16", {}, "float32"),
+        ("avx512_vnni sse4a", {}, "float32"),
+        ("avx512_bf16 amx_bf16", {"dtype": "float32"}, "float32"),
+        ("avx2", {"quantization": "int8"}, "int8"),
+    ],
+)
+def test_the_processor_chooses_the_arithmetic(monkeypatch, instructions, engine_args, expected):
+    capabilities = dict.fromkeys(instructions.split(), True)
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: capabilities)
+    assert choose_arithmetic(engine_args, is_drafter=False) == expected
+
+
+def test_int8_is_refused_beside_another_dtype():
+    with pytest.raises(ValueError, match="int8 goes with no dtype but float32"):
+        choose_arithmetic({"quantization": "int8", "dtype": "bfloat16"}, is_drafter=False)

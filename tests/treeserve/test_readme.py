@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from tests.support.command import treeserve
 from tests.support.hash_server import serving_hashes
@@ -28,7 +27,7 @@ def read_rows(process):
 
 def test_the_script_prints_the_probabilities_of_transformers(tmp_path):
     """As people write them: with no guard for `__main__`, and a client that is never closed."""
-    exact = {"dtype": "float32"} if torch.cuda.is_available() else {}
+    exact = {"dtype": "float32"}
     client = f"nullcontext(treeserve.LocalClient({MODEL!r}, engine_args={exact}))"
     script = SCRIPT.replace("treeserve.LocalClient()", client)
     (tmp_path / "label.py").write_text(f"from contextlib import nullcontext\n{script}")

@@ -1,4 +1,4 @@
-"""Three ways to multiply float32 rows by a weight, which is first packed for its library."""
+"""Ways to multiply float32 rows by a weight, which is first packed for its library."""
 
 import math
 import warnings
@@ -18,6 +18,8 @@ _MAX_ROTATED_CHANNELS = 64
 class Product(NamedTuple):
     pack: Callable[[Tensor], Any]
     multiply: Callable[[Tensor, Any], Tensor]
+    min_rows: int = 0
+    """With fewer, `FLOAT32` is at least as fast."""
 
 
 def _pack_float16(weight: Tensor) -> Any:
@@ -28,18 +30,23 @@ FLOAT32 = Product(_pack_float16, torch.ops.quantized.linear_dynamic_fp16)
 """A CPU decodes as fast as it can read the weights. FBGEMM widens them only in its registers."""
 
 
+def _multiply_widened(rows: Tensor, weight: Tensor) -> Tensor:
+    return _multiply_in_onednn(rows, weight.float())
+
+
+WIDENED_FLOAT32 = Product(Tensor.half, _multiply_widened, min_rows=128)
+"""Faster on some processors, once a product is so large that it pays for widening the weight."""
+
+
 def _pack_bfloat16(weight: Tensor) -> Any:
     return torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), _USUAL_ROWS)
 
 
 def _multiply_bfloat16(rows: Tensor, packed: Tensor) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(
-        rows.bfloat16(), packed, None, "none", [], ""
-    )
-    return product.float()
+    return _multiply_in_onednn(rows.bfloat16(), packed).float()
 
 
-BFLOAT16 = Product(_pack_bfloat16, _multiply_bfloat16)
+BFLOAT16 = Product(_pack_bfloat16, _multiply_bfloat16, min_rows=8)
 """The rows and the result are rounded, and the sums are in float32."""
 
 
@@ -69,6 +76,11 @@ INT8 = Product(_pack_int8, _multiply_int8)
 A few channels of a row are far larger than the rest, and would take all of its 8 bits. So both
 sides are first rotated alike, which spreads those channels out and changes no product.
 """
+
+
+def _multiply_in_onednn(rows: Tensor, weight: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    return product
 
 
 def _measure_rows(rows: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn.functional import linear
 
 from treepass.cpu.linear import pack_weights
+from treepass.cpu.products import BFLOAT16
 
 pytestmark = pytest.mark.skipif(
     "fbgemm" not in torch.backends.quantized.supported_engines, reason="FBGEMM is for x86"
@@ -54,3 +57,51 @@ def test_many_rows_go_to_onednn_where_it_pays(weight, monkeypatch, fbgemm_s, one
         product = layer.cpu_linear(rows, None, None)
     assert any("mkldnn" in event.name for event in profile.events()) == is_used
     torch.testing.assert_close(product, linear(rows, weight.float()))
+
+
+def measure_error(layer, weight, num_rows):
+    """Relative, for rows with one channel far larger than the others."""
+    rows = torch.randn(num_rows, weight.shape[1]) * torch.logspace(-3, 3, num_rows)[:, None]
+    rows[:, 5] *= 30
+    exact = linear(rows, weight)
+    return ((layer.cpu_linear(rows, None, None) - exact).norm(dim=1) / exact.norm(dim=1)).max()
+
+
+@pytest.fixture
+def wide_weight():
+    torch.manual_seed(0)
+    return (0.02 * torch.randn(512, 384)).bfloat16().float()
+
+
+@pytest.mark.parametrize("num_rows", [1, 40])
+def test_int8_survives_an_outlying_channel_and_rows_of_any_size(wide_weight, num_rows):
+    layer = load(wide_weight.clone(), arithmetic="int8")
+    assert 1e-3 < measure_error(layer, wide_weight, num_rows) < 0.03
+    assert not layer.cpu_linear(torch.zeros(2, 384), None, None).any()
+
+
+@pytest.fixture
+def bfloat16(monkeypatch):
+    """oneDNN refuses it on a processor without AVX-512, where this rounds alike."""
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        plain = BFLOAT16._replace(
+            pack=torch.Tensor.bfloat16, multiply=lambda rows, w: linear(rows.bfloat16(), w).float()
+        )
+        monkeypatch.setattr("treepass.cpu.linear.BFLOAT16", plain)
+
+
+def test_bfloat16_rounds_a_prefill_and_leaves_a_decode_exact(wide_weight, bfloat16):
+    layer = load(wide_weight.clone(), arithmetic="bfloat16")
+    assert 1e-4 < measure_error(layer, wide_weight, 40) < 0.01
+    assert measure_error(layer, wide_weight, 7) < 1e-5
+
+
+def test_without_room_for_two_copies_it_rounds_both(wide_weight, bfloat16, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=0))
+    layer = load(wide_weight.clone(), arithmetic="bfloat16")
+    assert 1e-4 < measure_error(layer, wide_weight, 1) < 0.01
+
+
+def test_a_gate_and_a_float16_checkpoint_are_not_rounded(wide_weight):
+    for weight in (wide_weight[:256], (1.01 * wide_weight).half().float()):
+        assert measure_error(load(weight.clone(), arithmetic="bfloat16"), weight, 40) < 1e-5

@@ -188,7 +188,8 @@ def _attend(
         start = tl.load(tile + 3).to(tl.int32)
         stop = tl.load(tile + 4).to(tl.int32)
         ends = tl.load(tile + 5).to(tl.pointer_type(tl.int32))
-        depths = ends + tl.load(tile + 6)
+        tree_len = tl.load(tile + 6)
+        depths = ends + tree_len
         num_hidden_keys = tl.load(tile + 7).to(tl.int32)
         rows = tl.load(tile + 8).to(tl.int32) + tl.arange(0, TILE_ROWS)
 
@@ -226,8 +227,16 @@ def _attend(
             result = older.to(tl.float32) / value_factor
 
         num_keys = context_len + tl.minimum(tl.max(nodes) + 1, stop)
-        for first_key in range(tl.min(tl.where(is_row, oldest, num_keys)), num_keys, TILE_KEYS):
+        oldest_key = tl.min(tl.where(is_row, oldest, num_keys))
+        # The keys of other branches, which no row of the tile sees.
+        first_node = tl.min(nodes)
+        gap_start = context_len + tl.load(depths + tree_len + first_node, first_node >= 0, 0)
+        gap_end = gap_start + tl.load(depths + 2 * tree_len + first_node, first_node >= 0, 0)
+        gap_start = tl.maximum(gap_start, oldest_key)
+        gap_len = tl.maximum(gap_end - gap_start, 0)
+        for first_key in range(oldest_key, num_keys - gap_len, TILE_KEYS):
             keys = first_key + tl.arange(0, TILE_KEYS)
+            keys += tl.where(keys >= gap_start, gap_len, 0)
             is_key = keys < num_keys
             block = tl.load(blocks + keys // BLOCK_SIZE, is_key, 0).to(tl.int64)
             slot = block * cache_block_stride + keys % BLOCK_SIZE * cache_slot_stride

@@ -1,12 +1,14 @@
 """A step's rows, cut into the tiles that the attention kernel's programs take."""
 
+from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from tokentree.tree import TokenTree
+from tokentree.tree import Ints, TokenTree
 from treepass.worker.batch import TreeChunk
 
 TILE_FIELDS = 9
@@ -69,7 +71,23 @@ class TreeTiles:
 
 
 def _copy_trees(trees: list[TokenTree], device: torch.device) -> dict[TokenTree, torch.Tensor]:
-    """Each one's subtree ends, and then its depths."""
-    parts = np.concatenate([part for tree in trees for part in (tree.subtree_ends, tree.depths)])
-    copies = async_tensor_h2d(parts, device, torch.int32).split([2 * len(tree) for tree in trees])
-    return dict(zip(trees, copies, strict=True))
+    """Each one's subtree ends, its depths, and the starts and the lengths of its gaps."""
+    parts = [part for tree in trees for part in (tree.subtree_ends, tree.depths, *find_gaps(tree))]
+    joined = async_tensor_h2d(np.concatenate(parts), device, torch.int32)
+    return dict(zip(trees, joined.split([4 * len(tree) for tree in trees]), strict=True))
+
+
+@lru_cache(maxsize=256)
+def find_gaps(tree: TokenTree) -> tuple[Ints, Ints]:
+    """For each row, the start and the length of the longest run of earlier rows that it cannot see.
+
+    No later row sees them either, so a tile skips its first row's. That is most of a wide tree.
+    """
+    gaps: list[tuple[int, int]] = []
+    path = [(-1, (0, 0))]
+    for row, depth in enumerate(tree.depths.tolist()):
+        parent, inherited = path[depth]
+        gaps.append(max(inherited, (parent + 1, row - parent - 1), key=itemgetter(1)))
+        path[depth + 1 :] = [(row, gaps[-1])]
+    starts, lengths = np.array(gaps, np.int32).T
+    return starts, lengths
