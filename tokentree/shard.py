@@ -1,13 +1,10 @@
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from tokentree.query import TreeQuery
 from tokentree.scorer import Attachments, Reasoner, Reasoning, Scorer, Scores
-
-_NO_WAIT = partial(nullcontext, False)
 
 
 class Images(NamedTuple):
@@ -52,7 +49,7 @@ class Shard:
         index: int,
         scorer: Scorer,
         reasoner: Reasoner | None,
-        take_turn: Callable[[], AbstractAsyncContextManager[bool]] = _NO_WAIT,
+        take_turn: Callable[[], AbstractAsyncContextManager[bool]] = lambda: nullcontext(False),
     ) -> Scores:
         """A thought is written before the turn is taken, so that many share each decoding step."""
         query, thought = self.queries[index], None

@@ -150,9 +150,9 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         if not self.logits_soft_cap and self.sinks is None:
             is_rounded = self.may_round and len(span.mask) >= _MIN_ROUNDED_ROWS
             dtype = torch.bfloat16 if is_rounded and self.alibi_slopes is None else queries.dtype
-            inputs = (x[None].to(dtype) for x in (queries, keys, values))
+            queries, keys, values = (x[None].to(dtype) for x in (queries, keys, values))
             return scaled_dot_product_attention(
-                *inputs, bias.to(dtype), scale=self.scale, enable_gqa=True
+                queries, keys, values, bias.to(dtype), scale=self.scale, enable_gqa=True
             )[0]
         bias = bias.to(queries.dtype)
         keys, values = (x.repeat_interleave(len(queries) // len(x), 0) for x in (keys, values))

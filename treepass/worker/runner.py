@@ -45,7 +45,7 @@ class TreeRunner(GPUModelRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and self.is_last_pp_rank:
             self._sampler_compiled = start_compiling_sampler(self.vocab_size, self.device)
         for layer in list_layers(self):
             if type(layer) in RECURRENT_LAYERS:

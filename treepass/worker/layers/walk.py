@@ -130,20 +130,26 @@ class WholeWalks:
             stored = num_rows + index * history + np.arange(history)
             stored[: max(0, history - chunk.num_cached_keys)] = zeros
             places = np.concatenate([stored, np.arange(first, chunk.batch_end)])
-            taps[first : chunk.batch_row] = sliding_window_view(places, self._width)[
-                : chunk.num_context_rows
-            ]
+            windows = sliding_window_view(places, self._width)
+            taps[first : chunk.batch_row] = windows[: chunk.num_context_rows]
             taps[chunk.batch_row : chunk.batch_end] = places[chunk.num_context_rows + walk.taps]
             moves[chunk.batch_row : chunk.batch_end, 1:] = walk.levels
             if chunk.num_context_rows:
                 # The stored state is at level 0, until the context's takes its place.
                 moves[first, 1] = moves[chunk.batch_row - 1, 2] = 0
         rows = self._rows[:num_rows]
-        tables = [
-            async_tensor_h2d(values, out=table[: len(values)])
-            for values, table in [(taps, self._taps), (moves, self._moves), (starts, self._starts)]
-        ]
-        return Walks(rows, rows, rows, *tables, depth, resumed=[], unfinished={}, is_whole=True)
+        return Walks(
+            input_rows=rows,
+            tree_rows=rows,
+            tree_nodes=rows,
+            taps=async_tensor_h2d(taps, out=self._taps[:num_rows]),
+            moves=async_tensor_h2d(moves, out=self._moves[:num_rows]),
+            starts=async_tensor_h2d(starts, out=self._starts[: len(starts)]),
+            stack_depth=depth,
+            resumed=[],
+            unfinished={},
+            is_whole=True,
+        )
 
 
 def measure_stack(tree: TokenTree) -> int:
