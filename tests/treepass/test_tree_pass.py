@@ -181,6 +181,20 @@ async def test_a_short_prompt_passes_long_ones_and_all_are_exact(
     assert_exact(first, model, cases[0][0], sample)
 
 
+async def test_others_pass_bulk_work_in_a_step_of_their_own_and_all_are_exact(engine, model):
+    cases = [(random_tokens(f"passed {n}", 100 + n), random_query(18, 4)) for n in range(9)]
+    *bulk, other = cases
+    await call_worker(engine, "record_steps")
+    busy = asyncio.create_task(call_worker(engine, "compute_for", 1))
+    await asyncio.sleep(0.1)
+    calls = [engine.scorer.score(*case, 0, Attachments(is_bulk=True)) for case in bulk]
+    *results, _ = await asyncio.gather(*calls, engine.scorer.score(*other), busy)
+    first, *_ = await call_worker(engine, "recorded_steps")
+    assert first["tokens"] == len(other[0]) + len(other[1].tree)
+    for scores, case in zip(results, cases, strict=True):
+        assert_exact(scores, model, *case)
+
+
 async def test_a_long_step_is_not_taken_for_a_stall(engine):
     strict = replace(engine.watchdog, limits=StallLimits(idle=5, period_s=0.1))
     watching = asyncio.create_task(strict.run())

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from deployments.config import ConfigError
+from deployments.config import AppConfig, ConfigError
 from tests.support.schemas import ROOT
 from tests.support.servers import write_config
 from treepass.config import cards
@@ -105,12 +105,15 @@ def test_another_model_leaves_the_configs_drafter_and_parsers_behind():
     [application] = load_config(CONFIGS / "gpu.yaml", model="other").applications
     target = {"model": "other", "num_gpus": 0.78, "engine_args": {"max_model_len": 16384}}
     embedder = {"model": "sentence-transformers/all-MiniLM-L6-v2", "num_gpus": 0.02}
+    del application.args["router"]
     assert application.args == {"target": target, "embedder": embedder}
 
 
 def test_the_device_holds_for_every_model():
     [application] = load_config(CONFIGS / "gpu.yaml", device="cpu").applications
-    assert [section["num_gpus"] for section in application.args.values()] == [0, 0, 0]
+    assert [application.args[role]["num_gpus"] for role in ("target", "draft", "embedder")] == [
+        0
+    ] * 3
 
 
 @pytest.mark.parametrize(
@@ -131,3 +134,21 @@ def test_flags_change_a_config_whose_engine_args_are_null(tmp_path):
     config = load_config(path, model="other", engine_args={"max_model_len": 64})
     target = config.applications[0].args["target"]
     assert (target["model"], target["engine_args"]) == ("other", {"max_model_len": 64})
+
+
+@pytest.mark.parametrize(
+    ("router", "keys", "is_direct"),
+    [
+        ("null", "", True),
+        ("{num_replicas: 2}", "", False),
+        ("{autoscaling: {max_replicas: 2}}", "", False),
+        ("{num_replicas: 2, direct_ingress: true}", "", True),
+        ("{direct_ingress: false}", "", False),
+        ("{}", "proxy_location: HeadOnly", False),
+        ("{}", "  - {name: other, import_path: 'other:app', route_prefix: /other}", False),
+    ],
+)
+def test_a_lone_router_takes_the_proxys_place(tmp_path, router, keys, is_direct):
+    config = load_config(write(tmp_path, f"{LOCAL}      router: {router}\n{keys}"))
+    assert AppConfig.from_args(config.applications[0].args).router.direct_ingress == is_direct
+    assert (config.proxy_location == "Disabled") == is_direct

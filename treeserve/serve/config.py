@@ -60,14 +60,16 @@ def list_own_applications(config: ServeDeploySchema) -> list[ServeApplicationSch
 
 
 def _do_without_proxy(config: ServeDeploySchema) -> None:
-    """Where it would have only one replica to choose from."""
+    """Where it would have only one replica to choose from, unless the config says otherwise."""
     application, *others = config.applications
-    if others or not (application.route_prefix and list_own_applications(config)):
-        return
-    router = AppConfig.from_args(application.args).router
     has_chosen = "proxy_location" in config.model_fields_set or application.deployments
-    if router.max_replicas == 1 and not (has_chosen or "direct_ingress" in router.model_fields_set):
-        application.args["router"] = application.args.get("router", {}) | {"direct_ingress": True}
+    if has_chosen or others or not (application.route_prefix and list_own_applications(config)):
+        return
+    args = application.args
+    router = AppConfig.from_args(args).router
+    is_set = "direct_ingress" in router.model_fields_set
+    if router.direct_ingress if is_set else router.max_replicas == 1:
+        args["router"] = (args.get("router") or {}) | {"direct_ingress": True}
         config.proxy_location = ProxyLocation.Disabled
 
 

@@ -1,4 +1,4 @@
-"""These run last in this folder, and in this order: the second ends the server."""
+"""These run last in this folder, and in this order: the last ends the server."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.cluster import SCHEMA, make_contexts, probabilities
 from tests.support.servers import is_alive, wait_for
+from treeserve import Client
 
 
 def test_a_frozen_engine_is_replaced_and_its_work_is_not_lost(server):
@@ -22,6 +23,24 @@ def test_a_frozen_engine_is_replaced_and_its_work_is_not_lost(server):
         wait_for(lambda: get_health() == 503, seconds=60)
         assert probabilities({"results": job.result()}) == pytest.approx(expected, abs=1e-4)
     assert get_health() == 200
+
+
+def test_the_client_outlasts_a_router_that_listens_without_a_proxy(server):
+    port = httpx.URL(server.url).port
+
+    def find_listener():
+        children = filter(is_alive, server.process.children(recursive=True))
+        [listener] = [c for c in children if any(s.laddr.port == port for s in c.net_connections())]
+        return listener
+
+    with Client(server.url, api_key=server.key, max_retries=30) as client:
+        [before] = client.decide(SCHEMA, ["Charged twice."])
+        router = find_listener()
+        assert "Router" in " ".join(router.cmdline())
+        router.kill()
+        [after] = client.decide(SCHEMA, ["Charged twice."])
+    assert after.value == before.value
+    assert find_listener() != router
 
 
 def test_sigterm_lets_a_job_and_a_stream_finish_and_refuses_the_rest(server):
