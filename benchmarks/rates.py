@@ -19,6 +19,8 @@ from decision.pipeline import decide
 from treepass.frontend.engine import Engine
 
 _PREFILL_TOKENS, _GENERATED_TOKENS = 512, 32
+# They fill a CPU's cache, whose pages are slow when first written.
+_WARMING_PREFILLS = 10
 
 
 class Bench:
@@ -59,6 +61,8 @@ async def run(model: str, engine_args: dict, tickets: Workload, runs: int) -> No
     engine = await Engine.start(model, engine_args)
     try:
         bench = Bench(engine, tickets)
+        for _ in range(_WARMING_PREFILLS):
+            await bench.prefill()
         await bench.ticket12()
         print(json.dumps({"arithmetic": engine.arithmetic} | await bench.measure(runs)))
     finally:

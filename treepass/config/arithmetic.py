@@ -25,10 +25,17 @@ def has_fbgemm() -> bool:
 
 
 def has_fast_bfloat16() -> bool:
-    """Intel's AVX512-BF16 is slower than its float32. Only AMD's processors have SSE4a."""
-    has = torch.cpu.get_capabilities()
-    return has_amx() or bool(has.get("avx512_bf16") and has.get("sse4a"))
+    """Intel's AVX512-BF16 is slower than its float32."""
+    return has_amx() or (is_amd() and bool(torch.cpu.get_capabilities().get("avx512_bf16")))
+
+
+def is_amd() -> bool:
+    return bool(torch.cpu.get_capabilities().get("sse4a"))  # no Intel processor has it
 
 
 def has_amx() -> bool:
     return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+def has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"

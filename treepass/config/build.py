@@ -26,8 +26,9 @@ _RESERVED_ARGS = {"model", "worker_cls", "scheduler_cls", "logprobs_mode"}
 # A prefill this long takes about as long as two decode steps, whatever the model's size. On a GPU
 # it leaves the streams room in the largest CUDA graph, of 512 tokens.
 _SHARED_STEP_TOKENS, _CPU_SHARED_STEP_TOKENS = 384, 64
-# A full step can take a CPU minutes, which a new request would have to wait.
-_CPU_STEP_S = 1.0
+# A full step can take a CPU minutes, which a new request would have to wait. A shorter one spends
+# too much of its time on reading the weights and the prefix's keys.
+_CPU_STEP_S = 2.0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A vLLM attention backend in plain PyTorch, over the paged cache, with tree masks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -19,34 +19,21 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
+from treepass.cpu.products import multiply_in_onednn
+from treepass.cpu.spans import Batch, Span, find_spans
 from treepass.worker.batch import TreeChunk
 from treepass.worker.layers.attention import TreeAttention
 from treepass.worker.layers.settings import FP8_DTYPES, AttentionSettings
 
 # Fewer take less time than rounding the keys and values does.
 _MIN_ROUNDED_ROWS = 32
-
-
-@dataclass(frozen=True)
-class _Span:
-    """One request's queries, and the cached keys that they may see."""
-
-    rows: slice
-    blocks: torch.Tensor
-    distances: torch.Tensor
-    """[queries, keys]: how far back each key lies."""
-    mask: torch.Tensor
-    """[queries, keys]: 0 where the query sees the key, and -inf elsewhere."""
+# Fewer take less time than the calls for each head do.
+_MIN_SCORES_BY_HEAD = 2**16
 
 
 @dataclass
-class TorchMetadata(AttentionMetadata):
-    query_starts: list[int]
-    seq_lens: list[int]
-    block_table: torch.Tensor
-    tree_chunks: Sequence[TreeChunk] = ()
-    chunk_size: int | None = None
-    spans_by_window: dict[int | None, list[_Span]] = field(default_factory=dict)
+class TorchMetadata(Batch, AttentionMetadata):
+    spans_by_window: dict[int | None, list[Span]] = field(default_factory=dict)
     """Filled by the first layer that needs them, for all the others."""
 
 
@@ -82,6 +69,8 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
     sinks: torch.Tensor | None = None
     may_round: ClassVar[bool] = False
     """Whether float32 inputs may be multiplied in bfloat16."""
+    prefers_onednn: ClassVar[bool] = False
+    """Whether that multiplies float32 faster than PyTorch's fused attention does."""
 
     def __post_init__(self) -> None:
         if self.alibi_slopes is not None:
@@ -124,11 +113,11 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
             return output.zero_()
         spans = attn_metadata.spans_by_window
         if self.sliding_window not in spans:
-            spans[self.sliding_window] = _find_spans(
+            spans[self.sliding_window] = find_spans(
                 attn_metadata, kv_cache.shape[2], self.sliding_window
             )
         for span in spans[self.sliding_window]:
-            blocks = kv_cache.transpose(1, 2).index_select(0, span.blocks)
+            blocks = kv_cache.transpose(1, 2).index_select(0, span.block_indices)
             cached = blocks.flatten(0, 1)[: span.mask.shape[1]]
             keys, values = cached.transpose(0, 1).split(self.head_size, -1)
             if self._fp8_dtype:
@@ -141,13 +130,15 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         return output
 
     def _attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, span: _Span
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, span: Span
     ) -> torch.Tensor:
         """All tensors are [heads, tokens, head]."""
         bias = span.mask
         if isinstance(self.alibi_slopes, torch.Tensor):
             bias = bias - self.alibi_slopes[:, None, None] * span.distances
         if not self.logits_soft_cap and self.sinks is None:
+            if self.prefers_onednn and bias.ndim == 2 and bias.numel() >= _MIN_SCORES_BY_HEAD:
+                return _attend_by_head(queries * self.scale, keys, values, bias)
             is_rounded = self.may_round and len(span.mask) >= _MIN_ROUNDED_ROWS
             dtype = torch.bfloat16 if is_rounded and self.alibi_slopes is None else queries.dtype
             queries, keys, values = (x[None].to(dtype) for x in (queries, keys, values))
@@ -166,33 +157,16 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         return (scores - log_sums).exp() @ values
 
 
-def _find_spans(batch: TorchMetadata, block_size: int, window: int | None) -> list[_Span]:
-    chunks = {chunk.batch_index: chunk for chunk in batch.tree_chunks}
-    spans = []
-    for index, seq_len in enumerate(batch.seq_lens):
-        rows = slice(*batch.query_starts[index : index + 2])
-        first_query = seq_len - (rows.stop - rows.start)
-        indices = torch.arange(seq_len, dtype=torch.int32)
-        positions, earliest = indices.clone(), first_query
-        if chunk := chunks.get(index):
-            tree, context_len = chunk.request.tree, chunk.request.context_len
-            positions[context_len:] = torch.tensor(context_len + tree.depths[: chunk.stop])
-            earliest = min(first_query, context_len)
-
-        # Blocks that no query reaches may have been given to another request.
-        reach = earliest % batch.chunk_size if batch.chunk_size else (window or seq_len) - 1
-        first_block = max(earliest - reach, 0) // block_size
-        queries, keys = (slice(first_query, None), None), slice(first_block * block_size, None)
-        distances = positions[queries] - positions[keys]
-        sees = (indices[queries] >= indices[keys]) & (distances < (window or seq_len))
-        if batch.chunk_size:
-            sees &= distances <= positions[queries] % batch.chunk_size
-        if chunk:
-            tree_mask = tree.mask(chunk.start, chunk.stop)
-            sees[chunk.start - chunk.stop :, -chunk.stop :] &= torch.from_numpy(tree_mask)
-        blocks = batch.block_table[index, first_block : -(-seq_len // block_size)]
-        spans.append(_Span(rows, blocks, distances, torch.where(sees, 0.0, -torch.inf)))
-    return spans
+def _attend_by_head(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    """One key head's scores stay in the processor's cache. oneDNN is slow on strided tensors."""
+    grouped = queries.reshape(len(keys), -1, len(mask), queries.shape[-1]).contiguous()
+    results = []
+    for own_queries, own_keys, own_values in zip(grouped, keys, values, strict=True):
+        scores = multiply_in_onednn(own_queries, own_keys.contiguous()).add_(mask)
+        results.append(multiply_in_onednn(scores.softmax(-1), own_values.contiguous().T))
+    return torch.cat(results)
 
 
 class MaskedAttention(TreeAttention):

@@ -31,7 +31,7 @@ FLOAT32 = Product(_pack_float16, torch.ops.quantized.linear_dynamic_fp16)
 
 
 def _multiply_widened(rows: Tensor, weight: Tensor) -> Tensor:
-    return _multiply_in_onednn(rows, weight.float())
+    return multiply_in_onednn(rows, weight.float())
 
 
 WIDENED_FLOAT32 = Product(Tensor.half, _multiply_widened, min_rows=128)
@@ -43,7 +43,7 @@ def _pack_bfloat16(weight: Tensor) -> Any:
 
 
 def _multiply_bfloat16(rows: Tensor, packed: Tensor) -> Tensor:
-    return _multiply_in_onednn(rows.bfloat16(), packed).float()
+    return multiply_in_onednn(rows.bfloat16(), packed).float()
 
 
 BFLOAT16 = Product(_pack_bfloat16, _multiply_bfloat16, min_rows=8)
@@ -78,7 +78,7 @@ sides are first rotated alike, which spreads those channels out and changes no p
 """
 
 
-def _multiply_in_onednn(rows: Tensor, weight: Tensor) -> Tensor:
+def multiply_in_onednn(rows: Tensor, weight: Tensor) -> Tensor:
     product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
     return product
 

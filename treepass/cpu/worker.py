@@ -12,7 +12,7 @@ from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-from treepass.config.arithmetic import has_amx
+from treepass.config.arithmetic import has_amx, has_avx512, is_amd
 from treepass.config.obstacles import has_recurrent_layers
 from treepass.config.settings import ARITHMETIC_KEY, IS_DRAFTER_KEY, STEP_TIME_KEY, get_settings
 from treepass.cpu.attention import MaskedAttention, TorchAttention
@@ -86,6 +86,8 @@ class CpuTreeWorker(CPUWorker, TreeWorker):  # type: ignore[misc]
             pack_weights(torch.nn.ModuleList([self.get_model(), drafter]), step_s, arithmetic)
             # PyTorch's attention gains from bfloat16 only with AMX.
             TorchAttention.may_round = arithmetic != "float32" and has_amx()
+            # Its products are MKL's, which are slow on AMD's processors.
+            TorchAttention.prefers_onednn = is_amd() and has_avx512()
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()

@@ -13,6 +13,10 @@ class StepTimer:
         self.max_tokens = _FIRST_TOKENS
         self._num_tokens, self._started = 0, 0.0
 
+    @property
+    def half_step_tokens(self) -> int:
+        return max(_MIN_TOKENS, self.max_tokens // 2)
+
     def start(self, num_tokens: int) -> None:
         self._num_tokens, self._started = num_tokens, time.monotonic()
 

@@ -37,11 +37,11 @@ class TreeScheduler(CachingScheduler):
             return super().schedule(throttle_prefills)
         usual = self.max_num_scheduled_tokens, config.long_prefill_token_threshold
         streams = [r for r in self.running if r.max_tokens > 1 and not r.is_prefill_chunk]
-        if self._timer:
-            self._timer.stop()
-            self._limit_prefill(streams, self._timer.max_tokens)
+        # Every stream waits for the whole step.
+        if timer := self._timer:
+            timer.stop()
+            self._limit_prefill(streams, timer.half_step_tokens if streams else timer.max_tokens)
         if self._is_shared(streams):
-            # Every stream waits for the whole step.
             self._limit_prefill(streams, self._settings[SHARED_STEP_KEY])
         self._pace_decisions(streams)
         self._share_step(self.max_num_scheduled_tokens - _count_decode_tokens(streams))
