@@ -25,7 +25,7 @@ Reply = TypeVar("Reply")
 
 # A window that was fitted to the cache differs by card, so its settings stand for it.
 _WINDOW_ARGS = ("max_model_len", "kv_cache_memory_bytes", "gpu_memory_utilization")
-_SCORE_ARGS = ("hf_overrides", "kv_cache_dtype", "load_format", "model_impl")
+_SCORE_ARGS = ("dtype", "hf_overrides", "kv_cache_dtype", "load_format", "model_impl")
 
 
 class ModelReplica:
