@@ -1,16 +1,21 @@
-"""Tokens a second in one engine: a plain prefill, ticket12 and one generated stream.
+"""Tokens a second for a plain prefill, ticket12 and one generated stream, beside llama.cpp.
 
-The first and the last are what `llama-bench` calls pp512 and tg32.
+All take turns, so that other work on the machine slows them alike.
 """
 
 import asyncio
 import json
 import random
+import subprocess
 import time
+from collections import defaultdict
+from collections.abc import Awaitable
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Annotated
 
+import torch
 import typer
 from vllm import SamplingParams
 
@@ -20,62 +25,86 @@ from treepass.frontend.engine import Engine
 
 _PREFILL_TOKENS, _GENERATED_TOKENS = 512, 32
 # They fill a CPU's cache, whose pages are slow when first written.
-_WARMING_PREFILLS = 10
+_WARMING_PREFILLS = 8
 
 
-class Bench:
-    """Each method gives the tokens that it ran."""
-
+class Ours:
     def __init__(self, engine: Engine, tickets: Workload) -> None:
         self._engine, self._executor, self._tickets = engine, engine.as_executor(""), tickets
         self._rng = random.Random(0)
 
-    async def prefill(self) -> int:
-        await self._run(_PREFILL_TOKENS, 1)
-        return _PREFILL_TOKENS
+    async def warm_up(self) -> None:
+        for _ in range(_WARMING_PREFILLS):
+            await self._run(_PREFILL_TOKENS, 1)
+        await self._decide()  # caches the prefix
 
-    async def ticket12(self) -> int:
+    async def measure(self) -> dict[str, float]:
+        return {
+            "prefill": await _time_rate(self._run(_PREFILL_TOKENS, 1)),
+            "ticket12": await _time_rate(self._decide()),
+            "generation": await _time_rate(self._run(1, _GENERATED_TOKENS)),
+        }
+
+    async def _decide(self) -> int:
         usage = (await decide(self._tickets.request(2), self._executor)).usage
         return usage.context_tokens + usage.scored_rows
 
-    async def generation(self) -> int:
-        await self._run(1, _GENERATED_TOKENS)
-        return _GENERATED_TOKENS
-
-    async def measure(self, runs: int) -> dict[str, float]:
-        """Call `ticket12` first, to cache its prefix."""
-        rates: dict[str, list[float]] = {"prefill": [], "ticket12": [], "generation": []}
-        for _ in range(runs):
-            for name, own in rates.items():
-                started = time.perf_counter()
-                own.append(await getattr(self, name)() / (time.perf_counter() - started))
-        return {name: round(median(own), 1) for name, own in rates.items()}
-
-    async def _run(self, num_read: int, num_written: int) -> None:
+    async def _run(self, num_read: int, num_written: int) -> int:
         prompt = self._rng.sample(range(100, self._engine.vocab_size), num_read)
         params = SamplingParams(max_tokens=num_written, temperature=0, ignore_eos=True)
         await self._engine.inputs.run(prompt, params)
+        return num_read + num_written - 1
 
 
-async def run(model: str, engine_args: dict, tickets: Workload, runs: int) -> None:
-    engine = await Engine.start(model, engine_args)
-    try:
-        bench = Bench(engine, tickets)
-        for _ in range(_WARMING_PREFILLS):
-            await bench.prefill()
-        await bench.ticket12()
-        print(json.dumps({"arithmetic": engine.arithmetic} | await bench.measure(runs)))
-    finally:
-        engine.shutdown()
+class LlamaCpp:
+    def __init__(self, gguf: Path) -> None:
+        self._gguf = gguf
+
+    async def measure(self) -> dict[str, float]:
+        sizes = f"-p {_PREFILL_TOKENS} -n {_GENERATED_TOKENS} -t {torch.get_num_threads()} -r 1"
+        command = ["llama-bench", "-m", self._gguf, "-o", "json", *sizes.split()]
+        output = subprocess.run(command, capture_output=True, check=True).stdout
+        prefill, generation = json.loads(output)
+        return {"prefill": prefill["avg_ts"], "generation": generation["avg_ts"]}
+
+
+async def _time_rate(run_tokens: Awaitable[int]) -> float:
+    started = time.perf_counter()
+    return await run_tokens / (time.perf_counter() - started)
+
+
+async def run(
+    model: str, engine_args: list[str], ggufs: list[Path], tickets: Workload, runs: int
+) -> None:
+    benches: dict[str, Ours | LlamaCpp] = {path.name: LlamaCpp(path) for path in ggufs}
+    rates = {name: defaultdict(list) for name in [*engine_args, *benches]}
+    with ExitStack() as stack:
+        for args in engine_args:
+            engine = await Engine.start(model, json.loads(args))
+            stack.callback(engine.shutdown)
+            benches[args] = ours = Ours(engine, tickets)
+            await ours.warm_up()
+        for _ in range(runs):
+            for name, bench in benches.items():
+                for work, rate in (await bench.measure()).items():
+                    rates[name][work].append(rate)
+    for name, own in rates.items():
+        print(json.dumps({"of": name} | {work: round(median(own[work]), 1) for work in own}))
 
 
 def main(
     data: Annotated[Path, typer.Argument(help="Banking77's train.csv.")],
     model: str = SMALL_TARGET,
-    engine_args: Annotated[str, typer.Option(help="A JSON object.")] = "{}",
-    runs: int = 3,
+    engine_args: Annotated[
+        list[str] | None, typer.Option(help="A JSON object for each engine. By default, {}.")
+    ] = None,
+    gguf: Annotated[
+        list[Path] | None, typer.Option(help="The same model, for `llama-bench` on the PATH.")
+    ] = None,
+    runs: int = 5,
 ) -> None:
-    asyncio.run(run(model, json.loads(engine_args), load_workloads(data, None)["ticket12"], runs))
+    tickets = load_workloads(data, None)["ticket12"]
+    asyncio.run(run(model, engine_args or ["{}"], gguf or [], tickets, runs))
 
 
 if __name__ == "__main__":
