@@ -63,7 +63,7 @@ class LlamaCpp:
     async def measure(self) -> dict[str, float]:
         sizes = f"-p {_PREFILL_TOKENS} -n {_GENERATED_TOKENS} -t {torch.get_num_threads()} -r 1"
         command = ["llama-bench", "-m", self._gguf, "-o", "json", *sizes.split()]
-        output = subprocess.run(command, capture_output=True, check=True).stdout
+        output = await asyncio.to_thread(subprocess.check_output, command)
         prefill, generation = json.loads(output)
         return {"prefill": prefill["avg_ts"], "generation": generation["avg_ts"]}
 
