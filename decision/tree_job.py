@@ -70,7 +70,8 @@ class TreeJob(Job):
 
     async def score(self, slot: QueueSlot | None = None) -> None:
         model, executor = self._model, self._executor
-        progress = JobProgress(model, self._count_tokens(), slot)
+        own_tokens = sum(batch.count_context_tokens(self._unanswered) for batch in self._batches)
+        progress = JobProgress(model, self._count_tokens(), own_tokens, slot)
         try:
             for batch in self._batches if self._unanswered else []:
                 await batch.measure_lean(executor, progress)

@@ -61,6 +61,7 @@ class ShardWork(Work):
 
     shard: PackedShard
     job_tokens: int
+    """Those of all its contexts and their trees."""
     backlog_tokens: int
     """Its share of the job's unfinished work, so that replicas can report what routers hold."""
 

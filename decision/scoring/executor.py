@@ -52,6 +52,8 @@ class JobProgress:
 
     model: Model
     num_tokens: int
+    num_context_tokens: int
+    """Without the prefix and its probes, which are usually cached. Small jobs go first by it."""
     slot: QueueSlot | None = None
     num_scored: int = 0
 

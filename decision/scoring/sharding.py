@@ -42,7 +42,10 @@ class TokenizedBatch:
     def count_tokens(self, indices: Iterable[int]) -> int:
         query = self.plan.lean.query
         num_probe_rows = len(PROBES) * len(query.tree) if query else 0
-        return len(self.plan.prompt.prefix) + num_probe_rows + sum(map(self._cost, indices))
+        return len(self.plan.prompt.prefix) + num_probe_rows + self.count_context_tokens(indices)
+
+    def count_context_tokens(self, indices: Iterable[int]) -> int:
+        return sum(map(self._cost, indices))
 
     async def measure_lean(self, executor: Executor, job: JobProgress) -> None:
         """Before any shard is scored. Raises `DecisionError`."""

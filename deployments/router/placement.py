@@ -20,7 +20,7 @@ from ray.serve.request_router import (
 from deployments.cluster.transport import hang_up_once_dead
 from deployments.messages import Work
 
-SHARDS_PER_BUDGET = 2
+_BUSY_CALLS = 2
 """A replica that has this many more calls than another counts as busy."""
 
 
@@ -31,7 +31,7 @@ def rank_replicas(
     prefix = hashlib.sha256(work.prefix).digest()
     order = sorted(queue_lengths, key=lambda name: hashlib.sha256(prefix + name.encode()).digest())
     # A job's shards leave together, before any queue shows them, so they are dealt out by number.
-    first = work.number // SHARDS_PER_BUDGET % len(order)
+    first = work.number // _BUSY_CALLS % len(order)
     order = order[first:] + order[:first]
     # The weights are exact and the lengths can be seconds old, so the weights are sorted last.
     for loads in (queue_lengths, heavy_weights):
@@ -40,7 +40,7 @@ def rank_replicas(
 
 
 def _demote_busy(order: list[str], loads: Mapping[str, int]) -> list[str]:
-    busy = min(loads.values()) + SHARDS_PER_BUDGET
+    busy = min(loads.values()) + _BUSY_CALLS
     return sorted(order, key=lambda name: max(loads[name], busy))
 
 

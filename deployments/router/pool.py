@@ -27,7 +27,6 @@ from deployments.messages import (
     VerifyWork,
     Work,
 )
-from deployments.router.placement import SHARDS_PER_BUDGET
 from speculative.request import VerifyResponse
 from tokentree.log import logger
 from tokentree.scorer import Scores
@@ -43,6 +42,8 @@ _MAX_RETRIES = 2
 # Nor when a caller sends it again, as some SDKs do after any 503.
 _QUARANTINE_S = 600
 _FATAL = f"{_MAX_RETRIES + 1} replicas died under this input; do not send it again"
+# A shard is then one of a GPU's steps, so a job of a few steps already spreads over the replicas.
+_SHARDS_PER_BUDGET = 4
 _PAUSE_S = 0.25
 _CANCELLATION_LAG_S = 1.0
 
@@ -95,7 +96,7 @@ class ModelPool:
         weight = math.ceil(cost / model.shard_tokens)
         whole, lean = self._packer.pack(shard)
         work = ShardWork(
-            whole, job.num_tokens, backlog, number=number, model_id=model.id, weight=weight
+            whole, job.num_context_tokens, backlog, number=number, model_id=model.id, weight=weight
         )
         method = "score_heavy" if weight > 1 else "score"
         return cast(list[Scores], await self._persist(method, work, replace(work, shard=lean)))
@@ -131,10 +132,10 @@ class ModelPool:
             info.weights,
             Compiler(info.tokenizer_spec),
             info.id,
-            shard_tokens=max(1, info.budget_tokens // SHARDS_PER_BUDGET),
+            shard_tokens=max(1, info.budget_tokens // _SHARDS_PER_BUDGET),
             # A budget at work and one waiting, on each replica. The rest stay in the router, for
             # whichever replica is free first.
-            max_shards_in_flight=2 * SHARDS_PER_BUDGET * self._max_replicas,
+            max_shards_in_flight=2 * _SHARDS_PER_BUDGET * self._max_replicas,
             adapters=info.adapters,
         )
 

@@ -151,6 +151,20 @@ async def test_a_context_with_an_image_has_a_shard_to_itself(scorer):
     assert shards == [(2, 0), (1, 1), (1, 0)]
 
 
+async def test_a_long_prefix_does_not_make_a_job_large(scorer):
+    sizes = []
+
+    class Recorder(LocalExecutor):
+        async def score(self, shard, number, job):
+            sizes.append((job.num_context_tokens, sum(shard.costs)))
+            return await super().score(shard, number, job)
+
+    request = DecisionRequest(schema=SCHEMA, contexts=["a"], instructions="Be fair. " * 50)
+    await run_pipeline(request, Recorder(make_model(), scorer))
+    job_tokens, cost = sizes[-1]
+    assert job_tokens == cost
+
+
 async def test_each_adapter_has_a_lean_of_its_own(scorer):
     async def find_bias(executor, model):
         request = DecisionRequest(schema=SCHEMA, contexts=["a"], model=model, trace=True)

@@ -14,7 +14,7 @@ from tests.support.scorer import make_model
 from tokentree.shard import Shard
 from treeserve_client.wire.errors import DecisionError, FatalInputError, UnavailableError
 
-CALL = Shard([], [], []), 0, JobProgress(make_model(), 1)
+CALL = Shard([], [], []), 0, JobProgress(make_model(), 1, 1)
 
 
 def scripted(*replies):
