@@ -151,10 +151,11 @@ def test_a_disconnect_frees_both_engines(app, cluster, stream):
     def count_drafting():
         return app.loads("Draft")[0]["running_sequences"]
 
-    wait_for(lambda: not count_drafting())
+    wait_for(lambda: app.loads() == [IDLE] and not count_drafting())
     num_left = count_left()
     with app.left_open("/v1/completions", completion(max_tokens=2000, n=8, stream=stream)):
-        wait_for(count_drafting)
+        # The drafter alone may still report an earlier request.
+        wait_for(lambda: app.loads()[0]["running_sequences"] and count_drafting())
     wait_for(lambda: app.loads() == [IDLE] and not count_drafting())
     wait_for(lambda: count_left() > num_left, seconds=60)
 
