@@ -105,15 +105,14 @@ def test_another_model_leaves_the_configs_drafter_and_parsers_behind():
     [application] = load_config(CONFIGS / "gpu.yaml", model="other").applications
     target = {"model": "other", "num_gpus": 0.78, "engine_args": {"max_model_len": 16384}}
     embedder = {"model": "sentence-transformers/all-MiniLM-L6-v2", "num_gpus": 0.02}
-    del application.args["router"]
-    assert application.args == {"target": target, "embedder": embedder}
+    router = {"direct_ingress": True}
+    assert application.args == {"target": target, "embedder": embedder, "router": router}
 
 
 def test_the_device_holds_for_every_model():
     [application] = load_config(CONFIGS / "gpu.yaml", device="cpu").applications
-    assert [application.args[role]["num_gpus"] for role in ("target", "draft", "embedder")] == [
-        0
-    ] * 3
+    models = [application.args[role] for role in ("target", "draft", "embedder")]
+    assert [section["num_gpus"] for section in models] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(
