@@ -63,7 +63,8 @@ def empty_app(tmp_path_factory):
         with started(command.split(), tmp_path, "Ray runtime started", env) as head:
             try:
                 ray.init(f"127.0.0.1:{port}")
-                serve.start(http_options={"host": "127.0.0.1", "port": http_port})
+                # The added nodes' proxies would share its port, and drop requests as they leave.
+                serve.start("HeadOnly", {"host": "127.0.0.1", "port": http_port})
                 yield App("treeserve", http_port, HASH_APP)
             finally:
                 leave_cluster()
