@@ -27,7 +27,8 @@ from deployments.page.grammar import write_grammar
 from speculative.generation import Generation
 from speculative.options import SpeculationOptions
 from treeserve import LocalClient
-from treeserve.local import DEFAULT_EMBEDDER, DEFAULT_MODEL
+from treeserve.local import DEFAULT_EMBEDDER
+from treeserve.local.default_model import DEFAULT_MODEL
 from treeserve.local.target import LocalTarget
 from treeserve_client.wire.request import DecisionRequest
 
@@ -48,10 +49,11 @@ METHODS = {
     "majority": Method(),
     "json": Method(),
     "v1": Method({"prompt_version": 1}),
-    "v2": Method(),
+    "v2": Method({"prompt_version": 2}),
+    "default": Method(),
     "v1-reversed": Method({"prompt_version": 1}, reverses="v1"),
-    "v2-reversed": Method(reverses="v2"),
-    "no-demonstrations": Method({"demonstrations": False}),
+    "reversed": Method(reverses="default"),
+    "demonstrations": Method({"demonstrations": True}),
     "whole": Method({"scoring": "whole"}),
     "question": Method({"layout": "question"}),
     "examples": Method(has_examples=True),
@@ -223,7 +225,7 @@ def main(
     ] = None,
     folder: Annotated[Path, typer.Option(help="Keeps the answers.")] = Path("scores"),
 ) -> None:
-    methods = method or ["majority", "json", "v1", "v2", "embedder", "calibrated"]
+    methods = method or ["majority", "json", "v1", "default", "embedder", "calibrated"]
     if unknown := set(methods) - {*METHODS, *LEARNERS}:
         raise typer.BadParameter(f"{min(unknown)} is no method")
     loaded = [t for p in tasks for t in (load_tasks(p) if p.is_dir() else [Task.load_banking77(p)])]

@@ -15,6 +15,7 @@ from tokentree.tasks import map_concurrently
 from treeserve.environment import keep_local
 from treeserve.local.models import LocalModels
 from treeserve.local.target import LocalTarget
+from treeserve.local.targets import Targets
 
 _REQUEST_ROWS = 1024
 
@@ -23,7 +24,7 @@ async def time_engine(
     model: str, args: dict[str, Any], schema: dict[str, Any], texts: list[str]
 ) -> float:
     """Warmed up, and with a second request always waiting, so that it never runs dry."""
-    models = LocalModels(LocalTarget(model, args))
+    models = LocalModels(Targets([LocalTarget(model, args)]))
 
     async def send(contexts: list[str]) -> None:
         await models.decide({"schema": schema, "contexts": contexts, "top_probabilities": 0})

@@ -1,4 +1,4 @@
-# A model and its drafter on this machine: on its GPU if it has one, and otherwise on its CPUs.
+# A small model and its drafter on this machine: on its GPU if it has one, and otherwise on its CPUs.
 # The embedder is always on the CPUs.
 http_options:
   host: 127.0.0.1

@@ -1,9 +1,8 @@
 import math
 import time
 
-from decision.answers.fields import is_sure
+from decision.answers.fields import is_sure, make_even_scores
 from decision.calibration.compatibility import check_setup
-from decision.calibration.correction import make_even_scores
 from decision.embedding import Embedder, Embeddings, cut_for_embedder
 from decision.job import Job
 from decision.schema.parse import read_fields
@@ -52,7 +51,7 @@ class EmbedderJob(Job):
             # Even for no contexts, as only its reply says which embedder it is.
             self._embeddings = await embedder.embed(self._texts or [""], self._space.prompt)
         except DecisionError as error:
-            if not (self.request.fit and self.request.fit.target.uses_embedder):
+            if not self.request.target_needs_embedder:
                 return error
             need = f"calibration: the profile needs the embedder {self._model_name}"
             raise DecisionError.of(error.code, f"{need}: {error.message}") from None

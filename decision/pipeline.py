@@ -69,4 +69,5 @@ async def describe(
     response = await decide(task.with_contexts([]), target, draft, embedder=embedder)
     fields = await run_in_thread(read_fields, task)
     shared = response.model_dump(exclude={"object"})
-    return TaskDescription(**shared, fields=[field.describe() for field in fields])
+    shape = (await target.get_model()).state_shape if "target" in response.weights else None
+    return TaskDescription(**shared, fields=[f.describe() for f in fields], hidden_states=shape)

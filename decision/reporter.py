@@ -7,10 +7,12 @@ import numpy as np
 
 from decision.answers.fields import answer_fields, assemble
 from decision.calibration.compatibility import check_weights
-from decision.calibration.correction import Corrector, unpack
+from decision.calibration.correction import Corrector, pack, unpack
+from decision.calibration.familiarity import is_unfamiliar
 from decision.calibration.guarantee import Guarantee
 from decision.schema.field import Field
 from decision.scoring.scores import ContextScores
+from decision.scoring.states import States
 from treeserve_client.wire.profile import Weights
 from treeserve_client.wire.request import Task
 from treeserve_client.wire.response import FieldAnswer, Result, Role
@@ -33,6 +35,7 @@ class Reporter:
         self._model_name = model_name if is_named else None
         self._role = role if is_named else None
         self._corrector, self._guarantee, self._mean = Corrector({}), None, np.empty(0)
+        self._familiarity, self._returned_layers = None, request.hidden_states
         if not (request.calibration and (fit := request.fit)):
             return
         if role not in ("target", request.first_role):  # it only embeds, for the target
@@ -44,6 +47,7 @@ class Reporter:
             if role != "embedder":
                 check_weights(stage.weights, weights, role)
             self._corrector = Corrector(stage.corrections)
+            self._familiarity = stage.familiarity if request.max_error else None
         if request.has_guarantee:
             tested = fit.cascade if is_cascaded and fit.cascade else fit.target
             self._guarantee = Guarantee(request, fields, tested.holdout)
@@ -53,10 +57,13 @@ class Reporter:
         return self._guarantee.warnings if self._guarantee else []
 
     def report(self, scores: ContextScores, embedding: np.ndarray | None = None) -> Result:
-        by_variable = self._corrector.correct(scores.by_variable, embedding)
+        by_variable = self._corrector.correct(scores.by_variable, embedding, scores.states)
         answers = answer_fields(self._fields, by_variable, scores.greedy_answers)
+        similarity, unfamiliar = None if embedding is None else float(embedding @ self._mean), False
         if self._guarantee:
-            answers = self._guarantee.annotate(answers)
+            masses = {name: answer.label_mass for name, answer in answers.items()}
+            unfamiliar = is_unfamiliar(self._familiarity, masses, similarity)
+            answers = self._guarantee.annotate(answers, unfamiliar)
         return Result(
             decision=assemble(self._fields, answers),
             fields={name: self._cut(answer) for name, answer in answers.items()},
@@ -65,8 +72,17 @@ class Reporter:
             trace=scores.trace,
             model=self._model_name,
             answered_by=self._role,
-            similarity=None if embedding is None else float(embedding @ self._mean),
+            similarity=similarity,
+            unfamiliar=unfamiliar or None,
+            hidden_states=self._pack_states(scores.states or {}) or None,
         )
+
+    def _pack_states(self, states: States) -> dict[str, dict[int, str]]:
+        packed: dict[str, dict[int, str]] = {}
+        for (variable_id, layer), state in states.items():
+            if layer in self._returned_layers:
+                packed.setdefault(variable_id, {})[layer] = pack(state)
+        return packed
 
     def _cut(self, answer: FieldAnswer) -> FieldAnswer:
         if self._top is None or answer.probabilities is None:

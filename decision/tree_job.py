@@ -13,12 +13,16 @@ from decision.scoring.compiler import settle
 from decision.scoring.executor import Executor, JobProgress, Model, QueueSlot
 from decision.scoring.scores import ContextScores, average
 from decision.scoring.sharding import TokenizedBatch
+from decision.scoring.states import Reading
 from tokentree.tasks import map_concurrently
 from tokentree.threads import run_in_thread
 from treeserve_client.wire.errors import DecisionError
 from treeserve_client.wire.limits import Limits
 from treeserve_client.wire.request import DecisionRequest
 from treeserve_client.wire.response import Role
+
+# So many of a state's numbers take the room of one probability in a response.
+_PACKED_PER_VALUE = 8
 
 
 class TreeJob(Job):
@@ -30,8 +34,9 @@ class TreeJob(Job):
         request = request.model_copy(update={"model": model.adapter})
         # A cascade's first stage is there to be quick, so it does not reason.
         own = request.model_copy(update={"reasoning_tokens": 0}) if role == "draft" else request
-        own = settle(own, model.compiler.default_version)
-        plan = model.compiler.compile(own)
+        own = settle(own)
+        reading = Reading.of(own, model.state_shape) if role == "target" else Reading()
+        plan = model.compiler.compile(own, 0, reading)
         check_setup(request, plan.fields)
         # Every order of the options, and both models, are to have the same kind of prompt.
         own = own.model_copy(update={"demonstrations": plan.has_demonstrations})
@@ -51,7 +56,7 @@ class TreeJob(Job):
         # A salt of its own hides the cache from a request, yet its contexts share their prefix.
         cache_key = request.prompt_cache_key or None
         cache_salt = cache_key if request.cache_prompt else secrets.token_hex(16)
-        for order in range(request.permutations):
+        for order in range(request.permutations if plan.has_scores else 1):
             if order:
                 plan = await run_in_thread(self._model.compiler.compile, request, order)
             contexts = {}
@@ -102,6 +107,8 @@ class TreeJob(Job):
         plan, request = batch.plan, self.request
         limits.check_scored_tokens(request.permutations * batch.count_tokens(batch.contexts))
         num_values = len(batch.contexts) * plan.count_returned_values(request)
+        if request.hidden_states and (shape := self._model.state_shape):
+            num_values += len(batch.contexts) * len(plan.taps) * shape.width // _PACKED_PER_VALUE
         if request.trace:
             fixed = len(plan.prompt.prefix) + request.reasoning_tokens
             lengths = (fixed + len(context.tokens) for context in batch.contexts.values())

@@ -131,6 +131,8 @@ class TargetConfig(ModelConfig):
     """One of vLLM's tool call parsers."""
     chat_template: str | None = None
     """For chat, in place of the model's: a file, or the template itself."""
+    chat_template_kwargs: dict[str, Any] = Field({})
+    """For chat, unless a request gives others."""
     adapters: dict[_Name, _Name] = Field({})
     """By the name that a request's `model` gives: a LoRA adapter's Hugging Face name or folder."""
 

@@ -10,6 +10,7 @@ from deployments.cluster.packing import PackedShard
 from speculative.generation import Generation
 from speculative.request import VerifyRequest
 from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.response import StateShape
 
 # Texts that begin alike for this long are worth one replica's cache.
 _AFFINITY_LENGTH = 256
@@ -24,6 +25,7 @@ class ModelInfo:
     tokenizer_spec: TokenizerSpec
     budget_tokens: int
     adapters: Mapping[str, str]
+    state_shape: StateShape | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,18 +14,32 @@ class Fork(NamedTuple):
     choices: tuple[int, ...]
 
 
-class TreeQuery:
-    """Forks, and the tree that answers them all in one pass.
+class Tap(NamedTuple):
+    """Asks for the hidden state at the end of `path`, after this many layers."""
 
-    A fork is read at its path's last token, so no path may be empty. Choices take no rows.
+    path: Path
+    layer: int
+
+
+_Read = TypeVar("_Read", Fork, Tap)
+
+
+class TreeQuery:
+    """Forks and taps, and the tree that answers them all in one pass.
+
+    Each is read at its path's last token, so no path may be empty. Choices take no rows.
     """
 
-    def __init__(self, forks: Iterable[Fork]) -> None:
-        self.forks = tuple(forks)
-        if not self.forks or not all(fork.path and fork.choices for fork in self.forks):
-            raise ValueError("a query needs forks, each with a path and choices")
-        self.tree, path_rows = TokenTree.pack(fork.path for fork in self.forks)
-        self.fork_rows: Ints = np.array([rows[-1] for rows in path_rows], np.int32)
+    def __init__(self, forks: Iterable[Fork], taps: Iterable[Tap] = ()) -> None:
+        self.forks, self.taps = tuple(forks), tuple(taps)
+        paths = self._list_paths()
+        if not (paths and all(paths) and all(fork.choices for fork in self.forks)):
+            raise ValueError(
+                "a query needs forks or taps, each with a path, and forks need choices"
+            )
+        self.tree, path_rows = TokenTree.pack(paths)
+        ends: Ints = np.array([rows[-1] for rows in path_rows], np.int32)
+        self.fork_rows, self.tap_rows = ends[: len(self.forks)], ends[len(self.forks) :]
         self.fork_widths: Ints = np.array([len(fork.choices) for fork in self.forks], np.int32)
         self.choices: Ints = np.array([t for fork in self.forks for t in fork.choices], np.int32)
         self._parts: dict[int, list[TreeQuery]] = {}
@@ -33,10 +47,15 @@ class TreeQuery:
     @cached_property
     def depth(self) -> int:
         """Tokens in the longest path."""
-        return max(len(fork.path) for fork in self.forks)
+        return max(map(len, self._list_paths()))
+
+    @cached_property
+    def num_layers(self) -> int | None:
+        """How many of the model's layers it needs, unless a fork needs them all."""
+        return None if self.forks else max(tap.layer for tap in self.taps)
 
     def split(self, max_rows: int) -> list["TreeQuery"]:
-        """Queries of at most `max_rows` rows that hold these forks, in the same order."""
+        """Queries of at most `max_rows` rows that hold these forks and taps, in the same order."""
         if len(self.tree) <= max_rows:
             return [self]
         if self.depth > max_rows:
@@ -44,19 +63,25 @@ class TreeQuery:
         # Every context leaves different room; rounding down lets them share a few splits.
         max_rows = self.depth + (1 << (max_rows - self.depth).bit_length() >> 1)
         if max_rows not in self._parts:
-            self._parts[max_rows] = [TreeQuery(forks) for forks in self._group(max_rows)]
+            with_forks = [TreeQuery(forks) for forks in _group(self.forks, max_rows)]
+            with_taps = [TreeQuery((), taps) for taps in _group(self.taps, max_rows)]
+            self._parts[max_rows] = with_forks + with_taps
         return self._parts[max_rows]
 
-    def _group(self, max_rows: int) -> list[list[Fork]]:
-        groups: list[list[Fork]] = [[]]
-        num_rows = 0
-        previous: Path = ()
-        for fork in self.forks:
-            # An upper bound, and exact when the forks come depth-first.
-            num_rows += len(fork.path) - count_shared(previous, fork.path)
-            if num_rows > max_rows:
-                groups.append([])
-                num_rows = len(fork.path)
-            groups[-1].append(fork)
-            previous = fork.path
-        return groups
+    def _list_paths(self) -> list[Path]:
+        return [*(fork.path for fork in self.forks), *(tap.path for tap in self.taps)]
+
+
+def _group(reads: Sequence[_Read], max_rows: int) -> list[list[_Read]]:
+    groups: list[list[_Read]] = []
+    num_rows = 0
+    previous: Path = ()
+    for read in reads:
+        # An upper bound, and exact when the paths come depth-first.
+        num_rows += len(read.path) - count_shared(previous, read.path)
+        if num_rows > max_rows or not groups:
+            groups.append([])
+            num_rows = len(read.path)
+        groups[-1].append(read)
+        previous = read.path
+    return groups

@@ -68,6 +68,8 @@ class Scores:
     """What the model wrote before the tree, in a shard with reasoning."""
     num_image_tokens: int = 0
     """That the context's images added to it."""
+    states: NDArray[np.float16] | None = None
+    """A row for each of `TreeQuery.taps`, scaled to a root mean square of 1."""
 
 
 class Scorer(Protocol):

@@ -24,7 +24,11 @@ class Backend(Protocol):
     async def list_models(self) -> list[str]:
         """The target's name, and then its adapters'. This starts no model."""
 
-    async def find_fingerprint(self) -> str | None:
+    def can_choose(self, model: str) -> bool:
+        """Whether it runs this model in its target's place, for a request that names it."""
+        return False
+
+    async def find_fingerprint(self, model: str | None = None) -> str | None:
         """The target's, if it is known without `describe`, so that a full cache starts no model."""
         return None
 

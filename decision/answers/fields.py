@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from decision.answers.aggregate import choose, choose_labels, expect, quantile
-from decision.schema.field import Field, list_cases
+from decision.schema.field import Field, list_cases, list_variables
 from treeserve_client.wire.response import FieldAnswer, Value
 
 
@@ -17,6 +17,14 @@ class VariableScores(NamedTuple):
     num_nodes: int
     by_case: Mapping[str, list[float]] | None = None
     """Of a dependent variable, until a profile corrects it: given each case's conditions, by id."""
+
+
+def make_even_scores(fields: Sequence[Field]) -> dict[str, VariableScores]:
+    """In place of those of a model that has not scored the context."""
+    return {
+        variable.id: VariableScores([1 / len(variable.texts)] * len(variable.texts), None, 0)
+        for variable in list_variables(fields)
+    }
 
 
 def answer_fields(

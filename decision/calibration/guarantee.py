@@ -39,22 +39,31 @@ class Guarantee:
                 request.max_error, {_DECISION: holdout.decision} if is_whole else outcomes
             )
 
-    def annotate(self, answers: Mapping[str, FieldAnswer]) -> dict[str, FieldAnswer]:
+    def annotate(
+        self, answers: Mapping[str, FieldAnswer], is_unfamiliar: bool = False
+    ) -> dict[str, FieldAnswer]:
         """`answers` have all their probabilities."""
         whole = weigh_decision(answers)
-        return {f.name: self._annotate(f, answers[f.name], whole) for f in self._fields}
+        return {
+            f.name: self._annotate(f, answers[f.name], whole, is_unfamiliar) for f in self._fields
+        }
 
-    def _annotate(self, field: Field, answer: FieldAnswer, whole: float) -> FieldAnswer:
+    def _annotate(
+        self, field: Field, answer: FieldAnswer, whole: float, is_unfamiliar: bool
+    ) -> FieldAnswer:
         added: dict[str, object] = {}
         if self._set_floors:
             added["prediction_set"] = _choose_set(field, answer, self._set_floors[_title(field)])
-        if _DECISION in self._answer_floors:
+        if is_unfamiliar:
+            added["abstain"] = True
+        elif _DECISION in self._answer_floors:
             added["abstain"] = whole <= self._answer_floors[_DECISION]
         elif self._answer_floors:
             added["abstain"] = answer.probability <= self._answer_floors[_title(field)]
         return answer.model_copy(update=added)
 
     def _limit_error(self, max_error: float, outcomes: Mapping[str, Outcomes]) -> None:
+        outcomes = {title: _keep_familiar(own) for title, own in outcomes.items()}
         confidence = self._request.confidence
         promise = f"max_error {max_error} at confidence {confidence}"
         needed = count_rows_for_error(max_error, confidence)
@@ -81,6 +90,15 @@ class Guarantee:
             for title, count in counts.items()
             if count < needed
         ]
+
+
+def _keep_familiar(outcomes: Outcomes) -> Outcomes:
+    """New rows pass the same test before they are answered, so the promise is about these."""
+    kept = sorted(set(range(len(outcomes.are_right))) - set(outcomes.unfamiliar))
+    return Outcomes.model_construct(
+        probabilities=[outcomes.probabilities[n] for n in kept],
+        are_right=[outcomes.are_right[n] for n in kept],
+    )
 
 
 def _title(field: Field) -> str:

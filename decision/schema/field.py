@@ -134,6 +134,10 @@ class Field:
         )
 
 
+def is_phrase(value: Value) -> bool:
+    return isinstance(value, str) and " " in value.strip()
+
+
 def list_cases(fields: Iterable[Field]) -> list[Field]:
     """A field that depends on no other is its own only case."""
     return [case for field in fields for case in field.cases or [field]]

@@ -8,10 +8,11 @@ from cachetools import LRUCache, cached
 from decision.prompt.encoder import Encoder
 from decision.prompt.layout import PromptBuilder
 from decision.prompt.tokenizer import TokenizerSpec
-from decision.prompt.wordings import WORDINGS
+from decision.prompt.wordings import DEFAULT_VERSION, WORDINGS
 from decision.schema.order import Order
 from decision.schema.parse import read_fields
 from decision.scoring.plan import Plan
+from decision.scoring.states import Reading
 from treeserve_client.wire.errors import InvalidRequestError, quote
 from treeserve_client.wire.request import Task
 
@@ -29,28 +30,26 @@ class Compiler:
         self._spec = spec
         self._encoder = Encoder(spec)
         self._earlier_encoder = spec.earlier and Encoder(spec.earlier)
-        self.default_version = 3 if spec.earlier else 2
-        """The oldest that gives this model the newest prompt, so that scores stay comparable."""
         plans = LRUCache[bytes, Plan](max_cached_tokens, lambda p: p.size + _PLAN_OVERHEAD_TOKENS)
         self._find_plan = cached(plans, _fingerprint, condition=Condition())(self._compile)
 
-    def compile(self, request: Task, order_number: int = 0) -> Plan:
-        return self._find_plan(settle(request, self.default_version), order_number)
+    def compile(self, request: Task, order_number: int = 0, reading: Reading | None = None) -> Plan:
+        return self._find_plan(settle(request), order_number, reading or Reading())
 
-    def _compile(self, request: Task, order_number: int) -> Plan:
+    def _compile(self, request: Task, order_number: int, reading: Reading) -> Plan:
         assert request.prompt_version
         kind = WORDINGS[request.prompt_version][request.layout]
         wording = kind(read_fields(request), Order(order_number, request.permutations))
         spec = self._spec.for_version(request.prompt_version)
         encoder = self._encoder if spec is self._spec else self._earlier_encoder
         assert encoder
-        return Plan(request, PromptBuilder(encoder, spec, wording, request))
+        return Plan(request, PromptBuilder(encoder, spec, wording, request), reading)
 
 
-def settle(request: AnyTask, default_version: int) -> AnyTask:
+def settle(request: AnyTask) -> AnyTask:
     """With a prompt version and a scoring: its own, or else its profile's, or else the default."""
     request = request.inherit_from_profile()
-    version = default_version if request.prompt_version is None else request.prompt_version
+    version = DEFAULT_VERSION if request.prompt_version is None else request.prompt_version
     if version not in WORDINGS:
         asked, known = quote(version), ", ".join(map(str, WORDINGS))
         raise InvalidRequestError(f"prompt_version: {asked} is unknown; this server has {known}")
@@ -59,13 +58,13 @@ def settle(request: AnyTask, default_version: int) -> AnyTask:
     )
 
 
-def _fingerprint(request: Task, order_number: int) -> bytes:
+def _fingerprint(request: Task, order_number: int, reading: Reading) -> bytes:
     inputs: list[object] = [request.schema_, request.instructions, request.layout]
     inputs += [request.prompt_version]
     inputs += [[(example.context, example.decision) for example in request.examples]]
     inputs += [request.demonstrations, request.reasoning_tokens, request.scoring]
     inputs += [request.mode, request.tree_max, bool(request.calibration)]
-    inputs += [order_number, request.permutations]
+    inputs += [order_number, request.permutations, reading]
     inputs += [request.model]  # a plan keeps the lean that it measured, which an adapter changes
     inputs += [request.prompt_cache_key]  # or its speed would tell of another partition's schemas
     return hashlib.sha256(json.dumps(inputs, default=repr).encode()).digest()

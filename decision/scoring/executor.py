@@ -9,6 +9,7 @@ from tokentree.scorer import Reasoner, Scorer, Scores
 from tokentree.shard import Shard
 from treeserve_client.wire.errors import UnknownModelError
 from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.response import StateShape
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Model:
     """The digest of each LoRA adapter that it can take, by name."""
     adapter: str | None = None
     """The one that it has taken."""
+    state_shape: StateShape | None = None
+    """None if its hidden states cannot be read."""
 
     def select(self, name: str | None) -> Self:
         """With the adapter of this name. Where there are none, any name can only mean the model."""

@@ -3,11 +3,16 @@ from dataclasses import replace
 from itertools import chain
 
 from decision.prompt.layout import Branch, PromptBuilder
+from decision.prompt.wordings.wording import Wording
 from decision.schema.examples import Shot, read_examples, shuffle
 from decision.schema.field import Field, list_variables
 from decision.schema.parse import field_error
-from decision.scoring.lean import Lean
+from decision.scoring.lean.fixed_texts import FixedTextLean
+from decision.scoring.lean.lean import Lean
+from decision.scoring.lean.own_texts import OwnTextLean
 from decision.scoring.marginals import Marginals
+from decision.scoring.phrases import Phrases
+from decision.scoring.states import Reading
 from decision.scoring.trie import Forest, IndistinctValuesError, ValueTrie
 from tokentree.query import TreeQuery
 from tokentree.threads import checkpoint
@@ -21,37 +26,42 @@ _MAX_FORK_TOKENS = 4_000_000
 class Plan:
     """A compiled schema: all that is the same for every context."""
 
-    def __init__(self, request: Task, builder: PromptBuilder) -> None:
+    def __init__(self, request: Task, builder: PromptBuilder, reading: Reading) -> None:
         wording = builder.wording
         self.fields = wording.fields
         self.questions = questions = wording.list_questions()
         parents = {name for question in questions for name, _ in question.conditions}
-        self.tree_questions = [q for q in questions if _is_tree(q, request, parents)]
         self.greedy_questions = [q for q in questions if not _is_tree(q, request, parents)]
+        self.has_scores = reading.needs_scores
+        scored = questions if self.has_scores else []
+        self.tree_questions = [q for q in scored if _is_tree(q, request, parents)]
 
         shots, builder = _choose_shots(request, builder)
-        demonstrated = builder.wording.demonstrated
-        self.has_demonstrations = bool(demonstrated)
+        self.has_demonstrations = bool(builder.wording.demonstrated)
         self.prompt, branches = builder.build(shots)
         self.reasoning = builder.plan_reasoning(self.prompt)
         self.tries = _build_tries(questions, branches, request.scoring == "whole")
         self.forest = Forest([self.tries[question.id] for question in self.tree_questions])
+        reads_on = wording.reads_into_phrases and request.scoring == "forks"
+        self.phrases = Phrases(self.tree_questions if reads_on else [], self.tries)
         self.marginals = Marginals(self.fields, questions)
-        corrected = self.tree_questions if wording.corrects_lean else []
-        num_shots = {name: sum(name in shot.answers for shot in shots) for name in demonstrated}
-        self.lean = Lean(corrected, self.tries, num_shots)
+        self.lean = self._plan_lean(builder.wording, shots)
 
         greedy_tries = [self.tries[question.id] for question in self.greedy_questions]
-        forks = self.forest.forks + [trie.nodes[0].fork for trie in greedy_tries if trie.nodes]
-        self.first_query = TreeQuery(forks) if forks else None
-        """Every fork of the tree questions, then the first fork of each greedy one."""
+        forks = self.forest.forks + self.phrases.forks
+        forks += [trie.nodes[0].fork for trie in greedy_tries if trie.nodes]
+        self.taps = reading.place_taps(self.fields, self.tries)
+        """By variable and layer."""
+        self.first_query = TreeQuery(forks, self.taps.values()) if forks or self.taps else None
+        """The forks of the tree questions and their phrases, then each greedy one's first."""
         thought_room = self.reasoning.max_length if self.reasoning else 0
         self.max_rows = thought_room + len(self.first_query.tree) if self.first_query else 0
         """The most tokens that one context can need after it, in all its rounds."""
         for trie in greedy_tries:
             self.max_rows += (max(map(len, trie.reads)) - 1) * _depth(trie) if trie.nodes else 0
 
-        depth = thought_room + max(map(_depth, self.tries.values()))
+        first_depth = self.first_query.depth if self.first_query else 0
+        depth = thought_room + max(first_depth, *map(_depth, self.tries.values()))
         self.max_prompt_tokens = builder.spec.max_tokens - depth
         if (num_tokens := self.prompt.min_tokens) > self.max_prompt_tokens:
             raise builder.overflow(f"{num_tokens + depth:,} tokens")
@@ -64,6 +74,14 @@ class Plan:
         """For one context, apart from its prompt's tokens in a trace."""
         count = count_returned_values(self.fields, request, {q.name for q in self.greedy_questions})
         return count + (self._num_traced if request.trace else 0)
+
+    def _plan_lean(self, wording: Wording, shots: Sequence[Shot]) -> Lean:
+        if wording.lean_probes == "own texts":
+            return OwnTextLean(self.tree_questions, self.tries)
+        if wording.lean_probes == "fixed texts":
+            counts = {name: sum(name in s.answers for s in shots) for name in wording.demonstrated}
+            return FixedTextLean(self.tree_questions, self.tries, counts)
+        return Lean()
 
 
 def count_returned_values(
@@ -80,11 +98,13 @@ def _choose_shots(request: Task, builder: PromptBuilder) -> tuple[list[Shot], Pr
     """All that the model is shown, and a builder whose wording knows what is demonstrated."""
     wording = builder.wording
     examples = read_examples(request.examples, wording.fields)
-    if request.demonstrations is not False and (by_field := wording.list_demonstrations()):
+    asked = request.demonstrations
+    is_wanted = wording.demonstrates_by_default if asked is None else asked
+    if is_wanted and (by_field := wording.list_demonstrations()):
         # Mixed, as a model leans to the answers that it saw last.
         shots = wording.order.arrange(shuffle(chain(examples, *by_field.values())))
         showing = replace(builder, wording=replace(wording, demonstrated=frozenset(by_field)))
-        if request.demonstrations or showing.has_room(shots):
+        if asked or showing.has_room(shots):
             return shots, showing
     return wording.order.arrange(shuffle(examples)), builder
 

@@ -1,11 +1,12 @@
 import numpy as np
 
-from decision.answers.fields import VariableScores
+from decision.answers.fields import VariableScores, make_even_scores
 from decision.prompt.tokenize import TokenizedContext
 from decision.schema.field import Field
-from decision.scoring.lean import Biases, add_bias
+from decision.scoring.lean.lean import Biases, add_bias
 from decision.scoring.plan import Plan
 from decision.scoring.scores import ContextScores
+from decision.scoring.states import States
 from decision.scoring.trie import GreedyWalk, Node
 from tokentree.query import TreeQuery
 from tokentree.scorer import Scores, Thought
@@ -20,7 +21,8 @@ class ContextRounds:
         self._plan, self._context, self._request = plan, context, request
         self._walks = {q.id: GreedyWalk(plan.tries[q.id].root) for q in plan.greedy_questions}
         self._thought: Thought | None = None
-        self._tree_logprobs = np.empty(0)
+        self._tree_logprobs = self._phrase_logprobs = np.empty(0)
+        self._states: States | None = None
         self._num_rows = self._num_image_tokens = 0
         self.tokens = context.tokens
         """Between the prefix and the tree."""
@@ -31,6 +33,9 @@ class ContextRounds:
         logprobs = scores.logprobs.astype(np.float64)
         if self.num_rounds == 0:
             self._tree_logprobs, logprobs = np.split(logprobs, [self._plan.forest.num_reads])
+            self._phrase_logprobs, logprobs = np.split(logprobs, [len(self._plan.phrases.forks)])
+        if scores.states is not None:
+            self._states = dict(zip(self._plan.taps, scores.states, strict=True))
         if scores.thought:
             self._thought = scores.thought
             self.tokens = [*self.tokens, *scores.thought.tokens, *self._plan.prompt.bridge]
@@ -46,6 +51,7 @@ class ContextRounds:
 
     def read(self, biases: Biases) -> ContextScores:
         plan, request, thought = self._plan, self._request, self._thought
+        biases = plan.phrases.add_to(biases, self._phrase_logprobs)
         weighed = zip(plan.tree_questions, plan.forest.weigh(self._tree_logprobs), strict=True)
         by_question = {
             q.id: VariableScores(*weights, plan.tries[q.id].num_choice_points)
@@ -55,7 +61,7 @@ class ContextRounds:
         num_tokens = len(plan.prompt.prefix) + len(self.tokens) - plan.prompt.num_shared_tokens
         num_thought = len(thought.tokens) if thought else 0
         return ContextScores(
-            plan.marginals.sum(by_question),
+            plan.marginals.sum(by_question) if plan.has_scores else make_even_scores(plan.fields),
             greedy_answers={q.name: self._answer_greedy(q) for q in plan.greedy_questions},
             usage=ResultUsage(
                 context_tokens=max(0, num_tokens - num_thought) + self._num_image_tokens,
@@ -65,6 +71,7 @@ class ContextRounds:
             ),
             trace={q.id: self._trace(q, biases) for q in plan.questions} if request.trace else None,
             reasoning=thought.text if thought else None,
+            states=self._states,
         )
 
     def _answer_greedy(self, field: Field) -> FieldAnswer:

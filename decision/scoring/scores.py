@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decision.answers.fields import VariableScores
+from decision.scoring.states import States
 from treeserve_client.wire.response import FieldAnswer, FieldTrace, ResultUsage
 
 
@@ -17,10 +18,11 @@ class ContextScores(NamedTuple):
     usage: ResultUsage
     trace: dict[str, FieldTrace] | None
     reasoning: str | None = None
+    states: States | None = None
 
 
 def average(by_order: Sequence[ContextScores]) -> ContextScores:
-    """Over orders of the options. With several, no field is greedy and none is traced."""
+    """Over orders of the options, none of which is greedy or traced. States are the first's."""
     first, *others = by_order
     if not others:
         return first

@@ -9,7 +9,7 @@ from more_itertools import constrained_batches
 from decision.images import ImageError
 from decision.prompt.tokenize import TokenizedContext
 from decision.scoring.executor import Executor, JobProgress
-from decision.scoring.lean import PROBES, Biases
+from decision.scoring.lean.lean import Biases
 from decision.scoring.plan import Plan
 from decision.scoring.rounds import ContextRounds
 from decision.scoring.scores import ContextScores
@@ -40,8 +40,7 @@ class TokenizedBatch:
         return min(self.plan.prompt.num_shared_tokens, min(self._cached_lengths, default=0))
 
     def count_tokens(self, indices: Iterable[int]) -> int:
-        query = self.plan.lean.query
-        num_probe_rows = len(PROBES) * len(query.tree) if query else 0
+        num_probe_rows = sum(len(probe.query.tree) for probe in self.plan.lean.probes)
         return len(self.plan.prompt.prefix) + num_probe_rows + self.count_context_tokens(indices)
 
     def count_context_tokens(self, indices: Iterable[int]) -> int:
@@ -50,14 +49,14 @@ class TokenizedBatch:
     async def measure_lean(self, executor: Executor, job: JobProgress) -> None:
         """Before any shard is scored. Raises `DecisionError`."""
         lean = self.plan.lean
-        if not self._request.cache_prompt and lean.query:
+        if not self._request.cache_prompt and lean.probes:
             # Or its speed would tell the caller that another request had this schema.
-            self._biases = await self._score_probes(lean.query, executor, job)
+            self._biases = await self._score_probes(executor, job)
             return
         async with lean.lock:
-            if lean.biases is None and lean.query:
-                lean.biases = await self._score_probes(lean.query, executor, job)
-        self._biases = lean.biases or {}
+            if lean.biases is None:
+                lean.biases = await self._score_probes(executor, job)
+        self._biases = lean.biases
 
     def split(self, indices: Iterable[int], shard_tokens: int) -> Iterable[Sequence[int]]:
         """Consecutive contexts of at most `shard_tokens` together, or one larger context alone.
@@ -97,14 +96,15 @@ class TokenizedBatch:
                     failures[index] = failure
         return failures | {index: rounds.read(self._biases) for index, rounds in ongoing.items()}
 
-    async def _score_probes(self, query: TreeQuery, executor: Executor, job: JobProgress) -> Biases:
+    async def _score_probes(self, executor: Executor, job: JobProgress) -> Biases:
         """With reasoning, each has an empty thought."""
-        prompt = self.plan.prompt
-        probes = prompt.encode_contexts(PROBES, self.plan.max_prompt_tokens, "head")
+        prompt, probes = self.plan.prompt, self.plan.lean.probes
+        texts = [probe.text for probe in probes]
+        encoded = prompt.encode_contexts(texts, self.plan.max_prompt_tokens, "head")
         contexts = [
-            [*own.tokens, *prompt.bridge] for own in probes if isinstance(own, TokenizedContext)
+            [*own.tokens, *prompt.bridge] for own in encoded if isinstance(own, TokenizedContext)
         ]
-        shard = self._make_shard(contexts, [query] * len(contexts), job)
+        shard = self._make_shard(contexts, [probe.query for probe in probes], job)
         by_probe = await executor.score(shard, 0, job)
         if not all(np.isfinite(scores.logprobs).all() for scores in by_probe):
             raise DecisionError("the model gave scores that are not finite")
@@ -125,7 +125,9 @@ class TokenizedBatch:
     ) -> DecisionError | None:
         if isinstance(outcome, DecisionError):
             return outcome
-        if not np.isfinite(outcome.logprobs).all():
+        if not all(
+            own is None or np.isfinite(own).all() for own in (outcome.logprobs, outcome.states)
+        ):
             return DecisionError(f"contexts[{index}]: the model gave scores that are not finite")
         if rounds.num_rounds == 0:
             self._cached_lengths.append(outcome.num_cached_tokens)

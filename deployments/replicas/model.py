@@ -58,10 +58,16 @@ class ModelReplica:
         weights, tokenizer_spec = engine.weights, engine.tokenizer_spec
         settings = [own.engine_args.get(key) for key in (*_WINDOW_ARGS, *_SCORE_ARGS)]
         identity = [name, weights, replace(tokenizer_spec, max_tokens=0), settings, engine.dtype]
-        identity += sorted(engine.adapters.items())
+        identity += [*sorted(engine.adapters.items()), engine.state_shape]
         model_id = hashlib.sha256(repr(identity).encode()).hexdigest()
         self._info = ModelInfo(
-            model_id, name, weights, tokenizer_spec, self._budget.max_tokens, engine.adapters
+            model_id,
+            name,
+            weights,
+            tokenizer_spec,
+            self._budget.max_tokens,
+            engine.adapters,
+            engine.state_shape,
         )
 
     async def describe(self) -> ModelInfo:

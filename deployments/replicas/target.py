@@ -52,7 +52,12 @@ class TargetReplica(ModelReplica):
         self._is_draft_on_standby = is_draft_on_standby
         self._reasoner = self
         self._generator = Generator(
-            self._engine, name, TargetMetrics().count_step, config.tool_parser, config.chat_template
+            self._engine,
+            name,
+            TargetMetrics().count_step,
+            config.tool_parser,
+            config.chat_template,
+            config.chat_template_kwargs,
         )
 
     async def verify(self, work: VerifyWork) -> VerifyResponse | Refusal | DecisionError:

@@ -137,6 +137,7 @@ class ModelPool:
             # whichever replica is free first.
             max_shards_in_flight=2 * _SHARDS_PER_BUDGET * self._max_replicas,
             adapters=info.adapters,
+            state_shape=info.state_shape,
         )
 
     def _check_quarantine(self, work: Work) -> None:

@@ -4,7 +4,6 @@ import pytest
 
 from decision.calibration.compatibility import MismatchError
 from decision.scoring.executor import LocalExecutor
-from decision.scoring.lean import PROBES
 from tests.support.calibration import SCHEMA, VERSION_1
 from tests.support.hashes import HashScorer
 from tests.support.scorer import make_model
@@ -14,6 +13,7 @@ from treeserve_client.wire.profile import Profile
 pytestmark = pytest.mark.anyio
 
 CONTEXTS = [f"Ticket {n}" for n in range(20)]
+NUM_PROBES = sum(len(spec.get("choices", ())) for spec in SCHEMA.values())
 
 
 class DraftScorer(HashScorer):
@@ -44,7 +44,7 @@ async def test_only_what_the_draft_is_unsure_of_reaches_the_target(cascade, deci
     assert not scorer.calls
     threshold = sorted(map(weigh, drafts))[7]
     response = await cascade(cascade=threshold)
-    assert len(scorer.calls) == len(PROBES) + 8
+    assert len(scorer.calls) == NUM_PROBES + 8
     assert list(response["weights"]) == ["target", "draft"]
 
     targets = (await decide(SCHEMA, CONTEXTS))["results"]

@@ -8,7 +8,6 @@ import pytest
 from decision import pipeline
 from decision.prompt.tokenize import Prompt
 from decision.scoring.executor import LocalExecutor
-from decision.scoring.lean import PROBES
 from tests.support.replay import assert_replays
 from tests.support.schemas import AWKWARD
 from tests.support.scorer import make_model
@@ -35,7 +34,8 @@ async def test_results_keep_their_order_and_replay_from_their_traces(decide, sco
         assert result["decision"] == {name: f["value"] for name, f in result["fields"].items()}
         for field in result["fields"].values():
             assert field["probability"] == max(field["probabilities"].values())
-    assert len(scorer.calls) == len(PROBES) + len(contexts)
+    num_probes = len(AWKWARD["kind"]["choices"] + AWKWARD["язык"]["choices"])
+    assert len(scorer.calls) == num_probes + len(contexts)
     assert list(first_fields(response)["mixed"]["probabilities"]) == [
         "1",
         "1.5",
@@ -168,12 +168,12 @@ async def test_without_cache_prompt_each_request_has_a_salt_of_its_own(decide, s
 
 
 async def test_a_cache_key_partitions_the_prefix_cache_and_the_lean(scorer):
-    target = LocalExecutor(make_model(), scorer)
+    target, schema = LocalExecutor(make_model(), scorer), {"size": {"choices": ["S", "M", "L"]}}
     for key in ("a", "a", "b"):
-        request = DecisionRequest(schema={"stars": STARS}, contexts=["x"], prompt_cache_key=key)
+        request = DecisionRequest(schema=schema, contexts=["x"], prompt_cache_key=key)
         await pipeline.decide(request, target)
     salts = Counter(salt for _, _, salt in scorer.calls)
-    assert salts == {"a": len(PROBES) + 2, "b": len(PROBES) + 1}
+    assert salts == {"a": 3 + 2, "b": 3 + 1}
 
 
 @pytest.mark.parametrize(

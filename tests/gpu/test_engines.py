@@ -11,6 +11,7 @@ from tests.support.generation import TREE
 from tests.support.mixes import assert_mixes_are_exact
 from tests.support.models import TinyModel
 from tests.support.rounds import assert_drafts_follow, assert_generates_and_verifies
+from tests.support.states import assert_reads_states
 from tests.support.tokenizers import byte_level
 from treepass.config.build import EngineFeatures
 from treepass.frontend.drafter import Drafter
@@ -71,6 +72,9 @@ async def test_mixes_are_exact(tiny_model, family, backend, args):
         assert backend is None or backends == [backend]
         # FP8 has four bits fewer than bfloat16, but only the cache is in it.
         await assert_mixes_are_exact(engine, model, [1, 2], slack=5 if args == FP8 else 1)
+        # These steps leave the compiled model, and 16 bits round more.
+        if family in ("llama", "qwen3", "qwen3_5_text-wide") and args != FP8:
+            await assert_reads_states(engine, model, random_tokens("states", 40), 0.3)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def make_records(labels, suggested=()):
 
 def make_setup(schema=SCHEMA, **keys):
     request = Task(schema=schema, **{"prompt_version": 1} | keys)
-    return describe_setup(settle(request, 2), read_fields(request))
+    return describe_setup(settle(request), read_fields(request))
 
 
 def make_profile(target, cascade=None, schema=SCHEMA, **keys):

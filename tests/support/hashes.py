@@ -26,7 +26,7 @@ class HashScorer:
         assert len(context) + query.depth <= self.max_tokens
         context = [*(attachments.adapter or "").encode(), *context]
         rows = [self.next_logprobs([*context, *f.path])[list(f.choices)] for f in query.forks]
-        return Scores(np.concatenate(rows, dtype=np.float32), 0, len(query.tree))
+        return Scores(np.concatenate([[], *rows], dtype=np.float32), 0, len(query.tree))
 
     def open_images(self, tokens, files, max_tokens, cache_salt):
         """Each image adds one token, which is its hash."""

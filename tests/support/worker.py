@@ -67,6 +67,19 @@ class Probes:
     def recorded_steps(self):
         return self.steps
 
+    def record_layers(self):
+        """Until they are read, note the number of each layer whose MLP runs outside a graph."""
+        self.layer_numbers = numbers = []
+        self.layer_hooks = [
+            layer.mlp.register_forward_hook(lambda *_, n=n: numbers.append(n))
+            for n, layer in enumerate(self.model_runner.taps.layers, 1)
+        ]
+
+    def recorded_layers(self):
+        for hook in self.layer_hooks:
+            hook.remove()
+        return self.layer_numbers
+
     def list_backends(self):
         """Of the attention layers. FlashAttention's name ends with its version."""
         layers = [layer for layer in list_layers(self.model_runner) if hasattr(layer, "impl")]

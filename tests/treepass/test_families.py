@@ -20,6 +20,7 @@ from tests.support.engines import (
 from tests.support.generation import CHAIN, TREE, Pair, completion, count_drafts, tokens
 from tests.support.models import FAMILIES
 from tests.support.rounds import assert_drafts_follow, assert_generates_and_verifies
+from tests.support.states import assert_reads_states
 from treepass.config.build import EngineFeatures
 from treepass.frontend.drafter import Drafter
 from treepass.frontend.engine import Engine
@@ -77,6 +78,7 @@ async def test_a_family_is_exact(tiny_model, family):
             await assert_all_exact(engine, model, tolerance, cases)
         first, *_ = await call_worker(engine, "recorded_steps")
         assert first["is_whole"] == family.startswith(SCANNING_FAMILIES)
+        await assert_reads_states(engine, model, [*PREFIX, 8], tolerance)
         await assert_trees_left_nothing(engine, model, tolerance)
         await assert_generates_and_verifies(engine, model, PREFIX)
 
@@ -146,6 +148,7 @@ async def test_long_texts_with_a_drafter_of_the_same_family(tiny_model, tmp_path
 async def test_two_ranks_are_exact(tiny_model, family):
     async with running(tiny_model(family), **SMALL_STEPS, tensor_parallel_size=2) as engine:
         await assert_all_exact(engine, tiny_model(family), 1e-4)
+        await assert_reads_states(engine, tiny_model(family), PREFIX[:20], 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -205,6 +208,7 @@ async def test_trees_are_exact_beside_vllms_own_speculation(tiny_model, tmp_path
         query = random_query(7, 8)
         case = random_tokens("last row", 65 - len(query.tree)), query
         await assert_all_exact(engine, model, tolerance, [case])
+        await assert_reads_states(engine, model, PREFIX[:20], tolerance)
     text = [5, 6] * 8
     for token in beside.outputs[0].token_ids:
         logprobs = model.next_logprobs(text)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from vllm.sampling_params import StructuredOutputsParams
 
+from decision.calibration.correction import unpack
 from decision.pipeline import decide
-from decision.scoring.lean import PROBES
 from speculative.options import SpeculationOptions
 from speculative.target.sequence import Speculation
 from tests.support.engines import (
@@ -23,6 +23,7 @@ from tests.support.engines import (
 )
 from tests.support.replay import assert_replays, replay
 from tests.support.schemas import AWKWARD, DEPENDENT, EXAMPLES
+from tests.support.states import assert_states_exact, find_state, with_taps
 from tests.support.tokenizers import byte_level
 from tokentree.query import Fork, TreeQuery
 from tokentree.scorer import Attachments, Reasoning
@@ -122,6 +123,52 @@ async def test_a_plain_prompt_of_a_trees_tokens_is_not_served_from_its_cache(eng
     assert_exact(again, model, context, query)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_forks", [True, False])
+async def test_hidden_states_are_exact_when_chunked_or_split(engine, model, has_forks):
+    query = random_query(19, num_forks=20)
+    query = with_taps(query, *([1, 2] if has_forks else [1]), has_forks=has_forks)
+    context = random_tokens(f"tapped {has_forks}", STEP_TOKENS - len(query.tree) // 2)
+    for scorer in (engine.scorer, replace(engine.scorer, max_rows=2)):
+        assert_states_exact(await scorer.score(context, query), model, context, query)
+
+
+@pytest.mark.gpu
+async def test_a_shallow_step_skips_layers_and_keeps_its_blocks_apart(engine, model):
+    context, whole = random_tokens("shallow", 40), random_query(20)
+    shallow = with_taps(whole, 1, has_forks=False)
+    await call_worker(engine, "record_layers")
+    first, again = [await engine.scorer.score(context, shallow) for _ in range(2)]
+    assert await call_worker(engine, "recorded_layers") == [1, 1]
+    after = await engine.scorer.score(context, whole)
+    assert [own.num_cached_tokens for own in (first, again, after)] == [0, 32, 0]
+    assert_states_exact(again, model, context, shallow)
+    assert_exact(after, model, context, whole)
+
+
+@pytest.mark.gpu
+async def test_a_generation_beside_shallow_requests_gets_every_layer(engine, model):
+    prompt, query = random_tokens("deep", 20), with_taps(random_query(21), 1, has_forks=False)
+    greedy = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
+    contexts = [prompt + random_tokens(n, 100) for n in range(12)]
+    beside, *batch = await asyncio.gather(
+        generate(engine, prompt, **greedy), *(engine.scorer.score(own, query) for own in contexts)
+    )
+    for scores, context in zip(batch, contexts, strict=True):
+        assert_states_exact(scores, model, context, query)
+    for token in beside.outputs[0].token_ids:
+        assert model.next_logprobs(prompt).argmax() == token
+        prompt.append(token)
+
+
+async def test_a_decision_returns_the_state_before_each_answer(engine, model):
+    request = DecisionRequest(schema=AWKWARD, contexts=["Why?"], trace=True, hidden_states=[2])
+    [result] = (await decide(request, engine.as_executor("tiny"))).results
+    for name in ("kind", "stars"):
+        expected = find_state(model.module, result.trace[name].prompt_token_ids, 2)
+        np.testing.assert_allclose(unpack(result.hidden_states[name][2]), expected, atol=3e-3)
+
+
 async def test_a_salt_hides_the_cache(engine):
     context, query = random_tokens("salt", 40), random_query(11)
     await engine.scorer.score(context, query)
@@ -206,7 +253,8 @@ async def test_a_long_step_is_not_taken_for_a_stall(engine):
 
 MODES = {
     "version 1": {"schema": AWKWARD, "prompt_version": 1},
-    "version 2": {"schema": AWKWARD},
+    "version 2": {"schema": AWKWARD, "prompt_version": 2},
+    "default": {"schema": AWKWARD},
     "question": {"schema": AWKWARD, "layout": "question"},
     "whole": {"schema": AWKWARD, "scoring": "whole"},
     "list": {
@@ -228,11 +276,11 @@ async def test_a_decision_replays_from_its_trace(engine, model, mode):
 
 async def test_the_lean_is_the_models_own_on_the_probes(engine, model):
     schema = {"f": {"choices": ["time", "timer", "billing"]}}
-    request = DecisionRequest(schema=schema, contexts=[*PROBES], trace=True, demonstrations=False)
+    request = DecisionRequest(schema=schema, contexts=schema["f"]["choices"], trace=True)
     traces = [r.trace["f"] for r in (await decide(request, engine.as_executor("tiny"))).results]
     raw = [replay(trace.model_dump(exclude={"bias"}), model.next_logprobs) for trace in traces]
-    shares = np.array([np.mean([own[key] for own in raw]) for key in traces[0].bias]) + 0.01 / 3
-    assert np.ptp([*traces[0].bias.values()] + 0.75 * np.log(shares)) < 1e-4
+    means = np.log([[own[key] + 1e-4 for key in traces[0].bias] for own in raw]).mean(0)
+    assert np.ptp([*traces[0].bias.values()] + 0.5 * means) < 1e-4
 
 
 async def test_a_thought_is_greedy_and_every_round_is_scored_after_it(engine, model):

@@ -119,9 +119,10 @@ def test_the_device_holds_for_every_model():
     ("gibibytes", "device", "has_drafter"),
     [([], None, True), ([8], None, False), ([8], "cpu", True), ([8, 24], None, True)],
 )
-def test_the_default_leaves_its_drafter_off_a_small_card(
+def test_the_small_default_leaves_its_drafter_off_a_small_card(
     monkeypatch, caplog, gibibytes, device, has_drafter
 ):
+    monkeypatch.setattr("treeserve.serve.config.choose_model", lambda _: "the small one")
     monkeypatch.setattr(cards, "measure_cards", lambda: [size * 2**30 for size in gibibytes])
     [application] = load_config(device=device).applications
     assert ("draft" in application.args) == has_drafter

@@ -2,12 +2,12 @@
 
 import pynvml
 
-_SMALL_CARD_BYTES, _LARGE_CARD_BYTES = 8 * 2**30, 70 * 2**30
+SMALL_CARD_BYTES, _LARGE_CARD_BYTES = 8 * 2**30, 70 * 2**30
 
 
 def has_only_small_cards() -> bool:
     """On those, what an engine holds beside its weights leaves little room for a cache."""
-    return 0 < max(measure_cards(), default=0) <= _SMALL_CARD_BYTES
+    return 0 < max(measure_cards(), default=0) <= SMALL_CARD_BYTES
 
 
 def has_only_large_cards() -> bool:

@@ -7,6 +7,11 @@ def has_recurrent_layers(model: ModelConfig) -> bool:
     return model.is_hybrid or model.is_attention_free
 
 
+def can_stop_early(model: ModelConfig) -> bool:
+    """A skipped recurrent layer would keep stale bytes for a state, which need not be numbers."""
+    return not has_recurrent_layers(model)
+
+
 def find_draft_obstacles(config: VllmConfig) -> list[str]:
     model, parallel = config.model_config, config.parallel_config
     checks = {

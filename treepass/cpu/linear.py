@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeAlias
 
-import psutil
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from treepass.config.arithmetic import Arithmetic, has_fbgemm
+from treepass.config.memory import measure_free_memory
 from treepass.cpu.heap import release_free_memory
 from treepass.cpu.products import BFLOAT16, FLOAT32, INT8, WIDENED_FLOAT32, Product
 
@@ -37,7 +37,7 @@ def pack_weights(
     # A LoRA layer would pass for the one that it wraps, as it has all of that one's attributes.
     layers = [layer for layer in model.modules() if vars(layer).get("cpu_linear")]
     num_weights = sum(layer.get_parameter("weight").numel() for layer in layers)
-    has_room = psutil.virtual_memory().available >= _SPARE_BYTES_PER_WEIGHT * num_weights
+    has_room = measure_free_memory() >= _SPARE_BYTES_PER_WEIGHT * num_weights
     exact = [FLOAT32] if has_fbgemm() else []
     if exact and has_room and arithmetic == "float32" and _is_widening_faster(num_weights, step_s):
         exact.append(WIDENED_FLOAT32)

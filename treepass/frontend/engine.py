@@ -18,6 +18,7 @@ from speculative.protocol import DrafterAddress
 from tokentree.log import warn
 from treepass.config.arithmetic import Arithmetic
 from treepass.config.build import EngineFeatures, build_config
+from treepass.config.obstacles import can_stop_early
 from treepass.config.settings import ARITHMETIC_KEY, STEP_TIME_KEY, get_settings
 from treepass.frontend.head_start import has_head_start
 from treepass.frontend.inputs import EngineInputs
@@ -32,6 +33,7 @@ from treepass.frontend.watchdog import CPU_LIMITS, GPU_LIMITS, Watchdog
 from treepass.models.weights import identify_weights
 from treepass.patches import check_patches, patch
 from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.response import StateShape
 
 
 class _QuietLLM(AsyncLLM):
@@ -51,6 +53,8 @@ class Engine:
     load: EngineLoad
     draft_obstacles: list[str]
     """Empty if it can verify drafts as it generates."""
+    state_shape: StateShape | None
+    """None if its hidden states cannot be read."""
     watchdog: Watchdog
     _watching: asyncio.Task[None]
 
@@ -93,6 +97,7 @@ class Engine:
             if has_trees and not isinstance(chosen, TreeScorer):
                 raise ValueError("speculation.paths: trees need the tree pass; set paths to 1")
             images = await asyncio.to_thread(find_image_spec, llm)
+            shape = await _measure_states(llm) if isinstance(chosen, TreeScorer) else None
             watchdog = await _make_watchdog(llm)
         except BaseException:
             llm.shutdown()
@@ -103,7 +108,9 @@ class Engine:
             warn(f"The window is {got:,} tokens, as the cache cannot hold the model's {wanted:,}.")
         tokenizer_spec = replace(tokenizer_spec, max_tokens=chosen.max_tokens, images=images)
         adapters = {name: adapter.digest for name, adapter in features.adapters.items()}
-        return cls(llm, chosen, tokenizer_spec, adapters, load, draft_obstacles, watchdog, watching)
+        return cls(
+            llm, chosen, tokenizer_spec, adapters, load, draft_obstacles, shape, watchdog, watching
+        )
 
     async def add_drafter(self, pool: str, address: DrafterAddress) -> bool:
         """Gives whether it is connected. An address may be added again and again."""
@@ -123,7 +130,13 @@ class Engine:
 
     def as_executor(self, name: str) -> LocalExecutor:
         """For decisions in this process. `name` is what responses call the model."""
-        model = Model(name, self.weights, Compiler(self.tokenizer_spec), adapters=self.adapters)
+        model = Model(
+            name,
+            self.weights,
+            Compiler(self.tokenizer_spec),
+            adapters=self.adapters,
+            state_shape=self.state_shape,
+        )
         return LocalExecutor(model, self.scorer, EngineReasoner(self.inputs))
 
     @property
@@ -160,6 +173,14 @@ class Engine:
 
 def has_gpu() -> bool:
     return not current_platform.is_cpu()
+
+
+async def _measure_states(llm: AsyncLLM) -> StateShape | None:
+    config, num_layers = llm.model_config, min(await llm.collective_rpc("count_tappable_layers"))
+    if not num_layers:
+        return None
+    width, stops_early = config.get_hidden_size(), can_stop_early(config)
+    return StateShape(num_layers=num_layers, width=width, stops_early=stops_early)
 
 
 async def _make_watchdog(llm: AsyncLLM) -> Watchdog:

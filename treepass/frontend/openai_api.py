@@ -43,13 +43,17 @@ class Generator:
         on_step: Callable[[StepUsage], None] = lambda _: None,
         tool_parser: str | None = None,
         chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self._engine, llm = engine, engine.llm
         self._tracker = UsageTracker(llm.output_processor, on_step)
         self._encoder = Encoder(engine.tokenizer_spec)
         keep_chat_as_text(llm.renderer, self._encoder, llm.model_config.max_model_len)
         llm.renderer.set_chat_template_config(
-            ChatTemplateConfig(chat_template=load_chat_template(chat_template))
+            ChatTemplateConfig(
+                chat_template=load_chat_template(chat_template),
+                default_chat_template_kwargs=chat_template_kwargs,
+            )
         )
 
         chat: dict[str, Any] = {

@@ -12,6 +12,7 @@ from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from tokentree.query import Fork, TreeQuery
 from tokentree.scorer import NO_ATTACHMENTS, Attachments, Scores
 from tokentree.tasks import map_concurrently
+from treepass.config.obstacles import can_stop_early
 from treepass.frontend.inputs import EngineInputs
 from treepass.messages.payload import branch_args, tree_params
 
@@ -50,15 +51,30 @@ class TreeScorer(_EngineScorer):
     ) -> Scores:
         async def score_part(part: TreeQuery) -> RequestOutput:
             prompt = context + part.tree.tokens.tolist()
-            return await self.inputs.run(prompt, tree_params(part, prefix_len), attachments)
+            params = tree_params(part, prefix_len, self._count_layers(query))
+            return await self.inputs.run(prompt, params, attachments)
 
         parts = query.split(min(query.depth + self.max_rows, self.max_tokens - len(context)))
         outputs = await map_concurrently(score_part, parts, _MAX_REQUESTS_PER_CONTEXT)
+        numbers = np.concatenate([output.prompt_token_id_logprobs for output in outputs])
+        logprobs, states = np.split(numbers, [len(query.choices)])
         return Scores(
-            logprobs=np.concatenate([output.prompt_token_id_logprobs for output in outputs]),
+            logprobs=logprobs,
             num_cached_tokens=outputs[0].num_cached_tokens or 0,
             num_rows=sum(len(part.tree) for part in parts),
+            states=states.astype(np.float16).reshape(len(query.taps), -1) if query.taps else None,
         )
+
+    def _count_layers(self, query: TreeQuery) -> int | None:
+        """None if it is to run them all, and so shares the cache of other requests."""
+        config = self.inputs.llm.model_config
+        if query.num_layers and can_stop_early(config):
+            return (
+                query.num_layers
+                if query.num_layers < config.get_total_num_hidden_layers()
+                else None
+            )
+        return None
 
 
 @dataclass(frozen=True)

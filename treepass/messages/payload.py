@@ -16,13 +16,16 @@ from tokentree.tree import Ints, TokenTree
 
 _SCORING, _CHOOSING, _SPECULATION = "treeserve_tree", "treeserve_choose", "treeserve_speculation"
 _BRANCH, _PREFIX, _BULK = "treeserve_branch", "treeserve_prefix", "treeserve_bulk"
+_LAYERS = "treeserve_layers"
 
 
 class Reads(NamedTuple):
-    """The log-probability of each token, at its row."""
+    """The log-probability of each token at its row, and then each tapped row's hidden state."""
 
     rows: Ints
     tokens: Ints
+    tap_rows: Ints
+    tap_layers: Ints
 
 
 class Choices(NamedTuple):
@@ -48,12 +51,20 @@ _speculations = WeakValueDictionary[bytes, Speculation]()
 _load_shared = lru_cache(maxsize=64)(pickle.loads)
 
 
-def tree_params(query: TreeQuery, prefix_len: int = 0) -> SamplingParams:
-    """Parameters for a prompt made of a context and then `query.tree.tokens`."""
+def tree_params(
+    query: TreeQuery, prefix_len: int = 0, num_layers: int | None = None
+) -> SamplingParams:
+    """Parameters for a prompt made of a context and then `query.tree.tokens`.
+
+    With `num_layers`, the model may skip its later ones.
+    """
     if (packed := _packed_queries.get(query)) is None:
-        reads = Reads(np.repeat(query.fork_rows, query.fork_widths), query.choices)
+        rows = np.repeat(query.fork_rows, query.fork_widths)
+        tap_layers = np.array([tap.layer for tap in query.taps], np.int32)
+        reads = Reads(rows, query.choices, query.tap_rows, tap_layers)
         _packed_queries[query] = packed = pickle.dumps(TreePayload(query.tree, reads))
-    return _prefill_params({_SCORING: packed, _PREFIX: prefix_len.to_bytes(4)})
+    shallow = {_LAYERS: num_layers.to_bytes(4)} if num_layers else {}
+    return _prefill_params({_SCORING: packed, _PREFIX: prefix_len.to_bytes(4), **shallow})
 
 
 def choice_params(tree: TokenTree, choices: Choices) -> SamplingParams:
@@ -84,6 +95,11 @@ def find_branch_start(params: SamplingParams | None) -> int | None:
 def find_prefix_len(params: SamplingParams | None) -> int:
     """How many of the prompt's tokens other contexts' prompts also begin with."""
     return int.from_bytes(_find(params, _PREFIX) or b"")
+
+
+def find_num_layers(params: SamplingParams | None) -> int | None:
+    """None if the request needs them all."""
+    return int.from_bytes(data) if (data := _find(params, _LAYERS)) else None
 
 
 def find_payload(params: SamplingParams | None) -> TreePayload | None:

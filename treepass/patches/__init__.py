@@ -49,13 +49,16 @@ def wrap(target: object, name: str, wrapper: Callable[..., object]) -> None:
 
 
 @contextmanager
-def patching(target: ModuleType | type, name: str, replacement: object) -> Iterator[None]:
+def patching(target: object, name: str, replacement: object) -> Iterator[None]:
     stock = vars(target).get(name)
     patch(target, name, replacement)
     try:
         yield
     finally:
-        setattr(target, name, stock)
+        if stock is None:  # it came from a class
+            delattr(target, name)
+        else:
+            setattr(target, name, stock)
 
 
 def _name_owners(target: object) -> list[str]:

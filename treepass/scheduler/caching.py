@@ -1,5 +1,6 @@
 """What a tree request may leave in the prefix cache, and what it must not lose meanwhile."""
 
+import hashlib
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,12 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.engine import core
 from vllm.v1.request import Request
 
-from treepass.messages.payload import find_branch_start, find_payload, find_prefix_len
+from treepass.messages.payload import (
+    find_branch_start,
+    find_num_layers,
+    find_payload,
+    find_prefix_len,
+)
 from treepass.patches import check_patches, patch, wrap
 from treepass.scheduler.hashing import make_hasher
 
@@ -56,6 +62,9 @@ class CachingScheduler(Scheduler):
             # neither looked up nor stored.
             del request.block_hashes[context_len // self.hash_block_size :]
             request._block_hasher = None
+            if num_layers := find_num_layers(request.sampling_params):
+                # Its blocks may lack the later layers, so only its own kind may find them.
+                request.block_hashes[:] = [_mark(own, num_layers) for own in request.block_hashes]
             if self._sparse_managers:
                 self._contexts[request] = _Context(context_len, request.block_hashes)
         elif start := find_branch_start(request.sampling_params):
@@ -116,3 +125,7 @@ class CachingScheduler(Scheduler):
                 # A tree's last row may lie at its root, whose window reaches as far back as any.
                 num_computed = min(num_computed, context.length)
         type(manager).remove_skipped_blocks(manager, request_id, num_computed, prompt_len)
+
+
+def _mark(block_hash: BlockHash, num_layers: int) -> BlockHash:
+    return BlockHash(hashlib.sha256(block_hash + num_layers.to_bytes(4)).digest())

@@ -19,7 +19,10 @@ class TreeRequest:
     context_len: int
     wanted: Wanted | None = None
     """None for a generation's draft, whose rows vLLM samples."""
+    num_layers: int | None = None
+    """That it needs, if not all."""
     results: torch.Tensor | None = None
+    states: torch.Tensor | None = None
     carried: dict[str, torch.Tensor] = field(default_factory=dict)
     """By recurrent layer, the inputs of earlier chunks that the next one needs."""
 

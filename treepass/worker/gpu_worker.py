@@ -47,6 +47,9 @@ class TreeWorker(Worker):
     def list_obstacles(self) -> list[str]:
         return self.model_runner.obstacles
 
+    def count_tappable_layers(self) -> int:
+        return len(self.model_runner.taps.layers)
+
     def list_unused_weights(self, adapter_id: int) -> list[str]:
         """The layers that a LoRA adapter has weights for, and that vLLM would silently skip."""
         manager: Any = self.model_runner.lora_manager._adapter_manager

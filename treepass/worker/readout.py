@@ -6,7 +6,7 @@ import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from treepass.messages.payload import Choices, Reads
-from treepass.worker.batch import TreeChunk
+from treepass.worker.batch import TreeChunk, TreeRequest
 from treepass.worker.sampling import process_logits, sample_rows, steer_by_rejection
 
 LogitsFunction: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
@@ -22,12 +22,20 @@ def read_chunks(
     """Fill in each request's results for the rows that this step computed."""
     scored = []
     for chunk in chunks:
-        if isinstance(wanted := chunk.request.wanted, Reads):
+        if isinstance(wanted := chunk.request.wanted, Reads) and len(wanted.rows):
             scored.append((chunk, wanted))
         elif isinstance(wanted, Choices):
             _choose(chunk, wanted, hidden_states, compute_logits)
     if scored:
         _score(scored, hidden_states, compute_logits)
+
+
+def join_results(request: TreeRequest) -> torch.Tensor | None:
+    """As one row of float32, which is what the channel to the frontend takes."""
+    if request.states is None:
+        return request.results
+    states = request.states.flatten()
+    return states if request.results is None else torch.cat([request.results, states])
 
 
 def _score(
@@ -36,7 +44,7 @@ def _score(
     compute_logits: LogitsFunction,
 ) -> None:
     reads, selections = [], []
-    for chunk, (rows, tokens) in chunks:
+    for chunk, (rows, tokens, *_) in chunks:
         selected = np.flatnonzero((chunk.start <= rows) & (rows < chunk.stop))
         selections.append(selected)
         reads.append((rows[selected] + chunk.batch_row - chunk.start, tokens[selected]))

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
-from treepass.messages.payload import find_payload
+from treepass.messages.payload import find_num_layers, find_payload
 from treepass.patches import wrap
 from treepass.worker.batch import TreeChunk, TreeRequest, find_chunks, place_by_depth
 from treepass.worker.cache_views import view_for_copying
@@ -22,7 +22,8 @@ from treepass.worker.layers.recurrence_kernels import TRITON_KERNELS
 from treepass.worker.metadata import mend_builders
 from treepass.worker.obstacles import find_obstacles, list_layers
 from treepass.worker.precompile import start_compiling_sampler
-from treepass.worker.readout import read_chunks
+from treepass.worker.readout import join_results, read_chunks
+from treepass.worker.taps import Taps
 from treepass.worker.whole_steps import WholeSteps
 
 
@@ -50,6 +51,9 @@ class TreeRunner(GPUModelRunner):
         for layer in list_layers(self):
             if type(layer) in RECURRENT_LAYERS:
                 self._recurrence.attach(layer)
+        config = self.model_config
+        num_layers, width = config.get_total_num_hidden_layers(), config.get_hidden_size()
+        self.taps = Taps(self.get_model(), num_layers, width)
         wrap(self.model_state, "prepare_attn", self._whole_steps.build_metadata)
         if readout := self.prompt_logprobs_worker:
             wrap(readout, "compute_prompt_token_id_logprobs", self._read_out)
@@ -78,7 +82,7 @@ class TreeRunner(GPUModelRunner):
             if payload := find_payload(new.sampling_params):
                 context_len = new.prompt_len - len(payload.tree)
                 self.tree_requests[new.req_id] = TreeRequest(
-                    payload.tree, context_len, payload.wanted
+                    payload.tree, context_len, payload.wanted, find_num_layers(new.sampling_params)
                 )
 
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
@@ -108,11 +112,12 @@ class TreeRunner(GPUModelRunner):
         self._whole_steps.step = None
         if state is None or self.tree_requests.keys().isdisjoint(state.req_ids):
             return state, uniform_len
+        trees = [self.tree_requests.get(request_id) for request_id in state.req_ids]
+        self.taps.begin_step(trees)
         if not scheduler_output.mamba_prefill_checkpoints:
             self._whole_steps.recognise(state, self.tree_requests)
         # A one-token chunk looks like a decode, whose graph and fused layers know no trees.
         if (as_decode := state.prefill_runs_as_decode_np) is not None:
-            trees = [self.tree_requests.get(request_id) for request_id in state.req_ids]
             as_decode &= [not request or request.tree.is_chain for request in trees]
         return state._replace(decode_graph_eligible=False), None
 
@@ -130,6 +135,7 @@ class TreeRunner(GPUModelRunner):
             place_by_depth(input_batch.positions, chunks)
             self._restore_windows(input_batch, [chunk for chunk in chunks if chunk.start])
         self.attention.prepare(input_batch, chunks)
+        self.taps.prepare(self._all_chunks)
         self._whole_steps.prepare(self._all_chunks if self._whole_steps.step else chunks)
         return prepared
 
@@ -181,6 +187,6 @@ class TreeRunner(GPUModelRunner):
         finished = stock_readout(compute_logits, hidden_states, batch, *args)
         read_chunks(self._all_chunks, hidden_states, compute_logits)
         for chunk in self._all_chunks:
-            if chunk.is_last and chunk.request.results is not None:
-                finished[batch.req_ids[chunk.batch_index]] = chunk.request.results
+            if chunk.is_last and (results := join_results(chunk.request)) is not None:
+                finished[batch.req_ids[chunk.batch_index]] = results
         return finished

@@ -1,13 +1,17 @@
 """`calibrate`: runs the models on a study's rows, and fits a profile to what they give."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 from decision.calibration.compatibility import describe_setup
 from decision.embedding import cut_for_embedder
 from treeserve.calibration.fit.calibrator import Calibrator, CascadeGoal
-from treeserve.calibration.fit.corrections import check_room_for_heads
+from treeserve.calibration.fit.corrections import MIN_FIT_ROWS, check_room_for_heads
 from treeserve.calibration.fit.names import list_name_texts
 from treeserve.calibration.fit.split import Split
 from treeserve.calibration.report.summary import Summary
 from treeserve.calibration.scoring.embedding import NO_IMAGES, embed_rows
+from treeserve.calibration.scoring.layers import choose_layers
 from treeserve.calibration.scoring.scores import Embedded, RawAnswer, Scored
 from treeserve.calibration.study import Study
 from treeserve.files.source import blaming
@@ -38,19 +42,24 @@ def make_profile(study: Study) -> tuple[Profile, Summary]:
     if settings.embedder is not False:
         embedded = study.client.call(_try_to_embed, study, must_embed or bool(settings.embedder))
     draft = study.client.call(_score_with_draft, study) if agreement and not embedded else None
-    target = study.client.call(_score, study, "target")
+    layers = study.client.call(_choose_layers, study)
+    target = study.client.call(_score, study, "target", layers)
     if not target.rows:
         raise UnavailableError("the target answered none of the rows")
 
-    settled = study.client.call(study.find_scorer, "target").provenance.settled
-    setup = describe_setup(study.task.model_copy(update=settled), fields)
+    scorer = study.client.call(study.find_scorer, "target")
+    setup = describe_setup(study.task.model_copy(update=scorer.provenance.settled), fields)
     goal = CascadeGoal(agreement, confidence, draft) if agreement else None
-    calibrator = Calibrator(fields, setup, dataset.rows, target, embedded, goal)
+    calibrator = Calibrator(
+        fields, setup, dataset.rows, target, embedded, goal, settings.last_layer
+    )
     with blaming(dataset.name):
         scored = {n: dataset.rows[n] for n in target.rows}
         split = Split.for_profile(scored, len(fields), held_out, agreement, confidence)
         profile, trials = calibrator.calibrate(split, dataset.sources.digest())
-    summary = Summary(calibrator, split, profile, trials, confidence, dataset.num_examples)
+    summary = Summary(
+        calibrator, split, profile, trials, confidence, dataset.num_examples, scorer.state_shape
+    )
     for warning in summary.list_unseen_values():
         study.warn(warning)
     return profile, summary
@@ -89,6 +98,29 @@ async def _embed(study: Study) -> Embedded:
     return embedded
 
 
+async def _choose_layers(study: Study) -> list[int]:
+    """A profile can do without hidden states, unless it is to stop early."""
+    dataset, last_layer = study.dataset, study.settings.last_layer
+    counts = Counter(name for record in dataset.rows.values() for name in record.labels.by_field)
+    if last_layer and not study.settings.hidden_states:
+        raise InvalidRequestError("stopping at a layer needs the hidden states")
+    if not last_layer and not (
+        study.settings.hidden_states and max(counts.values(), default=0) >= MIN_FIT_ROWS
+    ):
+        return []
+    shape = (await study.find_scorer("target")).state_shape
+    try:
+        return choose_layers(shape, dataset.fields, len(dataset.rows), last_layer)
+    except InvalidRequestError as error:
+        if last_layer:
+            raise InvalidRequestError(
+                f"stopping at layer {last_layer:,} needs the hidden states: {error.message}"
+            ) from None
+        if shape:
+            study.warn(f"calibrating without the model's hidden states: {error.message}.")
+        return []
+
+
 async def _score_with_draft(study: Study) -> Scored:
     try:
         return await _score(study, "draft")
@@ -97,9 +129,10 @@ async def _score_with_draft(study: Study) -> Scored:
         raise UnavailableError(f"{need}. The drafter: {error.message}") from None
 
 
-async def _score(study: Study, role: Role) -> Scored:
+async def _score(study: Study, role: Role, layers: Sequence[int] = ()) -> Scored:
     """A row that the drafter cannot read is no failure, as the target answers it."""
     dataset, scorer = study.dataset, await study.find_scorer(role)
+    scorer.read_layers(layers)
     texts = {n: record.text for n, record in dataset.rows.items() if n not in study.failed}
     title = f"Scoring with the {role}"
     with report_progress(study.settings.progress, len(texts), title) as advance:
@@ -110,4 +143,5 @@ async def _score(study: Study, role: Role) -> Scored:
             raw[n] = outcome
         elif role == "target":
             study.leave_out(n, outcome.message)
-    return Scored(scorer.weights, {n: own.to_scores(dataset.fields) for n, own in raw.items()}, raw)
+    rows = {n: own.to_scores(dataset.fields) for n, own in raw.items()}
+    return Scored(scorer.weights, rows, raw, layers)

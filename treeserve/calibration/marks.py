@@ -1,6 +1,6 @@
 """Answers, marked against their labels."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from decision.answers.fields import weigh_decision
@@ -47,12 +47,15 @@ class Marks:
             self.decisions.append(Mark(weigh_decision(answers), is_right, abstain, row=row))
             self.decision_labels.append(frozenset(labels.by_field.items()))
 
-    def to_holdout(self) -> Holdout:
+    def to_holdout(self, unfamiliar: Container[int] = ()) -> Holdout:
+        """`unfamiliar` holds numbers of rows."""
         fields = {
-            name: FieldOutcomes(**dict(_list_outcomes(marks)), truths=[m.truth for m in marks])
+            name: FieldOutcomes(
+                **dict(_list_outcomes(marks, unfamiliar)), truths=[m.truth for m in marks]
+            )
             for name, marks in self.by_field.items()
         }
-        return Holdout(fields=fields, decision=_list_outcomes(self.decisions))
+        return Holdout(fields=fields, decision=_list_outcomes(self.decisions, unfamiliar))
 
 
 def mark_rows(
@@ -82,8 +85,9 @@ def _mark(field: Field, answer: FieldAnswer, label: Label, row: int) -> Mark:
     )
 
 
-def _list_outcomes(marks: list[Mark]) -> Outcomes:
+def _list_outcomes(marks: list[Mark], unfamiliar: Container[int]) -> Outcomes:
     return Outcomes(
         probabilities=[mark.probability for mark in marks],
         are_right=[mark.is_right for mark in marks],
+        unfamiliar=[index for index, mark in enumerate(marks) if mark.row in unfamiliar],
     )

@@ -42,6 +42,8 @@ class CalibrateOptions(ScoringOptions, total=False):
     held_out: float
     agreement: float | None
     embedder: bool | Literal["none"] | None
+    hidden_states: bool
+    last_layer: int | None
     verbose: bool
 
 
@@ -69,6 +71,8 @@ class Settings(ReadOptions):
     agreement: float | None = Field(default=None, ge=MIN_AGREEMENT, le=MAX_AGREEMENT)
     embedder: bool | None = None
     """None uses one if there is one."""
+    hidden_states: bool = True
+    last_layer: int | None = Field(default=None, ge=1)
     verbose: bool = False
     max_error: float | None = Field(default=None, ge=1e-6, le=0.999)
     rows: int = Field(default=DEFAULT_SUGGESTIONS, ge=1, le=MAX_SUGGESTIONS)

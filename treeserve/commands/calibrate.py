@@ -32,6 +32,12 @@ def calibrate(
         ),
     ] = None,
     confidence: Annotated[float, typer.Option(help="That the agreement is kept.")] = 0.95,
+    hidden_states: Annotated[
+        bool, typer.Option(help="Also learn from the model's hidden states.")
+    ] = True,
+    last_layer: Annotated[
+        int | None, typer.Option(min=1, help="Let the profile need no later layer of the model.")
+    ] = None,
     cache: options.UsesCache = True,
     **keys: Unpack[PromptOptions],
 ) -> None:
@@ -48,6 +54,8 @@ def calibrate(
         "held_out": held_out,
         "agreement": agreement,
         "confidence": confidence,
+        "hidden_states": hidden_states,
+        "last_layer": last_layer,
         "cache": cache,
     }
     with reserving_stdout(), models.open_client() as client:

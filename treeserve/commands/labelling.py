@@ -60,7 +60,10 @@ class Labelling:
         self._lay_out(marks_truncation=True)
 
     def run(self, client: Client, stdout: BinaryIO, overwrite: bool) -> Checkpoint:
+        task = ask_for_columns(self._task, self._has_probabilities)
         job = self._describe_job(client.call(client.backend.list_models)[0]) if self._file else {}
+        if model := self._find_other_model(client, job):
+            job["model"] = task["model"] = model
         fresh = Checkpoint(job=job, prompt_version=self._task.get("prompt_version"))
         # Before any wait for the model, as most refusals need none.
         begun = self._file.find_checkpoint(fresh, overwrite) if self._file else fresh
@@ -69,7 +72,6 @@ class Labelling:
             begun, overwrite = fresh, True
         elif begun.version == 1:
             self._lay_out(marks_truncation=False)
-        task = ask_for_columns(self._task, self._has_probabilities)
         batcher = client.make_batcher(task | {"prompt_version": begun.prompt_version}, warn)
         description = client.call(batcher.pin)
         fresh.weights, fresh.prompt_version = description.weights, description.prompt_version
@@ -91,6 +93,11 @@ class Labelling:
         if warning := self._drift.write_warning():
             warn(f"{self._sources.name}: {warning}")
         return done
+
+    def _find_other_model(self, client: Client, job: dict[str, str]) -> str | None:
+        """The one that began this job, if the client can run it in place of its own."""
+        model = self._file.find_model(job) if self._file else None
+        return model if model and client.backend.can_choose(model) else None
 
     def _lay_out(self, *, marks_truncation: bool) -> None:
         """A job keeps the columns that it began with."""

@@ -21,7 +21,7 @@ from treeserve_client.wire.errors import NotFoundError, quote, quote_first
 class ModelFlags:
     url: options.Url = None
     model: Annotated[
-        str | None, typer.Option(help="To run here. By default, SmolLM2-1.7B-Instruct.")
+        str | None, typer.Option(help="To run here. By default, SmolLM3-3B if it fits.")
     ] = None
     adapter: Annotated[
         str | None,

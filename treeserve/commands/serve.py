@@ -14,7 +14,7 @@ _PACKAGES = ("deployments", "treepass", "decision", "speculative", "tokentree")
 
 def serve(
     config: Annotated[
-        Path | None, typer.Argument(help="A Ray Serve config. By default, SmolLM2-1.7B-Instruct.")
+        Path | None, typer.Argument(help="A Ray Serve config. By default, SmolLM3-3B if it fits.")
     ] = None,
     model: Annotated[
         str | None, typer.Option(help="Replaces the config's model, drafter, adapters and parsers.")

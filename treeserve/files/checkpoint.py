@@ -1,6 +1,7 @@
 """The resume file beside an unfinished output. Every version of it must always load."""
 
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -65,6 +66,17 @@ def load_checkpoint(output: Path, fresh: Checkpoint) -> Checkpoint:
     checkpoint.weights |= fresh.weights
     checkpoint.prompt_version = checkpoint.prompt_version or fresh.prompt_version
     return checkpoint
+
+
+def find_model(output: Path, job: Mapping[str, str]) -> str | None:
+    """The one that began `output`, if that is unfinished and all else about its job is the same."""
+    try:
+        begun = Checkpoint.model_validate_json(locate_checkpoint(output).read_bytes())
+    except (OSError, ValidationError):
+        return None
+    if set(_list_changes(begun, Checkpoint(job=dict(job), prompt_version=None))) - {"model"}:
+        return None
+    return begun.weights["target"].model if "target" in begun.weights else begun.job.get("model")
 
 
 def _list_changes(begun: Checkpoint, fresh: Checkpoint) -> list[str]:

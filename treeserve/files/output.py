@@ -3,13 +3,19 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from treeserve.files.checkpoint import HINT, Checkpoint, load_checkpoint, locate_checkpoint
+from treeserve.files.checkpoint import (
+    HINT,
+    Checkpoint,
+    find_model,
+    load_checkpoint,
+    locate_checkpoint,
+)
 from treeserve.files.table import FileError
 
 
@@ -51,6 +57,10 @@ class OutputFile:
     def __init__(self, path: Path) -> None:
         self._path = self._first_place = path
         self._draft = Path(f"{path.resolve() if path.is_symlink() else path}.replacement")
+
+    def find_model(self, job: Mapping[str, str]) -> str | None:
+        """The one that began this job, if the output is an unfinished start of it."""
+        return find_model(self._draft, job) or find_model(self._path, job)
 
     def find_checkpoint(self, fresh: Checkpoint, overwrite: bool) -> Checkpoint:
         """Where `open` would go on from. Raises as it would, and changes no file."""

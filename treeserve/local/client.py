@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from treeserve.environment import Device
-from treeserve.local import DEFAULT_MODEL
 from treeserve_client.client import Client
 from treeserve_client.wire.errors import quote
 
@@ -14,6 +13,7 @@ class LocalClient(Client):
     """A `Client` whose models run in this process. Each starts when it is first needed.
 
     `model`, `adapter` and `embedder` are each a name on the Hugging Face Hub, or a folder.
+    Without a `model`, it runs the default one, or the default that a profile was made with.
     `engine_args` are vLLM's. Without a `device`, the model runs on a GPU if there is one.
     """
 
@@ -27,22 +27,31 @@ class LocalClient(Client):
         embedder: str | os.PathLike[str] | None = None,
     ) -> None:
         # Imported late, so that a program which only calls a server never loads a tokenizer.
+        from treeserve.local.default_model import DEFAULT_MODEL, SMALL_MODEL, choose_model
         from treeserve.local.models import LocalModels
         from treeserve.local.target import LocalTarget
+        from treeserve.local.targets import Targets
 
         if device not in (None, *get_args(Device)):
             raise ValueError(f"device must be 'cpu' or 'gpu', but is {quote(device)}")
-        name = os.fspath(model or DEFAULT_MODEL)
+        # An adapter fits one model, and one that names none was made for the small one.
+        name = os.fspath(model or (SMALL_MODEL if adapter else choose_model(device)))
         if "://" in name:
             raise ValueError(f"the model {quote(name)} is a URL; to call a server, use Client")
-        self._target = LocalTarget(name, {**(engine_args or {})}, device, _spell(adapter))
-        self._open(LocalModels(self._target, _spell(embedder)))
+        others = () if model or adapter else {DEFAULT_MODEL, SMALL_MODEL} - {name}
+        settings = {**(engine_args or {})}, device, _spell(adapter)
+        self._targets = Targets([LocalTarget(own, *settings) for own in (name, *others)])
+        self._open(LocalModels(self._targets, _spell(embedder)))
         # Later hooks run first. The others would kill the engine while it is still listened to.
         atexit.register(self._thread.close)
 
     def start(self) -> None:
         """Loads the model now, so that the first call is quick."""
-        self.call(self._target.get_model)
+        self.call(self._start)
+
+    async def _start(self) -> None:
+        async with self._targets.use(None) as target:
+            await target.get_model()
 
 
 def _spell(name: str | os.PathLike[str] | None) -> str | None:

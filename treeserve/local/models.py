@@ -1,12 +1,14 @@
 """A target and its embedders, behind the same protocol as a server."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
 from decision import pipeline
 from decision.embedding import Embeddings
 from treeserve.local import DEFAULT_EMBEDDER, NO_EMBEDDER
 from treeserve.local.target import LocalTarget, starting
+from treeserve.local.targets import Targets
 from treeserve_client.backend import Backend
 from treeserve_client.wire.embeddings import EmbeddingRequest, EmbeddingResponse
 from treeserve_client.wire.errors import NoEmbedderError, UnavailableError
@@ -44,23 +46,26 @@ class LocalEmbedder:
 class LocalModels(Backend):
     """Without an `embedder`, it runs the one that each profile was made with."""
 
-    def __init__(self, target: LocalTarget, embedder: str | None = None) -> None:
-        self.target, self._embedder_name = target, embedder
+    def __init__(self, targets: Targets, embedder: str | None = None) -> None:
+        self._targets, self._embedder_name = targets, embedder
+        self.target = targets.first
         self._embedders: dict[tuple[str, str | None], LocalEmbedder] = {}
 
     async def describe(self, task: Mapping[str, Any]) -> TaskDescription:
         parsed = Task.from_data(self._name_adapter(task))
-        return await pipeline.describe(parsed, self.target, embedder=self._find_embedder_of(parsed))
+        async with self._use_target_of(parsed) as target:
+            return await pipeline.describe(parsed, target, embedder=self._find_embedder_of(parsed))
 
     async def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
         parsed = DecisionRequest.from_data(self._name_adapter(request))
         embedder = self._find_embedder_of(parsed)
-        try:
-            return await pipeline.decide(parsed, self.target, embedder=embedder)
-        except Exception:
-            if self.target.is_dead:
-                raise EngineDiedError("the model's engine has died") from None
-            raise
+        async with self._use_target_of(parsed) as target:
+            try:
+                return await pipeline.decide(parsed, target, embedder=embedder)
+            except Exception:
+                if target.is_dead:
+                    raise EngineDiedError("the model's engine has died") from None
+                raise
 
     async def embed(
         self, request: Mapping[str, Any], wanted: Weights | None = None
@@ -72,11 +77,18 @@ class LocalModels(Backend):
     async def list_models(self) -> list[str]:
         return [self.target.name, *filter(None, [self.target.adapter])]
 
-    async def find_fingerprint(self) -> str:
-        return self.target.find_fingerprint()
+    def can_choose(self, model: str) -> bool:
+        return self._targets.find(model) is not self.target
+
+    async def find_fingerprint(self, model: str | None = None) -> str:
+        return self._targets.find(model).find_fingerprint()
 
     async def close(self) -> None:
-        self.target.close()
+        self._targets.close()
+
+    def _use_target_of(self, task: Task) -> AbstractAsyncContextManager[LocalTarget]:
+        made_with = task.calibration.target.weights.model if task.calibration else None
+        return self._targets.use(task.model or made_with)
 
     def _name_adapter(self, task: Mapping[str, Any]) -> dict[str, Any]:
         return {**task, "model": task.get("model") or self.target.adapter}

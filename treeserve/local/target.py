@@ -72,6 +72,7 @@ class LocalTarget:
     def close(self) -> None:
         if self.engine:
             self.engine.shutdown()
+            self.engine = None
 
     async def _start(self) -> "Engine":
         with starting(self.name), ExitStack() as stack:

@@ -13,10 +13,13 @@ from deployments.http.guards import API_KEY_VARIABLE, check_access
 from tokentree.log import warn
 from treepass.config.cards import has_only_small_cards
 from treeserve.environment import Device
+from treeserve.local.default_model import DEFAULT_MODEL, choose_model
 from treeserve_client.wire.errors import explain
 
 _BUILDERS = ("deployments.app:build_app", "deployments.app.build_app")
 _DEFAULT = Path(__file__).with_name("local.yaml")
+# It would otherwise think aloud before each reply. No small model has its tokenizer, to draft with.
+_DEFAULT_MODELS_KEYS = {"tool_parser": "hermes", "chat_template_kwargs": {"enable_thinking": False}}
 _NO_ROOM = "serving without the drafter, as a card of 8 GB or less has no room for two engines"
 
 
@@ -40,6 +43,9 @@ def load_config(
         args = application.args
         if model:
             _replace_model(args, model)
+        elif not path and choose_model(device) == DEFAULT_MODEL:
+            _replace_model(args, DEFAULT_MODEL)
+            args["target"] |= _DEFAULT_MODELS_KEYS
         if device:
             _choose_device(args, device)
         if engine_args:
@@ -100,8 +106,8 @@ def _replace_model(args: dict[str, Any], model: str) -> None:
     args.pop("draft", None)
     target = args["target"]
     target["model"] = model
-    target.pop("adapters", None)
-    target.pop("tool_parser", None)
+    for key in ("adapters", "tool_parser", "chat_template_kwargs"):
+        target.pop(key, None)
     engine_args = target.get("engine_args") or {}
     for section in (engine_args, engine_args.get("structured_outputs_config", {})):
         section.pop("reasoning_parser", None)

@@ -20,6 +20,7 @@ MAX_FIELDS = 256
 MAX_VALUES = 1024
 MAX_QUESTIONS = 8192
 """Of one schema: a field in each of its cases, and a list for each of its labels."""
+MAX_STATE_LAYERS = 8
 MAX_PERMUTATIONS = 16
 MAX_TIMEOUT_MS = 24 * 3600 * 1000
 # What a double holds exactly, and so what every JSON reader gets back.

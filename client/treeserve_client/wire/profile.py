@@ -17,10 +17,14 @@ from treeserve_client.wire.input_model import InputModel
 
 VERSIONS = (1, 2)
 MAX_HELD_OUT_ROWS = 5000
+MAX_STATE_WEIGHTS = 2**20
+"""Of one stage. They also bound the states that a context's scores bring with them."""
 
 Probability: TypeAlias = Annotated[float, Field(ge=0, le=1)]
-Method: TypeAlias = Literal["label bias", "temperature", "bias", "matrix", "embedding", "both"]
-"""The first four read only the model's scores."""
+Method: TypeAlias = Literal[
+    "label bias", "temperature", "bias", "matrix", "embedding", "both", "states"
+]
+"""The first four read only the model's scores. The last may read all three sources."""
 EmbedderPrompt: TypeAlias = Annotated[str, Field(max_length=1024)]
 _Weight: TypeAlias = Annotated[float, Field(ge=-1e9, le=1e9)]
 
@@ -78,9 +82,10 @@ class Setup(_Model):
 
 
 class Correction(_Model):
-    """Gives the logits `scale * x + x @ matrix + e @ embedding + bias`.
+    """Gives the logits `scale * x + x @ matrix + e @ embedding + h @ state + bias`.
 
-    x holds the model's centred log-probabilities, and e is the context's embedding.
+    x holds the model's centred log-probabilities, e is the context's embedding, and h is the
+    model's hidden state after `layer` layers.
     """
 
     method: Method
@@ -89,15 +94,27 @@ class Correction(_Model):
     matrix: list[list[_Weight]] = Field([])
     embedding: Packed = _added_later("")
     """A row for each of the embedder's dimensions."""
+    state: Packed = _added_later("")
+    layer: Annotated[int, Field(ge=0)] = _added_later(0)
 
     @property
     def uses_model(self) -> bool:
         return self.method != "embedding"
 
+    @property
+    def uses_scores(self) -> bool:
+        return bool(self.scale or self.matrix)
+
+    @property
+    def state_width(self) -> float:
+        return _count_numbers(self.state) / max(1, len(self.bias))
+
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
         if self.matrix and {len(self.matrix), *map(len, self.matrix)} != {len(self.bias)}:
             raise ValueError("the matrix must be square, and as wide as the bias")
+        if bool(self.state) != bool(self.layer) or (self.state and not self.uses_model):
+            raise ValueError("a state needs a layer, and a method that uses the model")
         return self
 
 
@@ -107,10 +124,12 @@ class Outcomes(_Model):
     probabilities: list[Probability] = Field(max_length=MAX_HELD_OUT_ROWS)
     """Of each reported value."""
     are_right: list[bool]
+    unfamiliar: list[int] = _added_later([])
+    """The indices of the rows that would abstain whatever their probability."""
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        if len({len(column) for _, column in self}) > 1:
+        if len({len(column) for key, column in self if key != "unfamiliar"}) > 1:
             raise ValueError("its lists must be equally long")
         return self
 
@@ -137,12 +156,31 @@ class Reference(_Model):
     """By field: how often each value was reported."""
 
 
+class Familiarity(_Model):
+    """A row that is below any of these floors is unlike the profile's own."""
+
+    label_masses: dict[str, Probability]
+    """By field."""
+    similarity: float | None = None
+
+
 class Stage(_Model):
     weights: Weights
     corrections: dict[str, Correction]
     """By variable."""
     holdout: Holdout
     reference: Reference | None = _added_later(None)
+    familiarity: Familiarity | None = _added_later(None)
+
+    @property
+    def checks_similarity(self) -> bool:
+        return self.familiarity is not None and self.familiarity.similarity is not None
+
+    @model_validator(mode="after")
+    def _check_states(self) -> Self:
+        if sum(_count_numbers(own.state) for own in self.corrections.values()) > MAX_STATE_WEIGHTS:
+            raise ValueError(f"has over {MAX_STATE_WEIGHTS:,} weights on hidden states")
+        return self
 
     @property
     def uses_model(self) -> bool:
@@ -211,6 +249,10 @@ class Profile(_Model):
             is_embedder = isinstance(stage, Cascade) and stage.role == "embedder"
             if is_embedder and stage.uses_model:
                 raise ValueError("the embedder's corrections must all have the method embedding")
+            if stage.checks_similarity and not width:
+                raise ValueError("a floor of similarity needs an embedder")
+            if isinstance(stage, Cascade) and any(c.state for c in stage.corrections.values()):
+                raise ValueError("a cascade's first stage cannot read hidden states")
             for own in stage.corrections.values():
                 size = _count_numbers(own.embedding)
                 if (size or not own.uses_model) and not 0 < size == width * len(own.bias):

@@ -13,6 +13,7 @@ from treeserve_client.wire.limits import (
     MAX_NESTING,
     MAX_PERMUTATIONS,
     MAX_REASONING_TOKENS,
+    MAX_STATE_LAYERS,
     MAX_TIMEOUT_MS,
     MAX_VALUES,
 )
@@ -81,7 +82,7 @@ class Task(ClosedModel):
     examples: list[Example] = Field([], max_length=MAX_EXAMPLES)
     """Shown to the model before each context, and cached with the fields."""
     demonstrations: bool | None = None
-    """Show each value in an example made from its description. By default, if there is room."""
+    """Show each value in an example made from its description. It can help a small model."""
     reasoning_tokens: Integer = Field(0, ge=0, le=MAX_REASONING_TOKENS)
     """The model first writes up to this many tokens about each context."""
     scoring: Scoring | None = None
@@ -100,6 +101,8 @@ class Task(ClosedModel):
     """The served model's name, or a LoRA adapter's. A server without adapters ignores it."""
     trace: bool = False
     """Return the tokens that were scored."""
+    hidden_states: list[Annotated[Integer, Field(ge=1)]] = Field([], max_length=MAX_STATE_LAYERS)
+    """Return the state before each answer, after each of these numbers of layers."""
     on_error: Literal["request", "item"] = "request"
     """With `item`, a context that cannot be answered gets an error in its place."""
     truncate: Truncation | None = None
@@ -107,7 +110,7 @@ class Task(ClosedModel):
     top_probabilities: Integer | None = Field(None, ge=0)
     """Return only this many of each field's likeliest values."""
     prompt_version: Integer | None = None
-    """The prompt's wording. If left out, the profile's, or else the model's default."""
+    """The prompt's wording. If left out, the profile's, or else the newest."""
     timeout_ms: Integer | None = Field(None, gt=0, le=MAX_TIMEOUT_MS)
     """The deadline, in place of the server's."""
     permutations: Integer = Field(1, ge=1, le=MAX_PERMUTATIONS)
@@ -150,7 +153,14 @@ class Task(ClosedModel):
 
     @property
     def uses_embedder(self) -> bool:
-        return self.first_role == "embedder" or bool(self.fit and self.fit.target.uses_embedder)
+        return self.first_role == "embedder" or self.target_needs_embedder
+
+    @property
+    def target_needs_embedder(self) -> bool:
+        """For its corrections, or to recognise the rows that `max_error` does not cover."""
+        if not (fit := self.fit):
+            return False
+        return fit.target.uses_embedder or bool(self.max_error and fit.target.checks_similarity)
 
     @property
     def cascade_threshold(self) -> float:

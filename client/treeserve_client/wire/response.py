@@ -45,7 +45,7 @@ class FieldTrace(_Model):
     paths: dict[str, list[int]]
     """The tokens that follow the prompt, for each value."""
     bias: dict[str, float] | None = _optional()
-    """Added to each value's log-probability, to correct the model's lean."""
+    """Added to each value's log-probability, for the model's lean and a phrase's next token."""
 
 
 class ResultUsage(_Model):
@@ -69,6 +69,10 @@ class Result(_Model):
     model: str | None = _optional()
     similarity: float | None = _optional()
     """If the embedder read it: the cosine of the context with the mean of the profile's rows."""
+    unfamiliar: bool | None = _optional()
+    """With `max_error`: true if every field abstains, as the context is unlike those rows."""
+    hidden_states: dict[str, dict[int, str]] | None = _optional()
+    """If asked for: by variable and layer, little-endian 16-bit floats in base64."""
 
 
 class Usage(ResultUsage):
@@ -116,6 +120,13 @@ class FieldDescription(_Model):
     is_numeric: bool
 
 
+class StateShape(_Model):
+    num_layers: int
+    width: int
+    stops_early: bool
+    """Whether the model can skip its later layers."""
+
+
 class TaskDescription(_Model):
     """What every response to a task would say, and the fields that its results would have."""
 
@@ -129,6 +140,8 @@ class TaskDescription(_Model):
     """Without the target's if the embedder answers first, as that may leave it asleep."""
     fingerprints: dict[Role, str]
     warnings: list[str]
+    hidden_states: StateShape | None = _optional()
+    """The target's, if they can be read."""
 
 
 class ModelCard(BaseModel):

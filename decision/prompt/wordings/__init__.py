@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from decision.prompt.wordings.objects import ObjectWording
+from decision.prompt.wordings.plain_objects import PlainObjectWording
 from decision.prompt.wordings.questions import QuestionWording
 from decision.prompt.wordings.sentences import SentenceWording
 from decision.prompt.wordings.wording import Wording
@@ -13,5 +14,7 @@ WORDINGS: Mapping[int, Mapping[Layout, type[Wording]]] = {
     2: {"catalogue": ObjectWording, "question": QuestionWording},
     # It differs from version 2 only in how some models' text is tokenised. See `TokenizerSpec`.
     3: {"catalogue": ObjectWording, "question": QuestionWording},
+    4: {"catalogue": PlainObjectWording, "question": QuestionWording},
 }
 """By prompt version."""
+DEFAULT_VERSION = max(WORDINGS)

@@ -16,10 +16,14 @@ class ObjectWording(Wording):
     """Version 2's catalogue layout, in which each answer begins a JSON object."""
 
     message = 'Text: "{context}"'
-    corrects_lean = True
+    lean_probes = "fixed texts"
 
     def write_system(self, instructions: str) -> str:
-        return join_paragraphs(instructions, TASK, "\n".join(map(self._write_entry, self.fields)))
+        catalogue = "\n".join(map(self._write_entry, self.fields))
+        return join_paragraphs(instructions, self.write_task(), catalogue)
+
+    def write_task(self) -> str:
+        return TASK
 
     def list_questions(self) -> list[Field]:
         """A list is also asked how it begins, as a small model says yes to almost any label."""

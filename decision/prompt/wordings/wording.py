@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from decision.schema.examples import Shot
 from decision.schema.field import BOOLEAN_TEXTS, Field, list_cases, list_variables
@@ -28,7 +28,10 @@ class Wording(ABC):
 
     message: ClassVar[str]
     """The user's message, as a format string of `context`."""
-    corrects_lean: ClassVar[bool] = False
+    lean_probes: ClassVar[Literal["fixed texts", "own texts"] | None] = None
+    """What the model's lean is measured on, if it is corrected."""
+    demonstrates_by_default: ClassVar[bool] = True
+    reads_into_phrases: ClassVar[bool] = False
 
     @abstractmethod
     def write_system(self, instructions: str) -> str: ...

@@ -28,10 +28,10 @@ def as_turns(text, reply):
 
 
 async def test_each_value_is_demonstrated_by_its_description_or_its_name(read_prompt):
-    prompt = await read_prompt(TEAM)
+    prompt = await read_prompt(TEAM, demonstrations=True)
     for text, value in [("Prices", "sales"), ("tech help", "tech_help"), ("N/A", "null")]:
         assert as_turns(text, f'{{"team": {value}}}') in prompt
-    assert "N/A" not in await read_prompt(TEAM, demonstrations=False)
+    assert "N/A" not in await read_prompt(TEAM)
 
 
 @pytest.mark.parametrize(("num_each", "is_demonstrated"), [(2, True), (17, False)])
@@ -42,9 +42,26 @@ def test_a_dependent_fields_values_count_together_towards_the_limit(num_each, is
     assert ("team" in shown, "topic" in shown) == (True, is_demonstrated)
 
 
-async def test_demonstrations_give_way_in_a_small_window_unless_they_are_asked_for(decide):
-    keys = {"instructions": "~" * 1000}
-    assert (await decide(TEAM))["demonstrations"]
+async def test_a_phrase_among_the_values_brings_one_worked_example(read_prompt):
+    catalogue = (
+        "<|im_start|>system\nClassify the user's text. For each field, choose the allowed value"
+        ' that matches the text best.\n\n{}"place": One of: "America", "{}"<|im_end|>\n'
+        '<|im_start|>user\nText: "Charged twice."<|im_end|>\n<|im_start|>assistant\n{{"place": "'
+    )
+    example = (
+        'Example with another schema. "animal": One of: "cat", "sea lion". "tool": One of:'
+        ' "hammer", "spoon", null\nText: "A kitten asleep by the sea" gives {"animal": "cat",'
+        ' "tool": null}, because a kitten is a cat. That the text has the word "sea" does not make'
+        " it about a sea lion.\n\n"
+    )
+    for value, shown in [("Peru", ""), ("New Zealand", example)]:
+        prompt = await read_prompt({"place": {"choices": [value, "America"]}}, prompt_version=4)
+        assert prompt == catalogue.format(shown, value)
+
+
+async def test_version_2s_demonstrations_give_way_in_a_small_window_unless_asked_for(decide):
+    keys = {"instructions": "~" * 1000, "prompt_version": 2}
+    assert (await decide(TEAM, prompt_version=2))["demonstrations"]
     assert not (await decide(TEAM, **keys))["demonstrations"]
     assert (await decide(TEAM, demonstrations=True, **keys))["demonstrations"]
 

@@ -97,7 +97,8 @@ def test_control_tokens_in_users_text_stay_text(name, layout, count):
     def list_controls(text):
         schema = {text: {"choices": {text: text, "b": None}, "description": text}}
         examples = [{"context": text, "decision": {text: text}}]
-        plan = compile_plan(compiler, schema, instructions=text, layout=layout, examples=examples)
+        keys = {"layout": layout, "examples": examples, "demonstrations": True}
+        plan = compile_plan(compiler, schema, instructions=text, **keys)
         tokens = scored_tokens(plan, text)[0]
         assert tokenizer.decode(tokens).count(text) == count
         return [token for token in tokens if token in tokenizer.added_tokens_decoder]

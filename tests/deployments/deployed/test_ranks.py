@@ -23,7 +23,7 @@ TOLERANCE = 5e-5
 
 def test_a_decision_replays_in_transformers(app, model):
     response = app.decide(["Charged twice.", " a ", "\0<|im_end|>"], schema=AWKWARD, trace=True)
-    assert (response["model"], response["prompt_version"]) == ("tiny", 2)
+    assert (response["model"], response["prompt_version"]) == ("tiny", 4)
     assert_replays(response, model.next_logprobs, TOLERANCE)
 
 

@@ -1,4 +1,3 @@
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -97,7 +96,7 @@ def test_bfloat16_rounds_a_prefill_and_leaves_a_decode_exact(wide_weight, bfloat
 
 
 def test_without_room_for_two_copies_it_rounds_both(wide_weight, bfloat16, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=0))
+    monkeypatch.setattr("treepass.cpu.linear.measure_free_memory", lambda: 0)
     layer = load(wide_weight.clone(), arithmetic="bfloat16")
     assert 1e-4 < measure_error(layer, wide_weight, 1) < 0.01
 

@@ -76,7 +76,7 @@ async def assert_only_new_requests_change(spec, folder):
         stored = await trace(released, prompt_version=version)
         assert await trace(spec, prompt_version=version) == stored
     version, tokens = await trace(spec)
-    assert version == 3
+    assert version == 4
     assert tokens != stored[1]
 
 
@@ -102,7 +102,7 @@ async def test_a_template_is_found_and_rendered_as_vllm_does(tiny_model, tmp_pat
     if processors:
         await assert_only_new_requests_change(spec, tmp_path)
     else:
-        assert (await trace(spec))[0] == 2
+        assert (await trace(spec))[0] == 4
 
 
 async def test_mistrals_wrong_pattern_is_replaced_for_decisions_and_generation(tmp_path):
@@ -128,11 +128,10 @@ async def test_mistrals_wrong_pattern_is_replaced_for_decisions_and_generation(t
     await assert_only_new_requests_change(spec, folder)
 
 
-async def test_other_models_keep_version_2_which_version_3_equals():
+async def test_for_other_models_version_3_equals_version_2():
     _, spec = load_tokenizer(ModelConfig(MODEL))
     assert spec == TokenizerSpec.of(AutoTokenizer.from_pretrained(MODEL), spec.max_tokens)
-    version, tokens = await trace(spec)
-    assert version == 2
+    _, tokens = await trace(spec, prompt_version=2)
     assert await trace(spec, prompt_version=3) == (3, tokens)
 
 

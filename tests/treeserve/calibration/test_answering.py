@@ -76,7 +76,7 @@ def profiles(client):
     """By the first stage of their cascade."""
     return {
         role: treeserve.calibrate(
-            client, SCHEMA, FIT, agreement=0.8, embedder=role == "embedder", cache=False
+            client, SCHEMA, FIT, agreement=0.9, embedder=role == "embedder", cache=False
         )
         for role in ("embedder", "draft")
     }

@@ -1,8 +1,7 @@
-"""Every variable's correction: from the model's scores, the embedding or both."""
+"""Every variable's correction, and how many of the model's layers they need together."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,27 +9,16 @@ from scipy.special import softmax
 
 from decision.calibration.correction import centre
 from decision.schema.field import Field, list_variables
-from treeserve.calibration.fit.blending import blend
-from treeserve.calibration.fit.evening import even_out, self_train
-from treeserve.calibration.fit.heads import fit_logistic, fit_prior, fit_prototypes
-from treeserve.calibration.fit.linear import (
-    Expert,
-    Inputs,
-    Linear,
-    cross_validate,
-    measure_log_loss,
-)
-from treeserve.calibration.fit.names import Names, arrange_names
-from treeserve.calibration.fit.rescaling import fit_rescaling
-from treeserve.calibration.fit.unlabelled import add_embedding
+from treeserve.calibration.fit.choices import SOURCE_COST, WHOLE, Choice, Problem, list_choices
+from treeserve.calibration.fit.evening import even_out
+from treeserve.calibration.fit.linear import Inputs
+from treeserve.calibration.fit.names import arrange_names
 from treeserve_client.wire.errors import InvalidRequestError
-from treeserve_client.wire.profile import Correction, Method
+from treeserve_client.wire.profile import Correction
 
 MIN_FIT_ROWS = 10
 # Every request carries these weights.
 _MAX_MATRIX_WEIGHTS, _MAX_HEAD_WEIGHTS = 256**2, 2**19
-# The summed log loss that both sources must save, as a blend's weights gain a little by chance.
-_BLEND_COST = 2
 
 
 @dataclass(frozen=True)
@@ -47,30 +35,25 @@ class Evidence:
     """By field: the indices of the values that apply."""
     has_lean: bool = True
     """Whether the prompt left the model's lean in its probabilities."""
+    read_states: Callable[[int], Mapping[int, np.ndarray]] = lambda _: {}
+    """Gives the hidden states of the variable with this index, by layer."""
+
+
+class Depth(NamedTuple):
+    """How the best corrections do that need no more than so many layers, by cross-validation."""
+
+    num_layers: float
+    accuracy: float
+    log_loss: float
+    is_chosen: bool
 
 
 class Learned(NamedTuple):
     corrections: dict[str, Correction]
     unseen: dict[str, np.ndarray]
     """By variable: each row's probabilities, from a fit that did not see its label."""
-
-
-class _Problem(NamedTuple):
-    """Of one variable."""
-
-    inputs: Inputs
-    rows: np.ndarray
-    """Those that have labels, unless they are too few."""
-    labels: np.ndarray
-    evened: Linear | None
-    """None without a language model."""
-    names: Names | None
-    """None without an embedder."""
-
-
-class _Choice(NamedTuple):
-    expert: Expert
-    method: Method
+    depths: list[Depth]
+    """Empty unless there were several to choose from."""
 
 
 def check_room_for_heads(fields: Sequence[Field], width: int) -> None:
@@ -81,76 +64,73 @@ def check_room_for_heads(fields: Sequence[Field], width: int) -> None:
         )
 
 
-def learn(fields: Sequence[Field], evidence: Evidence) -> Learned:
-    learned, room = Learned({}, {}), _MAX_MATRIX_WEIGHTS
-    for field in fields:
-        for variable, problem in zip(field.variables, _pose(field, evidence), strict=True):
-            (linear, unseen), method = _choose(problem, len(variable.texts) ** 2 <= room)
-            learned.unseen[variable.id] = softmax(unseen, axis=1)
-            learned.corrections[variable.id] = linear.to_correction(method)
-            room -= 0 if linear.matrix is None else linear.matrix.size
+def learn(fields: Sequence[Field], evidence: Evidence, max_depth: float = WHOLE) -> Learned:
+    """It takes the fewest layers that do about as well as `max_depth` would."""
+    variables, room = list_variables(fields), _MAX_MATRIX_WEIGHTS
+    by_variable, truths = [], []
+    for variable, problem in zip(variables, _pose(fields, evidence), strict=True):
+        by_variable.append(choices := list_choices(problem, len(variable.texts) ** 2 <= room))
+        truths.append((problem.rows, problem.labels))
+        matrix = _find_best(choices, WHOLE).expert.linear.matrix
+        room -= 0 if matrix is None else matrix.size
+
+    least = max((min(own.depth for own in choices) for choices in by_variable), default=0)
+    offered = {choice.depth for choices in by_variable for choice in choices} or {0}
+    if least > max_depth:
+        raise InvalidRequestError(
+            f"stopping at layer {max_depth:,} needs {MIN_FIT_ROWS} labels of every field, beside"
+            " those that are held out"
+        )
+    depths = sorted(depth for depth in offered if depth >= least)
+    best = {depth: [_find_best(choices, depth) for choices in by_variable] for depth in depths}
+    costs = {d: sum(choice.cost for choice in best[d]) for d in depths if d <= max_depth}
+    # Doing without the model is a larger step, which each variable must choose for itself.
+    enough = min(costs.values()) + SOURCE_COST * len(variables)
+    chosen = next(
+        depth for depth, cost in costs.items() if cost <= (enough if depth else min(costs.values()))
+    )
+
+    learned = Learned({}, {}, [])
+    for variable, ((linear, unseen), method, *_) in zip(variables, best[chosen], strict=True):
+        learned.unseen[variable.id] = softmax(unseen, axis=1)
+        learned.corrections[variable.id] = linear.to_correction(method)
+    if offered - {0, WHOLE} and len(depths) > 1:
+        learned.depths.extend(Depth(d, *_measure(best[d], truths), d == chosen) for d in depths)
     return learned
 
 
-def _pose(field: Field, evidence: Evidence) -> Iterator[_Problem]:
-    """For each of its variables."""
-    known = {n: own[field.name] for n, own in enumerate(evidence.labels) if field.name in own}
-    rows = np.array([*known] if len(known) >= MIN_FIT_ROWS else [], int)
-    (num_rows, width), scores = evidence.vectors.shape, evidence.probabilities
-    logprobs = [
-        centre(scores[v.id]) if scores else np.zeros((num_rows, len(v.texts)))
-        for v in field.variables
-    ]
-    evened = even_out(field, logprobs, evidence.has_lean) if scores else None
-    names = arrange_names(field, evidence.names, width) if width else None
-    for index, own in enumerate(logprobs):
-        labels = [index not in known[n] if field.label_counts else min(known[n]) for n in rows]
-        yield _Problem(
-            Inputs(own, evidence.vectors),
-            rows,
-            np.array(labels, int),
-            evened[index] if evened else None,
-            names[index] if names else None,
-        )
+def _find_best(choices: Sequence[Choice], max_depth: float) -> Choice:
+    return min((own for own in choices if own.depth <= max_depth), key=lambda own: own.cost)
 
 
-def _choose(problem: _Problem, allow_matrix: bool) -> _Choice:
-    """Its expert has logits for every row, labelled or not."""
-    inputs, rows, _, _, names = problem
-    if len(rows):
-        (linear, unseen), method = _choose_by_labels(problem, allow_matrix)
-        logits = linear.predict(inputs)
-        logits[rows] = unseen
-        return _Choice(Expert(linear, logits), method)
-    if names and (expert := add_embedding(names, inputs)):
-        return _Choice(expert, "both")
-    unchanged = Linear(np.zeros(inputs.logprobs.shape[1]), 1)
-    return _Choice(Expert(unchanged, inputs.logprobs), "label bias")
+def _measure(
+    choices: Sequence[Choice], truths: Sequence[tuple[np.ndarray, np.ndarray]]
+) -> tuple[float, float]:
+    """The accuracy and the log loss, over all variables' labels."""
+    pairs = zip(choices, truths, strict=True)
+    are_right = np.concatenate([own.expert.unseen[rows].argmax(1) == y for own, (rows, y) in pairs])
+    return float(are_right.mean()), sum(own.loss for own in choices) / len(are_right)
 
 
-def _choose_by_labels(problem: _Problem, allow_matrix: bool) -> _Choice:
-    """The lowest cross-validated log loss among three.
-
-    The model's scores get a regularised temperature, bias or matrix. The embedding gets a blend of
-    logistic regression, each value's nearest mean, and the values' frequencies. Both together
-    blend all of those with two fits that take the values to be equally common.
-    """
-    _, rows, labels, evened, names = problem
-    inputs = problem.inputs.take(rows)
-    if names is None:
-        return _Choice(*fit_rescaling(inputs, labels, allow_matrix))
-    learners = partial(fit_logistic, names), partial(fit_prototypes, names), fit_prior
-    heads = [cross_validate(learner, inputs, labels) for learner in learners]
-    embedding = _Choice(blend(heads, labels), "embedding")
-    if evened is None:
-        return embedding
-    model = _Choice(*fit_rescaling(inputs, labels, allow_matrix))
-    experts = [*heads, model.expert, Expert(evened, evened.predict(inputs))]
-    if taught := self_train(names, problem.inputs, evened):
-        experts.append(Expert(taught.linear, taught.unseen[rows]))
-    both = _Choice(blend(experts, labels), "both")
-
-    def measure(choice: _Choice) -> float:
-        return measure_log_loss(choice.expert.unseen, labels)[0] + _BLEND_COST * (choice is both)
-
-    return min([embedding, model, both], key=measure)
+def _pose(fields: Sequence[Field], evidence: Evidence) -> Iterator[Problem]:
+    """For each variable."""
+    (num_rows, width), scores, number = evidence.vectors.shape, evidence.probabilities, 0
+    for field in fields:
+        known = {n: own[field.name] for n, own in enumerate(evidence.labels) if field.name in own}
+        rows = np.array([*known] if len(known) >= MIN_FIT_ROWS else [], int)
+        logprobs = [
+            centre(scores[v.id]) if scores else np.zeros((num_rows, len(v.texts)))
+            for v in field.variables
+        ]
+        evened = even_out(field, logprobs, evidence.has_lean) if scores else None
+        names = arrange_names(field, evidence.names, width) if width else None
+        for index, own in enumerate(logprobs):
+            labels = [index not in known[n] if field.label_counts else min(known[n]) for n in rows]
+            yield Problem(
+                Inputs(own, evidence.vectors, evidence.read_states(number)),
+                rows,
+                np.array(labels, int),
+                evened[index] if evened else None,
+                names[index] if names else None,
+            )
+            number += 1

@@ -1,7 +1,8 @@
 """Every fit is linear in a row's inputs. So a blend of fits is one `Correction`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -19,9 +20,17 @@ class Inputs(NamedTuple):
     """The model's, centred."""
     vectors: np.ndarray
     """With no columns if there is no embedder."""
+    states: Mapping[int, np.ndarray] = MappingProxyType({})
+    """The model's hidden states, by layer."""
 
     def take(self, rows: np.ndarray) -> "Inputs":
-        return Inputs(self.logprobs[rows], self.vectors[rows])
+        states = {layer: own[rows] for layer, own in self.states.items()}
+        return Inputs(self.logprobs[rows], self.vectors[rows], states)
+
+
+class StateHead(NamedTuple):
+    layer: int
+    weights: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,7 @@ class Linear:
     matrix: np.ndarray | None = None
     head: np.ndarray | None = None
     """The weights on the embedding."""
+    state_head: StateHead | None = None
 
     def predict(self, inputs: Inputs) -> np.ndarray:
         logits = self.scale * inputs.logprobs + self.bias
@@ -38,9 +48,13 @@ class Linear:
             logits += inputs.logprobs @ self.matrix
         if self.head is not None:
             logits += inputs.vectors @ self.head
+        if self.state_head:
+            logits += inputs.states[self.state_head.layer] @ self.state_head.weights
         return np.asarray(logits)
 
     def __add__(self, other: Self) -> "Linear":
+        assert not (self.state_head and other.state_head)
+
         def add(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
             return first if second is None else second if first is None else first + second
 
@@ -49,11 +63,15 @@ class Linear:
             self.scale + other.scale,
             add(self.matrix, other.matrix),
             add(self.head, other.head),
+            self.state_head or other.state_head,
         )
 
     def __mul__(self, factor: float) -> "Linear":
         matrix, head = (None if own is None else factor * own for own in (self.matrix, self.head))
-        return Linear(factor * self.bias, factor * self.scale, matrix, head)
+        state_head = None
+        if self.state_head and factor:  # without one, a request need not read the state
+            state_head = self.state_head._replace(weights=factor * self.state_head.weights)
+        return Linear(factor * self.bias, factor * self.scale, matrix, head, state_head)
 
     def to_correction(self, method: Method) -> Correction:
         return Correction(
@@ -62,6 +80,8 @@ class Linear:
             bias=np.round(self.bias, 6).tolist(),
             matrix=[] if self.matrix is None else np.round(self.matrix, 6).tolist(),
             embedding="" if self.head is None else pack(self.head),
+            state=pack(self.state_head.weights) if self.state_head else "",
+            layer=self.state_head.layer if self.state_head else 0,
         )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from decision.schema.field import Field
 from treeserve.calibration.fit.calibrator import Calibrator, Trial
+from treeserve.calibration.fit.choices import WHOLE
 from treeserve.calibration.fit.corrections import MIN_FIT_ROWS
 from treeserve.calibration.fit.split import Split
 from treeserve.calibration.marks import mark_rows
@@ -13,7 +14,8 @@ from treeserve.calibration.report.figures import Evaluation
 from treeserve.calibration.report.measuring import measure
 from treeserve.calibration.report.text import write_text
 from treeserve_client.wire.errors import quote_first
-from treeserve_client.wire.profile import Profile
+from treeserve_client.wire.profile import Correction, Profile
+from treeserve_client.wire.response import StateShape
 
 # Less is lost in the noise of the timings.
 _MIN_SPEED_UP = 1.1
@@ -28,12 +30,15 @@ class Summary:
     trials: Sequence[Trial]
     confidence: float
     num_examples: int
+    state_shape: StateShape | None = None
 
     def write(self) -> str:
         lines = [f"{f.name!r}: {self._describe_fit(f)}." for f in self.calibrator.fields]
         if self.num_examples:
             lines.insert(0, f"Rows left out because they are examples: {self.num_examples:,}")
-        return "\n".join([*lines, *self._describe_costs(), *self._describe_accuracy()])
+        return "\n".join(
+            [*lines, *self._describe_costs(), *self._describe_depths(), *self._describe_accuracy()]
+        )
 
     def list_unseen_values(self) -> Iterator[str]:
         for field in self.calibrator.fields:
@@ -76,19 +81,21 @@ class Summary:
 
     def _describe_fit(self, field: Field) -> str:
         stage = self.trials[-1].fit.target
-        methods = sorted({stage.corrections[variable.id].method for variable in field.variables})
+        corrections = [stage.corrections[variable.id] for variable in field.variables]
         if len(self._list_labels(field)) >= MIN_FIT_ROWS:
-            sources = [_SOURCES.get(method, f"the model's scores ({method})") for method in methods]
+            sources = sorted(set(map(_name_sources, corrections)))
             return f"fitted to its labels, from {', or '.join(sources)}"
         how = "left as the model scores it"
-        if "both" in methods:
+        if any(correction.method == "both" for correction in corrections):
             how = "learnt from its values' names and the model's answers"
         return f"too few labels to fit, so {how}"
 
     def _describe_costs(self) -> Iterator[str]:
         embedded, goal, plain = self.calibrator.embedded, self.calibrator.goal, self.trials[-1]
         if embedded and self.profile.embedder:
-            yield f"The profile needs the embedder {embedded.weights.model} wherever it is used."
+            is_in_a_fit = any(stage.uses_embedder for stage in self.profile.list_stages())
+            when = "wherever it is used" if is_in_a_fit else "to keep a max_error"
+            yield f"The profile needs the embedder {embedded.weights.model} {when}."
         if not plain.fit.target.uses_model:
             yield "The embedder suffices, so a request without a guarantee never runs the target."
         if not (goal and (first := goal.draft or embedded)):
@@ -110,6 +117,28 @@ class Summary:
         else:
             yield "The agreement is estimated by cross-validation. Unlabelled rows could prove it."
 
+    def _describe_depths(self) -> Iterator[str]:
+        shape, depths = self.state_shape, self.trials[-1].depths
+        if not (shape and shape.stops_early and depths):
+            return
+        yield "\nBy cross-validation, if the model stopped early:"
+        yield "Layers         Work  Accuracy  Log loss"
+        for num_layers, accuracy, log_loss, is_chosen in depths:
+            name = "all, scores" if num_layers == WHOLE else f"{num_layers} of {shape.num_layers}"
+            work, mark = min(1, num_layers / shape.num_layers), "  chosen" * is_chosen
+            yield f"{name:<13}{work:>6.0%}{accuracy:>10.1%}{log_loss:>10.3f}{mark}"
+
     def _list_labels(self, field: Field) -> list[frozenset[int]]:
         labels = (self.calibrator.records[n].labels.by_field for n in self.calibrator.target.rows)
         return [own[field.name] for own in labels if field.name in own]
+
+
+def _name_sources(correction: Correction) -> str:
+    if correction.method != "states":
+        return _SOURCES.get(correction.method, f"the model's scores ({correction.method})")
+    used = {
+        "the model's scores": correction.uses_scores,
+        f"the state after layer {correction.layer}": correction.state,
+        "the embedding": correction.embedding,
+    }
+    return " and ".join(name for name, is_used in used.items() if is_used) or "their frequencies"

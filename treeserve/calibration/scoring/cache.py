@@ -1,9 +1,11 @@
 """Scores on disk, so that no command scores a row that another has scored.
 
-Keys are digests, and values hold no text of a row.
+Hidden states can give a text away. So each entry is encrypted with its key, which is a digest of
+its row's text, and is stored under a digest of that key.
 """
 
 import functools
+import hashlib
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -15,6 +17,8 @@ from typing import Self, TypeVar
 import diskcache
 import msgspec
 import platformdirs
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from decision.calibration.compatibility import digest_json
 from tokentree import log
@@ -22,6 +26,7 @@ from tokentree import log
 Entry = TypeVar("Entry", bound=msgspec.Struct)
 
 MAX_BYTES = 2**30
+_NONCE_BYTES = 12
 
 # It reads the disk, and each row needs a key.
 _find_version = functools.cache(metadata.version)
@@ -29,6 +34,10 @@ _find_version = functools.cache(metadata.version)
 
 def make_key(*parts: object) -> str:
     return digest_json([_find_version("treeserve"), *parts])
+
+
+def _make_cipher(key: str) -> AESGCM:
+    return AESGCM(hashlib.sha256(b"cipher" + key.encode()).digest())
 
 
 class ScoreCache:
@@ -50,14 +59,17 @@ class ScoreCache:
 
     def get(self, key: str, kind: type[Entry]) -> Entry | None:
         with self._surviving():
-            if (store := self._open()) is not None and (data := store.get(key)):
-                return msgspec.msgpack.decode(data, type=kind)
+            if (store := self._open()) is not None and (data := store.get(digest_json(key))):
+                plain = _make_cipher(key).decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], None)
+                return msgspec.msgpack.decode(plain, type=kind)
         return None
 
     def set(self, key: str, entry: msgspec.Struct) -> None:
         with self._surviving():
             if (store := self._open()) is not None:
-                store.set(key, msgspec.msgpack.encode(entry))
+                nonce = os.urandom(_NONCE_BYTES)
+                sealed = _make_cipher(key).encrypt(nonce, msgspec.msgpack.encode(entry), None)
+                store.set(digest_json(key), nonce + sealed)
 
     def _open(self) -> diskcache.Cache | None:
         if self._folder and self._store is None:
@@ -71,6 +83,12 @@ class ScoreCache:
     def _surviving(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, sqlite3.Error, diskcache.Timeout, msgspec.DecodeError) as error:
+        except (
+            OSError,
+            sqlite3.Error,
+            diskcache.Timeout,
+            msgspec.DecodeError,
+            InvalidTag,
+        ) as error:
             self._warn(f"going on without the cache in {self._folder}: {error}")
             self._folder = self._store = None

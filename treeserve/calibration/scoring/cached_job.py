@@ -3,6 +3,7 @@ from collections.abc import Callable
 from decision.job import Job
 from decision.scoring.executor import QueueSlot
 from decision.scoring.scores import ContextScores
+from decision.scoring.states import Reading
 from treeserve.calibration.rows.dataset import shrink
 from treeserve.calibration.scoring.scorer import RowScorer
 from treeserve_client.wire.errors import DecisionError
@@ -28,6 +29,9 @@ class CachedJob(Job):
         name = settled["model"] if role == "target" else scorer.weights.model
         super().__init__(request, scorer.fields, role, name, scorer.weights)
         self._scorer, self._advance = scorer, advance
+        if role == "target":
+            heads = Reading.of(request, scorer.state_shape).head_layers
+            scorer.read_layers(sorted({layer for _, layer in heads}))
 
     async def prepare(self, limits: Limits, slot: QueueSlot | None = None) -> None:
         """The backend applies its own limits, to each batch."""
@@ -45,4 +49,5 @@ class CachedJob(Job):
                 continue
             # Uncorrected, a dependent field is chosen by scores that no response holds.
             chosen = {} if stage and stage.corrections else raw.to_answers(fields)
-            self._answer(index, ContextScores(raw.to_scores(fields), chosen, _NO_USAGE, None))
+            scores = ContextScores(raw.to_scores(fields), chosen, _NO_USAGE, None)
+            self._answer(index, scores._replace(states=raw.to_states(fields)))

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from itertools import islice
 from typing import Any, Self, TypeAlias, get_type_hints
@@ -22,7 +22,7 @@ from treeserve_client.options import PromptOptions
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError, UnavailableError
 from treeserve_client.wire.profile import Weights
 from treeserve_client.wire.request import Task
-from treeserve_client.wire.response import Role, TaskDescription
+from treeserve_client.wire.response import Role, StateShape, TaskDescription
 
 ReadContexts: TypeAlias = Callable[[Iterable[int]], Iterable[tuple[int, ContextOrError]]]
 RawOutcome: TypeAlias = RawAnswer | DecisionError
@@ -37,11 +37,14 @@ class Provenance(msgspec.Struct, frozen=True):
     weights: dict[str, Any]
     settled: dict[str, Any]
     """The keys that a task may leave open."""
+    state_shape: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, description: TaskDescription, role: Role) -> Self:
         keys = {"model", "prompt_version", "scoring", "demonstrations"}
-        return cls(description.weights[role].model_dump(), description.model_dump(include=keys))
+        shape = description.hidden_states if role == "target" else None
+        weights, settled = description.weights[role], description.model_dump(include=keys)
+        return cls(weights.model_dump(), settled, shape.model_dump() if shape else None)
 
 
 class RowScorer:
@@ -56,6 +59,10 @@ class RowScorer:
         # Without its profile and guarantees, which leave the raw scores as they are.
         inherited = task.inherit_from_profile()
         self._prompt = inherited.model_dump(include=_PROMPT_KEYS, exclude_defaults=True)
+        made_with = task.calibration.target.weights.model if task.calibration else ""
+        if client.backend.can_choose(made_with):
+            self._prompt.setdefault("model", made_with)
+        self._layers: Sequence[int] = ()
         self._batcher: Batcher | None = None
         self._is_warm = False
         self._faults: list[str] = []
@@ -65,10 +72,20 @@ class RowScorer:
     def weights(self) -> Weights:
         return Weights(**self.provenance.weights)
 
+    @property
+    def state_shape(self) -> StateShape | None:
+        return StateShape(**shape) if (shape := self.provenance.state_shape) else None
+
+    def read_layers(self, layers: Sequence[int]) -> None:
+        """From now on, each answer also has the hidden states after these."""
+        if [*layers] != [*self._layers]:
+            self._layers, self._batcher = layers, None
+
     async def prepare(self) -> Self:
         """Raises `UnavailableError`, with the cause alone, if there is no drafter to score with."""
-        provenance = None
-        known = await self._client.backend.find_fingerprint() if self._role == "target" else None
+        provenance = known = None
+        if self._role == "target":
+            known = await self._client.backend.find_fingerprint(self._prompt.get("model"))
         if known:
             provenance = self._cache.get(self._make_key(known), Provenance)
         if known and provenance:
@@ -94,7 +111,7 @@ class RowScorer:
         for n, text in texts.items():
             if isinstance(text, DecisionError):
                 outcomes[n] = text
-            elif answer := self._cache.get(key := make_key(setup, text), RawAnswer):
+            elif answer := self._recall(key := make_key(setup, text)):
                 outcomes[n] = answer
             else:
                 missing.setdefault(key, []).append(n)
@@ -111,15 +128,21 @@ class RowScorer:
             await self._run(((keys[n], context) for n, context in read(keys)), keep)
         return {n: outcomes[n] for n in texts}
 
+    def _recall(self, key: str) -> RawAnswer | None:
+        answer = self._cache.get(key, RawAnswer)
+        if not (answer and answer.states.keys() >= set(self._layers)):
+            return None
+        return msgspec.structs.replace(answer, states={n: answer.states[n] for n in self._layers})
+
     def _make_key(self, fingerprint: str) -> str:
         return make_key(fingerprint, self._role, sorted(self._prompt.items()))
 
     async def _pin(self) -> tuple[Batcher, TaskDescription]:
         """Starts the model, or waits for a drafter that sleeps."""
         cascade = 0.0 if self._role == "draft" else False
-        batcher = self._client.make_batcher(
-            self._prompt | {"cascade": cascade}, self._faults.append
-        )
+        states = {"hidden_states": [*self._layers]} if self._layers else {}
+        task = self._prompt | {"cascade": cascade} | states
+        batcher = self._client.make_batcher(task, self._faults.append)
         deadline = time.monotonic() + _WAKING_S
         while self._role not in (description := await batcher.pin()).weights:
             [warning] = description.warnings

@@ -1,7 +1,9 @@
 """What a model made of some rows, before any correction."""
 
+from base64 import b64decode
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Self, TypeAlias
 
 import msgspec
@@ -9,6 +11,7 @@ import numpy as np
 
 from decision.answers.fields import VariableScores, answer_field
 from decision.schema.field import Field, list_variables
+from decision.scoring.states import States
 from treeserve.calibration.rows.labels import as_label, as_value
 from treeserve_client.wire.profile import Weights
 from treeserve_client.wire.response import FieldAnswer, Result
@@ -25,21 +28,42 @@ class RawAnswer(msgspec.Struct, frozen=True):
     reported: list[list[int]]
     seconds: float | None
     """That it took to score, if it was timed."""
+    label_masses: list[float | None] = []
+    states: dict[int, bytes] = {}
+    """By layer: those of all the variables, as 16-bit floats."""
 
     @classmethod
     def of(cls, result: Result, fields: Sequence[Field], seconds: float | None) -> Self:
+        by_variable = (
+            [result.hidden_states[v.id] for v in list_variables(fields)]
+            if result.hidden_states
+            else [{}]
+        )
         return cls(
             [list((result.fields[f.name].probabilities or {}).values()) for f in fields],
             [sorted(as_label(f, result.fields[f.name].value)) for f in fields],
             seconds,
+            [result.fields[f.name].label_mass for f in fields],
+            {n: b"".join(b64decode(own[n]) for own in by_variable) for n in by_variable[0]},
         )
+
+    def to_states(self, fields: Sequence[Field]) -> States:
+        ids = [variable.id for variable in list_variables(fields)]
+        return {
+            (id_, layer): state
+            for layer in self.states
+            for id_, state in zip(ids, self.read_layer(layer, len(ids)), strict=True)
+        }
+
+    def read_layer(self, layer: int, num_variables: int) -> np.ndarray:
+        return np.frombuffer(self.states[layer], "<f2").reshape(num_variables, -1)
 
     def to_scores(self, fields: Sequence[Field]) -> RowScores:
         scores: RowScores = {}
-        for own, chances in zip(fields, self.probabilities, strict=True):
+        for own, chances, mass in zip_longest(fields, self.probabilities, self.label_masses):
             rows = [[chance, 1 - chance] for chance in chances] if own.label_counts else [chances]
             for variable, row in zip(own.variables, rows, strict=True):
-                scores[variable.id] = VariableScores(row, None, 0)
+                scores[variable.id] = VariableScores(row, mass, 0)
         return scores
 
     def to_answers(self, fields: Sequence[Field]) -> Answers:
@@ -58,6 +82,20 @@ class Scored:
     rows: dict[int, RowScores]
     """By row number, without those that failed."""
     raw: dict[int, RawAnswer] = field(default_factory=dict)
+    layers: Sequence[int] = ()
+    """Those whose hidden states `raw` has."""
+
+    def stack_states(
+        self, num_variables: int, rows: Collection[int], index: int
+    ) -> dict[int, np.ndarray]:
+        """By layer, these rows' states of the variable with this index."""
+        return {
+            layer: np.array([self.raw[n].read_layer(layer, num_variables)[index] for n in rows])
+            for layer in self.layers
+        }
+
+    def read_label_masses(self, fields: Sequence[Field], row: int) -> dict[str, float | None]:
+        return {field.name: self.rows[row][field.variables[0].id].label_mass for field in fields}
 
     def stack(self, fields: Sequence[Field], rows: Collection[int]) -> dict[str, np.ndarray]:
         """By variable, these rows' probabilities."""

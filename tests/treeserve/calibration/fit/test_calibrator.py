@@ -4,8 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from decision.answers.fields import is_sure
-from decision.calibration.correction import make_even_scores
+from decision.answers.fields import is_sure, make_even_scores
 from decision.reporter import Reporter
 from decision.scoring.scores import ContextScores
 from tests.support.calibration import (

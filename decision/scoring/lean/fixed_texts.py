@@ -1,26 +1,18 @@
-"""The correction for a model's lean: what it answers whatever the text says.
-
-It is measured once for each schema, on fixed texts, so it costs a context nothing. It is part of
-prompt version 2, so it never changes.
+"""Prompt version 2's correction, which never changes. Its probes are eight fixed texts.
 
 Each probability is divided by a power of its mean over those texts. For a boolean or a label, the
 log-odds are lowered instead.
 """
 
-import asyncio
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 from scipy.special import logit
 
-from decision.answers.fields import VariableScores
 from decision.schema.field import Field
+from decision.scoring.lean.lean import Biases, Lean, Probe
 from decision.scoring.trie import Floats, Forest, ValueTrie
 from tokentree.query import TreeQuery
-
-Biases: TypeAlias = Mapping[str, Floats]
-"""By the id of a question: what is added to the log-probability of each of its replies."""
 
 PROBES = (
     "N/A",
@@ -44,9 +36,7 @@ _MAX_LABEL_SHIFT, _MAX_FLAG_SHIFT = 5.0, 2.5
 _MIDDLE_WEIGHT = 3
 
 
-class Lean:
-    """Scoring `query` after each of `PROBES` gives what `estimate` takes."""
-
+class FixedTextLean(Lean):
     def __init__(
         self,
         questions: Sequence[Field],
@@ -57,10 +47,8 @@ class Lean:
         self._questions = [q for q in questions if _is_corrected(q, num_shots.get(q.name))]
         self._strengths = dict.fromkeys(num_shots, _STRENGTH_IF_DEMONSTRATED)
         self._forest = Forest([tries[question.id] for question in self._questions])
-        self.query = TreeQuery(self._forest.forks) if self._questions else None
-        self.biases: Biases | None = None if self.query else {}
-        """Kept by the first request that measures them, under the lock."""
-        self.lock = asyncio.Lock()
+        query = TreeQuery(self._forest.forks) if self._questions else None
+        super().__init__([Probe(text, query) for text in PROBES] if query else [])
 
     def estimate(self, logprobs_by_probe: Sequence[Floats]) -> Biases:
         weighed = [self._forest.weigh(logprobs) for logprobs in logprobs_by_probe]
@@ -72,11 +60,6 @@ class Lean:
             )
             for index, question in enumerate(self._questions)
         }
-
-
-def add_bias(scores: VariableScores, bias: Floats) -> VariableScores:
-    weights = np.exp(bias) * scores.probabilities
-    return scores._replace(probabilities=(weights / weights.sum()).tolist())
 
 
 def _is_corrected(question: Field, num_shots: int | None) -> bool:

@@ -1,0 +1,24 @@
+from decision.prompt.wordings.objects import ObjectWording
+from decision.prompt.wordings.wording import TASK, join_paragraphs
+from decision.schema.field import is_phrase
+
+# A model tends to copy a phrase's first word from the text. Where no value is a phrase, this only
+# does harm.
+_PHRASE_EXAMPLE = (
+    'Example with another schema. "animal": One of: "cat", "sea lion". "tool": One of: "hammer",'
+    ' "spoon", null\nText: "A kitten asleep by the sea" gives {"animal": "cat", "tool": null},'
+    ' because a kitten is a cat. That the text has the word "sea" does not make it about a sea'
+    " lion."
+)
+
+
+class PlainObjectWording(ObjectWording):
+    """Version 4's catalogue layout. It has demonstrations only if a request asks for them."""
+
+    lean_probes = "own texts"
+    demonstrates_by_default = False
+    reads_into_phrases = True
+
+    def write_task(self) -> str:
+        has_phrase = any(is_phrase(value) for field in self.fields for value in field.values)
+        return join_paragraphs(TASK, _PHRASE_EXAMPLE if has_phrase else "")

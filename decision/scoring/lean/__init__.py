@@ -1,0 +1,1 @@
+"""Corrects a model's lean: what it answers whatever the text says."""

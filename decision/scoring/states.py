@@ -1,0 +1,71 @@
+"""Which of the model's hidden states a request needs, and where in its tree they are."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from decision.schema.field import Field
+from decision.scoring.trie import ValueTrie
+from tokentree.query import Tap
+from treeserve_client.wire.errors import InvalidRequestError
+from treeserve_client.wire.request import Task
+from treeserve_client.wire.response import StateShape
+
+States: TypeAlias = Mapping[tuple[str, int], np.ndarray]
+"""One context's, by the id of a variable and a layer."""
+
+
+class Reading(NamedTuple):
+    """What is read off the tree. By default, that is the scores alone."""
+
+    needs_scores: bool = True
+    head_layers: tuple[tuple[str, int], ...] = ()
+    """Each variable that the profile has a head for, with its layer."""
+    returned_layers: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, request: Task, shape: StateShape | None) -> Self:
+        """For the target. Raises `InvalidRequestError` unless it has those states."""
+        corrections = request.fit.target.corrections if request.fit else {}
+        heads = {id_: own for id_, own in corrections.items() if own.state}
+        _check_layers("hidden_states", request.hidden_states, shape)
+        _check_layers("calibration", [own.layer for own in heads.values()], shape)
+        if shape and any(own.state_width != shape.width for own in heads.values()):
+            raise InvalidRequestError("calibration: its heads do not fit the model's hidden states")
+        # A thought runs every layer anyway, and leaves the context in the cache.
+        runs_all = request.trace or request.reasoning_tokens or not heads
+        return cls(
+            bool(runs_all) or any(own.uses_scores for own in corrections.values()),
+            tuple((id_, own.layer) for id_, own in heads.items()),
+            tuple(sorted(set(request.hidden_states))),
+        )
+
+    def place_taps(
+        self, fields: Sequence[Field], tries: Mapping[str, ValueTrie]
+    ) -> dict[tuple[str, int], Tap]:
+        """Each is at the last token before a variable's answer. Profiles rely on that place.
+
+        A dependent variable has an answer for each case, so it takes that of its outermost parent.
+        """
+        taps, head_layers = {}, dict(self.head_layers)
+        for field in fields if head_layers or self.returned_layers else ():
+            for variable in field.variables:
+                trie = tries[field.cases[0].conditions[0].name if field.cases else variable.id]
+                path = trie.stem + trie.paths[0][: trie.num_shared]
+                layers = filter(None, [*self.returned_layers, head_layers.get(variable.id)])
+                taps |= {(variable.id, layer): Tap(path, layer) for layer in layers}
+        return taps
+
+
+def _check_layers(key: str, layers: Sequence[int], shape: StateShape | None) -> None:
+    if not layers:
+        return
+    if shape is None:
+        raise InvalidRequestError(
+            f"{key}: needs the model's hidden states, and this server's scorer cannot read them"
+        )
+    if max(layers) > shape.num_layers:
+        raise InvalidRequestError(
+            f"{key}: needs layer {max(layers):,}, and the model has {shape.num_layers:,}"
+        )

@@ -1,0 +1,102 @@
+"""The ways to predict one variable: from the scores, the embedding, a hidden state, or a blend."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from treeserve.calibration.fit.blending import blend
+from treeserve.calibration.fit.evening import self_train
+from treeserve.calibration.fit.heads import fit_logistic, fit_prior, fit_prototypes
+from treeserve.calibration.fit.linear import (
+    Expert,
+    Inputs,
+    Linear,
+    cross_validate,
+    measure_log_loss,
+)
+from treeserve.calibration.fit.names import Names
+from treeserve.calibration.fit.rescaling import fit_rescaling
+from treeserve.calibration.fit.state_heads import fit_state_head
+from treeserve.calibration.fit.unlabelled import add_embedding
+from treeserve_client.wire.profile import Method
+
+WHOLE = math.inf
+"""The depth of what needs the model's scores."""
+SOURCE_COST = 2
+"""The summed log loss that a further source must save, as a blend gains a little by chance."""
+
+
+class Problem(NamedTuple):
+    inputs: Inputs
+    rows: np.ndarray
+    """Those that have labels, unless they are too few."""
+    labels: np.ndarray
+    evened: Linear | None
+    """None without a language model."""
+    names: Names | None
+    """None without an embedder."""
+
+
+class Choice(NamedTuple):
+    expert: Expert
+    """With logits for every row, labelled or not."""
+    method: Method
+    depth: float = WHOLE
+    """How many of the model's layers it needs."""
+    loss: float = 0
+    """Summed over the labelled rows, by cross-validation."""
+    cost: float = 0
+    """The same, with the cost of its sources."""
+
+
+def list_choices(problem: Problem, allow_matrix: bool) -> list[Choice]:
+    inputs, rows, labels, _, names = problem
+    if not len(rows):
+        if names and (expert := add_embedding(names, inputs)):
+            return [Choice(expert, "both")]
+        unchanged = Linear(np.zeros(inputs.logprobs.shape[1]), 1)
+        return [Choice(Expert(unchanged, inputs.logprobs), "label bias")]
+    choices = []
+    for (linear, unseen), method, depth, _, cost in _fit_to_labels(problem, allow_matrix):
+        logits, loss = linear.predict(inputs), measure_log_loss(unseen, labels)[0]
+        logits[rows] = unseen
+        choices.append(Choice(Expert(linear, logits), method, depth, loss, loss + cost))
+    return choices
+
+
+def _fit_to_labels(problem: Problem, allow_matrix: bool) -> list[Choice]:
+    """Their experts have logits only for the labelled rows.
+
+    The scores get a regularised temperature, bias or matrix. The embedding gets a blend of logistic
+    regression, each value's nearest mean, and the values' frequencies. A blend of the two adds fits
+    that take the values to be equally common.
+    """
+    _, rows, labels, evened, names = problem
+    inputs, choices = problem.inputs.take(rows), []
+    plain = inputs._replace(states={})  # so that no fold copies them
+    learners = [partial(fit_logistic, names), partial(fit_prototypes, names)] if names else []
+    heads = [cross_validate(learner, plain, labels) for learner in [*learners, fit_prior]]
+    if names:
+        choices.append(Choice(blend(heads, labels), "embedding", 0))
+    if evened is None:
+        return choices
+
+    model, method = fit_rescaling(plain, labels, allow_matrix)
+    choices.append(Choice(model, method))
+    experts = [*heads, model, Expert(evened, evened.predict(inputs))]
+    if names:
+        if taught := self_train(names, problem.inputs._replace(states={}), evened):
+            experts.append(Expert(taught.linear, taught.unseen[rows]))
+        choices.append(Choice(blend(experts, labels), "both", cost=SOURCE_COST))
+
+    size, shallow = inputs.logprobs.shape[1], []
+    for layer, states in inputs.states.items():
+        head = fit_state_head(layer, states, labels, size)
+        shallow.append((blended := blend([*heads, head], labels), head))
+        choices.append(Choice(blended, "states", layer, cost=SOURCE_COST))
+    if shallow:
+        _, best = min(shallow, key=lambda pair: measure_log_loss(pair[0].unseen, labels)[0])
+        choices.append(Choice(blend([*experts, best], labels), "states", cost=2 * SOURCE_COST))
+    return choices
