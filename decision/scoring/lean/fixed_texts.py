@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import logit
 
 from decision.schema.field import Field
-from decision.scoring.lean.lean import Biases, Lean, Probe
+from decision.scoring.lean.lean import Biases, Lean, Probe, favour_middle
 from decision.scoring.trie import Floats, Forest, ValueTrie
 from tokentree.query import TreeQuery
 
@@ -33,7 +33,6 @@ _SMOOTHING = 0.01
 # The most that a label should have for a probe.
 _LABEL_LOG_ODDS = -2.0
 _MAX_LABEL_SHIFT, _MAX_FLAG_SHIFT = 5.0, 2.5
-_MIDDLE_WEIGHT = 3
 
 
 class FixedTextLean(Lean):
@@ -82,7 +81,7 @@ def _estimate(question: Field, by_probe: Floats, strength: float) -> Floats:
         return np.concatenate([by_label, by_label, [0]])
     # Null is the right answer to most probes, so it keeps its share.
     stated = [index for _, index in question.numbers]
-    prior = _favour_middle(len(stated)) if stated else 1
+    prior = favour_middle(len(stated)) if stated else 1
     stated = stated or [i for i, value in enumerate(question.values) if value is not None]
     bias = np.zeros(len(mean))
     bias[stated] = _even_out(mean[stated], prior, strength)
@@ -102,8 +101,3 @@ def _even_out(mean: Floats, prior: Floats | float, strength: float) -> Floats:
     shares = mean / (mean.sum() or 1) + _SMOOTHING / len(mean)
     weights = prior * shares**-strength
     return np.asarray(np.log(weights * shares.sum() / (weights @ shares)))
-
-
-def _favour_middle(size: int) -> Floats:
-    """When the model is unsure of a number, one in the middle is the least wrong."""
-    return np.asarray(_MIDDLE_WEIGHT - (_MIDDLE_WEIGHT - 1) * abs(np.linspace(-1, 1, size)))

@@ -11,6 +11,9 @@ from tokentree.query import TreeQuery
 Biases: TypeAlias = Mapping[str, Floats]
 """By the id of a question: what is added to the log-probability of each of its replies."""
 
+# Part of prompt versions 2 to 4.
+_MIDDLE_WEIGHT = 3
+
 
 class Probe(NamedTuple):
     """A text that is scored as a context would be."""
@@ -30,6 +33,11 @@ class Lean:
 
     def estimate(self, logprobs_by_probe: Sequence[Floats]) -> Biases:
         raise NotImplementedError
+
+
+def favour_middle(size: int) -> Floats:
+    """When the model is unsure of a number, one in the middle is the least wrong."""
+    return np.asarray(_MIDDLE_WEIGHT - (_MIDDLE_WEIGHT - 1) * abs(np.linspace(-1, 1, size)))
 
 
 def add_bias(scores: VariableScores, bias: Floats) -> VariableScores:

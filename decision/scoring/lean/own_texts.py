@@ -2,6 +2,8 @@
 
 Every value is then the right answer once, so a model without a lean gives each the same mean
 log-probability. One that is sure and right on all the probes is left alone.
+
+Numbers have no probes. A model overuses the ends of a scale, so their middle is favoured.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from decision.schema.field import Field
-from decision.scoring.lean.lean import Biases, Lean, Probe
+from decision.scoring.lean.lean import Biases, Lean, Probe, favour_middle
 from decision.scoring.trie import Floats, Forest, ValueTrie
 from tokentree.query import TreeQuery
 
@@ -36,14 +38,24 @@ class OwnTextLean(Lean):
             probes += [Probe(text, query) for text in _describe_values(question)]
             self._forests.append((question, forest))
         super().__init__(probes)
+        self._priors = {q.id: _make_prior(q) for q in questions if len(q.numbers) > 2}
+        if not probes:
+            self.biases = self._priors
 
     def estimate(self, logprobs_by_probe: Sequence[Floats]) -> Biases:
-        remaining, biases = iter(logprobs_by_probe), {}
+        remaining, biases = iter(logprobs_by_probe), dict(self._priors)
         for question, forest in self._forests:
             own = islice(remaining, len(question.texts))
             by_probe = np.array([forest.weigh(logprobs)[0][0] for logprobs in own])
             biases[question.id] = _estimate(question, by_probe)
         return biases
+
+
+def _make_prior(question: Field) -> Floats:
+    weights, bias = favour_middle(len(question.numbers)), np.zeros(len(question.texts))
+    # Null keeps its weight beside the average number.
+    bias[[index for _, index in question.numbers]] = np.log(weights / weights.mean())
+    return bias
 
 
 def _has_names(question: Field) -> bool:

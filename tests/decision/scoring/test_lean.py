@@ -58,6 +58,15 @@ async def test_only_the_smaller_fields_of_names_are_probed_and_with_their_descri
     assert texts == ["Prices", "tech help", "N/A", "N/A"]
 
 
+async def test_the_middle_of_a_scale_is_favoured_without_a_probe():
+    executor = LocalExecutor(make_model(), scorer := HashScorer())
+    schema = {"stars": {"choices": [3, 1, 2], "nullable": True}}
+    [result] = await decide(executor, schema, ["a"], trace=True)
+    weights = {key: np.exp(bias) for key, bias in result.trace["stars"].bias.items()}
+    assert weights == pytest.approx({"1": 0.6, "2": 1.8, "3": 0.6, "null": 1})
+    assert len(scorer.calls) == 1
+
+
 async def test_a_model_that_is_sure_and_right_on_every_probe_is_left_alone():
     tokenizer = byte_level()
 
