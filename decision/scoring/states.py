@@ -48,7 +48,8 @@ class Reading(NamedTuple):
 
         A dependent variable has an answer for each case, so it takes that of its outermost parent.
         """
-        taps, head_layers = {}, dict(self.head_layers)
+        taps: dict[tuple[str, int], Tap] = {}
+        head_layers = dict(self.head_layers)
         for field in fields if head_layers or self.returned_layers else ():
             for variable in field.variables:
                 trie = tries[field.cases[0].conditions[0].name if field.cases else variable.id]

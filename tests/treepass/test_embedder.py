@@ -91,7 +91,7 @@ def test_a_new_profile_uses_the_prompt_and_a_stored_one_does_not(embedder, tmp_p
         return embedder.prompts
 
     with serving_hashes(HashService(embedder)) as url:
-        assert list_prompts("calibrate", "-o", "new.json") == {"query: "}
+        assert list_prompts("calibrate", "-o", "new.json", "--held-out", "0") == {"query: "}
         profile = json.loads((tmp_path / "new.json").read_text())
         assert profile["embedder"].pop("prompt") == "query: "
         (tmp_path / "stored.json").write_text(json.dumps(profile))

@@ -4,7 +4,7 @@ from treeserve_client.options import Options
 from treeserve_client.wire.request import DecisionRequest
 
 # The client sets the first three itself, and its answers have no place for a trace.
-NOT_CHOSEN = {"contexts", "schema_", "on_error", "trace"}
+NOT_CHOSEN = {"contexts", "schema_", "on_error", "trace", "hidden_states"}
 
 
 def test_callers_can_choose_every_key_of_a_request():

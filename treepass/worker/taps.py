@@ -106,6 +106,7 @@ def _gather(layer: nn.Module, output: Tensor | Sequence[Any], rows: Tensor) -> T
 
 
 def _find_layers(model: Any, num_layers: int) -> list[nn.Module]:
-    text_model = model.get_language_model() if supports_multimodal(model) else model
+    has_towers: bool = supports_multimodal(model)
+    text_model = model.get_language_model() if has_towers else model
     lists = (own for own in text_model.modules() if isinstance(own, nn.ModuleList))
     return next((list(own) for own in lists if len(own) == num_layers), [])

@@ -3,9 +3,17 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import ClassVar
 
 from decision.prompt.demonstrations import make_demonstrations
-from decision.prompt.wordings.wording import TASK, Wording, describe, escape, join_paragraphs
+from decision.prompt.wordings.wording import (
+    TASK,
+    LeanProbes,
+    Wording,
+    describe,
+    escape,
+    join_paragraphs,
+)
 from decision.schema.examples import Shot
 from decision.schema.field import Field, list_cases
 
@@ -16,7 +24,7 @@ class ObjectWording(Wording):
     """Version 2's catalogue layout, in which each answer begins a JSON object."""
 
     message = 'Text: "{context}"'
-    lean_probes = "fixed texts"
+    lean_probes: ClassVar[LeanProbes] = "fixed texts"
 
     def write_system(self, instructions: str) -> str:
         catalogue = "\n".join(map(self._write_entry, self.fields))

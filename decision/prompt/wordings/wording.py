@@ -4,11 +4,13 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeAlias
 
 from decision.schema.examples import Shot
 from decision.schema.field import BOOLEAN_TEXTS, Field, list_cases, list_variables
 from decision.schema.order import Order
+
+LeanProbes: TypeAlias = Literal["fixed texts", "own texts"] | None
 
 TASK = (
     "Classify the user's text. For each field, choose the allowed value that matches the text best."
@@ -28,7 +30,7 @@ class Wording(ABC):
 
     message: ClassVar[str]
     """The user's message, as a format string of `context`."""
-    lean_probes: ClassVar[Literal["fixed texts", "own texts"] | None] = None
+    lean_probes: ClassVar[LeanProbes] = None
     """What the model's lean is measured on, if it is corrected."""
     demonstrates_by_default: ClassVar[bool] = True
     reads_into_phrases: ClassVar[bool] = False

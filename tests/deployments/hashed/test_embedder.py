@@ -87,7 +87,7 @@ def test_abstentions_and_escalations_reach_prometheus(app, cluster, keys):
     holdout = profile["target"]["holdout"]["fields"]["team"]
     holdout["are_right"] = [False] * len(holdout["are_right"])
     app.decide(TEXTS, schema=SCHEMA, calibration=profile, max_error=0.2)
-    app.decide(TEXTS[:2], **keys, max_error=0.2)
+    app.decide([text for text, _ in draw_rows(2)], **keys, max_error=0.2)
     app.decide(TEXTS, cascade=1.0)
     wait_for(lambda: all(read_counts() - before >= [5, 3, 3, 3]), seconds=60)
     assert (read_counts() - before)[:2].tolist() == [5, 3]

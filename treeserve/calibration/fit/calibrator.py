@@ -21,7 +21,7 @@ from decision.calibration.thresholds import find_cascade_floor
 from decision.prompt.wordings import WORDINGS
 from decision.schema.field import Field, list_variables
 from treeserve.calibration.drift import make_reference
-from treeserve.calibration.fit.choices import WHOLE
+from treeserve.calibration.fit.candidates import WHOLE
 from treeserve.calibration.fit.corrections import MIN_FIT_ROWS, Depth, Evidence, Learned, learn
 from treeserve.calibration.fit.familiarity import find_floors
 from treeserve.calibration.fit.split import MIN_ROWS, Split

@@ -9,7 +9,13 @@ from scipy.special import softmax
 
 from decision.calibration.correction import centre
 from decision.schema.field import Field, list_variables
-from treeserve.calibration.fit.choices import SOURCE_COST, WHOLE, Choice, Problem, list_choices
+from treeserve.calibration.fit.candidates import (
+    SOURCE_COST,
+    WHOLE,
+    Candidate,
+    Problem,
+    list_candidates,
+)
 from treeserve.calibration.fit.evening import even_out
 from treeserve.calibration.fit.linear import Inputs
 from treeserve.calibration.fit.names import arrange_names
@@ -69,21 +75,23 @@ def learn(fields: Sequence[Field], evidence: Evidence, max_depth: float = WHOLE)
     variables, room = list_variables(fields), _MAX_MATRIX_WEIGHTS
     by_variable, truths = [], []
     for variable, problem in zip(variables, _pose(fields, evidence), strict=True):
-        by_variable.append(choices := list_choices(problem, len(variable.texts) ** 2 <= room))
+        by_variable.append(candidates := list_candidates(problem, len(variable.texts) ** 2 <= room))
         truths.append((problem.rows, problem.labels))
-        matrix = _find_best(choices, WHOLE).expert.linear.matrix
+        matrix = _find_best(candidates, WHOLE).expert.linear.matrix
         room -= 0 if matrix is None else matrix.size
 
-    least = max((min(own.depth for own in choices) for choices in by_variable), default=0)
-    offered = {choice.depth for choices in by_variable for choice in choices} or {0}
+    least = max((min(own.depth for own in candidates) for candidates in by_variable), default=0)
+    offered = {candidate.depth for candidates in by_variable for candidate in candidates} or {0}
     if least > max_depth:
         raise InvalidRequestError(
             f"stopping at layer {max_depth:,} needs {MIN_FIT_ROWS} labels of every field, beside"
             " those that are held out"
         )
     depths = sorted(depth for depth in offered if depth >= least)
-    best = {depth: [_find_best(choices, depth) for choices in by_variable] for depth in depths}
-    costs = {d: sum(choice.cost for choice in best[d]) for d in depths if d <= max_depth}
+    best = {
+        depth: [_find_best(candidates, depth) for candidates in by_variable] for depth in depths
+    }
+    costs = {d: sum(candidate.cost for candidate in best[d]) for d in depths if d <= max_depth}
     # Doing without the model is a larger step, which each variable must choose for itself.
     enough = min(costs.values()) + SOURCE_COST * len(variables)
     chosen = next(
@@ -99,17 +107,17 @@ def learn(fields: Sequence[Field], evidence: Evidence, max_depth: float = WHOLE)
     return learned
 
 
-def _find_best(choices: Sequence[Choice], max_depth: float) -> Choice:
-    return min((own for own in choices if own.depth <= max_depth), key=lambda own: own.cost)
+def _find_best(candidates: Sequence[Candidate], max_depth: float) -> Candidate:
+    return min((own for own in candidates if own.depth <= max_depth), key=lambda own: own.cost)
 
 
 def _measure(
-    choices: Sequence[Choice], truths: Sequence[tuple[np.ndarray, np.ndarray]]
+    candidates: Sequence[Candidate], truths: Sequence[tuple[np.ndarray, np.ndarray]]
 ) -> tuple[float, float]:
     """The accuracy and the log loss, over all variables' labels."""
-    pairs = zip(choices, truths, strict=True)
+    pairs = zip(candidates, truths, strict=True)
     are_right = np.concatenate([own.expert.unseen[rows].argmax(1) == y for own, (rows, y) in pairs])
-    return float(are_right.mean()), sum(own.loss for own in choices) / len(are_right)
+    return float(are_right.mean()), sum(own.loss for own in candidates) / len(are_right)
 
 
 def _pose(fields: Sequence[Field], evidence: Evidence) -> Iterator[Problem]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from decision.schema.field import Field
 from treeserve.calibration.fit.calibrator import Calibrator, Trial
-from treeserve.calibration.fit.choices import WHOLE
+from treeserve.calibration.fit.candidates import WHOLE
 from treeserve.calibration.fit.corrections import MIN_FIT_ROWS
 from treeserve.calibration.fit.split import Split
 from treeserve.calibration.marks import mark_rows

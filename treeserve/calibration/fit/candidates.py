@@ -12,6 +12,7 @@ from treeserve.calibration.fit.heads import fit_logistic, fit_prior, fit_prototy
 from treeserve.calibration.fit.linear import (
     Expert,
     Inputs,
+    Learner,
     Linear,
     cross_validate,
     measure_log_loss,
@@ -39,7 +40,7 @@ class Problem(NamedTuple):
     """None without an embedder."""
 
 
-class Choice(NamedTuple):
+class Candidate(NamedTuple):
     expert: Expert
     """With logits for every row, labelled or not."""
     method: Method
@@ -51,22 +52,22 @@ class Choice(NamedTuple):
     """The same, with the cost of its sources."""
 
 
-def list_choices(problem: Problem, allow_matrix: bool) -> list[Choice]:
+def list_candidates(problem: Problem, allow_matrix: bool) -> list[Candidate]:
     inputs, rows, labels, _, names = problem
     if not len(rows):
         if names and (expert := add_embedding(names, inputs)):
-            return [Choice(expert, "both")]
+            return [Candidate(expert, "both")]
         unchanged = Linear(np.zeros(inputs.logprobs.shape[1]), 1)
-        return [Choice(Expert(unchanged, inputs.logprobs), "label bias")]
-    choices = []
+        return [Candidate(Expert(unchanged, inputs.logprobs), "label bias")]
+    candidates = []
     for (linear, unseen), method, depth, _, cost in _fit_to_labels(problem, allow_matrix):
         logits, loss = linear.predict(inputs), measure_log_loss(unseen, labels)[0]
         logits[rows] = unseen
-        choices.append(Choice(Expert(linear, logits), method, depth, loss, loss + cost))
-    return choices
+        candidates.append(Candidate(Expert(linear, logits), method, depth, loss, loss + cost))
+    return candidates
 
 
-def _fit_to_labels(problem: Problem, allow_matrix: bool) -> list[Choice]:
+def _fit_to_labels(problem: Problem, allow_matrix: bool) -> list[Candidate]:
     """Their experts have logits only for the labelled rows.
 
     The scores get a regularised temperature, bias or matrix. The embedding gets a blend of logistic
@@ -74,29 +75,33 @@ def _fit_to_labels(problem: Problem, allow_matrix: bool) -> list[Choice]:
     that take the values to be equally common.
     """
     _, rows, labels, evened, names = problem
-    inputs, choices = problem.inputs.take(rows), []
+    inputs, candidates = problem.inputs.take(rows), []
     plain = inputs._replace(states={})  # so that no fold copies them
-    learners = [partial(fit_logistic, names), partial(fit_prototypes, names)] if names else []
-    heads = [cross_validate(learner, plain, labels) for learner in [*learners, fit_prior]]
+    learners: list[Learner] = [fit_prior]
     if names:
-        choices.append(Choice(blend(heads, labels), "embedding", 0))
+        learners = [partial(fit_logistic, names), partial(fit_prototypes, names), fit_prior]
+    heads = [cross_validate(learner, plain, labels) for learner in learners]
+    if names:
+        candidates.append(Candidate(blend(heads, labels), "embedding", 0))
     if evened is None:
-        return choices
+        return candidates
 
     model, method = fit_rescaling(plain, labels, allow_matrix)
-    choices.append(Choice(model, method))
+    candidates.append(Candidate(model, method))
     experts = [*heads, model, Expert(evened, evened.predict(inputs))]
     if names:
         if taught := self_train(names, problem.inputs._replace(states={}), evened):
             experts.append(Expert(taught.linear, taught.unseen[rows]))
-        choices.append(Choice(blend(experts, labels), "both", cost=SOURCE_COST))
+        candidates.append(Candidate(blend(experts, labels), "both", cost=SOURCE_COST))
 
     size, shallow = inputs.logprobs.shape[1], []
     for layer, states in inputs.states.items():
         head = fit_state_head(layer, states, labels, size)
         shallow.append((blended := blend([*heads, head], labels), head))
-        choices.append(Choice(blended, "states", layer, cost=SOURCE_COST))
+        candidates.append(Candidate(blended, "states", layer, cost=SOURCE_COST))
     if shallow:
         _, best = min(shallow, key=lambda pair: measure_log_loss(pair[0].unseen, labels)[0])
-        choices.append(Choice(blend([*experts, best], labels), "states", cost=2 * SOURCE_COST))
-    return choices
+        candidates.append(
+            Candidate(blend([*experts, best], labels), "states", cost=2 * SOURCE_COST)
+        )
+    return candidates
