@@ -35,6 +35,8 @@ from treeserve_client.wire.request import DecisionRequest
 NUM_EXAMPLES = 16
 _CHUNK_ROWS = 25
 _MAX_JSON_TOKENS = 256
+# Or a model may write whitespace until it is cut off. vLLM takes this only for a whole engine.
+_COMPACT_JSON = {"backend": "xgrammar", "disable_any_whitespace": True}
 
 
 class Method(NamedTuple):
@@ -118,7 +120,7 @@ class Answerer:
                     {"role": "system", "content": system},
                     {"role": "user", "content": text},
                 ],
-                "structured_outputs": {"json": grammar, "disable_any_whitespace": True},
+                "structured_outputs": {"json": grammar},
                 "chat_template_kwargs": {"enable_thinking": False},
                 "temperature": 0,
                 "max_completion_tokens": _MAX_JSON_TOKENS,
@@ -232,7 +234,7 @@ def main(
     loaded = [replace(task, train=task.train[:train_rows]) for task in loaded]
     runs = [(m, n) for m in methods for n in (labels if labels and m in LEARNERS else [None])]
     os.environ["TREESERVE_CACHE_DIR"] = str(folder / "cache")
-    args = json.loads(engine_args)
+    args = {"structured_outputs_config": _COMPACT_JSON} | json.loads(engine_args)
     with LocalClient(model, engine_args=args, embedder=embedder) as client, ExitStack() as stack:
         answerer, reference = Answerer(client.backend.target, args, folder), None
         if against:
