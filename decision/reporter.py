@@ -59,7 +59,8 @@ class Reporter:
     def report(self, scores: ContextScores, embedding: np.ndarray | None = None) -> Result:
         by_variable = self._corrector.correct(scores.by_variable, embedding, scores.states)
         answers = answer_fields(self._fields, by_variable, scores.greedy_answers)
-        similarity, unfamiliar = None if embedding is None else float(embedding @ self._mean), False
+        similarity = None if embedding is None else float(embedding @ self._mean)
+        unfamiliar = False
         if self._guarantee:
             masses = {name: answer.label_mass for name, answer in answers.items()}
             unfamiliar = is_unfamiliar(self._familiarity, masses, similarity)

@@ -16,9 +16,11 @@ def measure_free_memory() -> int:
     """A container's own count of its use includes cached files, so its processes are summed."""
     memory = psutil.virtual_memory()
     limits = [limit for limit in _read_limits() if limit < memory.total]
-    sizes = (own.info["memory_info"] for own in psutil.process_iter(["memory_info"]) if limits)
+    if not limits:
+        return int(memory.available)
+    sizes = (own.info["memory_info"] for own in psutil.process_iter(["memory_info"]))
     used = sum(size.rss for size in sizes if size)
-    return int(min([memory.available, *(limit - used for limit in limits)]))
+    return int(min(memory.available, min(limits) - used))
 
 
 def _read_limits() -> list[int]:

@@ -68,13 +68,9 @@ class TreeScorer(_EngineScorer):
     def _count_layers(self, query: TreeQuery) -> int | None:
         """None if it is to run them all, and so shares the cache of other requests."""
         config = self.inputs.llm.model_config
-        if query.num_layers and can_stop_early(config):
-            return (
-                query.num_layers
-                if query.num_layers < config.get_total_num_hidden_layers()
-                else None
-            )
-        return None
+        if not (query.num_layers and can_stop_early(config)):
+            return None
+        return query.num_layers if query.num_layers < config.get_total_num_hidden_layers() else None
 
 
 @dataclass(frozen=True)
