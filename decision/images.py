@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from decision.image_metadata import strip_metadata
+from tokentree.scorer import Images
 from treeserve_client.wire.contexts import ContextError, ImageUrl, check_image_size
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.limits import MAX_IMAGE_PIXELS
@@ -33,6 +34,11 @@ class ImageSpec:
     """What stands in a prompt for the first image, for the second, and so on to the last."""
     num_tokens: int
     """An estimate for one image. Only the engine knows how many it becomes."""
+    max_pixels: int | None = None
+    """A larger image is shrunk to this."""
+
+    def attach(self, files: tuple[bytes, ...]) -> Images:
+        return Images(files, len(files) * self.num_tokens, self.max_pixels)
 
 
 def read_images(urls: Sequence[ImageUrl], spec: ImageSpec | None) -> tuple[bytes, ...]:

@@ -5,14 +5,16 @@ from functools import partial
 from decision.cascade import answer_with_draft
 from decision.embedder_job import EmbedderJob
 from decision.embedding import Embedder
-from decision.job import StartJob
+from decision.format_job import FormatJob
+from decision.job import Job, StartJob
 from decision.schema.parse import read_fields
 from decision.scoring.executor import Executor, QueueSlot
 from decision.tree_job import TreeJob
 from tokentree.threads import run_in_thread
+from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.limits import Limits
 from treeserve_client.wire.request import DecisionRequest, Task
-from treeserve_client.wire.response import DecisionResponse, TaskDescription
+from treeserve_client.wire.response import DecisionResponse, Role, TaskDescription
 
 _DEFAULT_LIMITS = Limits()
 
@@ -57,8 +59,8 @@ async def decide(
     embedder: Embedder | None = None,
 ) -> DecisionResponse:
     """Runs the stages with the scores of these executors."""
-    on_target = partial(TreeJob.start, target)
-    on_draft = partial(TreeJob.start, draft) if draft else None
+    on_target = partial(_start_job, target)
+    on_draft = partial(_start_job, draft) if draft else None
     return await run_stages(request, on_target, on_draft, limits, slot, embedder)
 
 
@@ -71,3 +73,16 @@ async def describe(
     shared = response.model_dump(exclude={"object"})
     shape = (await target.get_model()).state_shape if "target" in response.weights else None
     return TaskDescription(**shared, fields=[f.describe() for f in fields], hidden_states=shape)
+
+
+async def _start_job(executor: Executor, request: DecisionRequest, role: Role) -> Job:
+    """In the prompt that the request or its profile names, or else in the model's own."""
+    model, version = await executor.get_model(), request.inherit_from_profile().prompt_version
+    if version is None and model.format and model.format.is_default:
+        version = model.format.name
+    if not isinstance(version, str):
+        return await run_in_thread(TreeJob, executor, model, request, role)
+    if not (model.format and model.format.name == version):
+        raise InvalidRequestError(f"prompt_version: {model.name} has no {version} format")
+    request = request.inherit_from_profile().model_copy(update={"prompt_version": version})
+    return await run_in_thread(FormatJob, executor, model, request, role)

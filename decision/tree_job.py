@@ -1,10 +1,8 @@
 """A job whose scores come from an executor, which reads them off the schema's tree."""
 
-import secrets
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Self
 
 from decision.calibration.compatibility import check_setup
 from decision.job import Cost, Job
@@ -12,17 +10,14 @@ from decision.prompt.slices import tokenize_contexts
 from decision.scoring.compiler import settle
 from decision.scoring.executor import Executor, JobProgress, Model, QueueSlot
 from decision.scoring.scores import ContextScores, average
-from decision.scoring.sharding import TokenizedBatch
-from decision.scoring.states import Reading
+from decision.scoring.sharding import TokenizedBatch, choose_cache_salt
+from decision.scoring.states import Reading, count_state_values
 from tokentree.tasks import map_concurrently
 from tokentree.threads import run_in_thread
 from treeserve_client.wire.errors import DecisionError
 from treeserve_client.wire.limits import Limits
 from treeserve_client.wire.request import DecisionRequest
 from treeserve_client.wire.response import Role
-
-# So many of a state's numbers take the room of one probability in a response.
-_PACKED_PER_VALUE = 8
 
 
 class TreeJob(Job):
@@ -46,16 +41,10 @@ class TreeJob(Job):
         """One for each order of the options."""
         self._scores: dict[int, list[ContextScores]] = defaultdict(list)
 
-    @classmethod
-    async def start(cls, executor: Executor, request: DecisionRequest, role: Role) -> Self:
-        return await run_in_thread(cls, executor, await executor.get_model(), request, role)
-
     async def prepare(self, limits: Limits, slot: QueueSlot | None = None) -> None:
         """Tokenises the contexts."""
         request, plan = self.request, self._plan
-        # A salt of its own hides the cache from a request, yet its contexts share their prefix.
-        cache_key = request.prompt_cache_key or None
-        cache_salt = cache_key if request.cache_prompt else secrets.token_hex(16)
+        cache_salt = choose_cache_salt(request)
         for order in range(request.permutations if plan.has_scores else 1):
             if order:
                 plan = await run_in_thread(self._model.compiler.compile, request, order)
@@ -106,9 +95,8 @@ class TreeJob(Job):
         """Every order costs about the same, so the first can refuse for all."""
         plan, request = batch.plan, self.request
         limits.check_scored_tokens(request.permutations * batch.count_tokens(batch.contexts))
-        num_values = len(batch.contexts) * plan.count_returned_values(request)
-        if request.hidden_states and (shape := self._model.state_shape):
-            num_values += len(batch.contexts) * len(plan.taps) * shape.width // _PACKED_PER_VALUE
+        num_state_values = count_state_values(request, len(plan.taps), self._model.state_shape)
+        num_values = len(batch.contexts) * (plan.count_returned_values(request) + num_state_values)
         if request.trace:
             fixed = len(plan.prompt.prefix) + request.reasoning_tokens
             lengths = (fixed + len(context.tokens) for context in batch.contexts.values())

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from decision.prompt.formats import FormatSpec, Questionnaire
 from decision.prompt.tokenizer import TokenizerSpec
 from deployments.cluster.packing import PackedShard
 from speculative.generation import Generation
@@ -26,6 +27,7 @@ class ModelInfo:
     budget_tokens: int
     adapters: Mapping[str, str]
     state_shape: StateShape | None = None
+    format: FormatSpec | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +77,19 @@ class ShardWork(Work):
     def _input(self) -> object:
         rest = self.shard.rest
         return self.prefix, rest.contexts, rest.images, self.shard.queries, rest.reasoning
+
+
+@dataclass(frozen=True)
+class RenderWork(Work):
+    questionnaire: Questionnaire
+
+    @property
+    def prefix(self) -> bytes:
+        return b""
+
+    @property
+    def _input(self) -> object:
+        return self.questionnaire
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What an engine does for a tree: it scores it, and may first write a thought."""
 
-from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -26,6 +25,16 @@ class Attachments(NamedTuple):
 
 
 NO_ATTACHMENTS = Attachments()
+
+
+class Images(NamedTuple):
+    """Those of one context, whose tokens hold a placeholder for each."""
+
+    files: tuple[bytes, ...]
+    num_tokens: int
+    """An estimate of what they add to the context."""
+    max_pixels: int | None = None
+    """A larger one is shrunk to this."""
 
 
 class Reasoning(NamedTuple):
@@ -91,6 +100,6 @@ class Scorer(Protocol):
         """
 
     def open_images(
-        self, tokens: list[int], files: Sequence[bytes], max_tokens: int, cache_salt: str | None
+        self, tokens: list[int], images: Images, max_tokens: int, cache_salt: str | None
     ) -> AbstractAsyncContextManager[tuple[list[int], Any]]:
         """Gives the tokens with their placeholders expanded, and the images to attach to them."""

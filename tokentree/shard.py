@@ -1,18 +1,10 @@
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokentree.query import TreeQuery
-from tokentree.scorer import Attachments, Reasoner, Reasoning, Scorer, Scores
-
-
-class Images(NamedTuple):
-    """Those of one context, whose tokens hold a placeholder for each."""
-
-    files: tuple[bytes, ...]
-    num_tokens: int
-    """An estimate of what they add to the context."""
+from tokentree.scorer import Attachments, Images, Reasoner, Reasoning, Scorer, Scores
 
 
 @dataclass(frozen=True)
@@ -74,7 +66,7 @@ class Shard:
         if index not in self.images:
             return nullcontext((tokens, None))
         room = scorer.max_tokens - self._thought_room - self.queries[index].depth
-        return scorer.open_images(tokens, self.images[index].files, room, self.cache_salt)
+        return scorer.open_images(tokens, self.images[index], room, self.cache_salt)
 
     @property
     def _thought_room(self) -> int:

@@ -17,7 +17,7 @@ from treeserve_client.tables.libraries import find_frame
 from treeserve_client.tables.row_context import ContextSpec
 from treeserve_client.wire.contexts import ContextError
 from treeserve_client.wire.errors import InvalidRequestError
-from treeserve_client.wire.profile import Profile
+from treeserve_client.wire.profile import Profile, PromptVersion
 from treeserve_client.wire.request import ErrorScope, Example, Layout, Mode, Scoring, Truncation
 
 
@@ -32,7 +32,7 @@ class PromptOptions(TypedDict, total=False):
     layout: Layout
     truncate: Truncation
     permutations: int
-    prompt_version: int
+    prompt_version: PromptVersion
 
 
 class ProfileOptions(PromptOptions, total=False):

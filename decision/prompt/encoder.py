@@ -1,6 +1,7 @@
 import re
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 from more_itertools import constrained_batches
 from tokenizers import AddedToken, Tokenizer
@@ -13,6 +14,8 @@ _BATCH_CHARACTERS = 2**16
 # A long text is counted in blocks. In a run of one character, tokens hold three or a power of two,
 # so they begin at the same places in a block as in the whole text.
 _BLOCK_CHARACTERS = 3 * 2**14
+# What may begin a control token at a text's end, as a template may join two texts.
+_UNFINISHED = r"[<\[][^\s<>\[\]]{0,64}\s{0,64}\Z"
 
 
 class Encoder:
@@ -35,6 +38,7 @@ class Encoder:
         self._aliases = {token.content: f"<{secret}x{id_}>" for id_, token in controls.items()}
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._sealed_pattern = re.compile(f"{self._control_pattern.pattern}|{_UNFINISHED}")
 
         backend.add_special_tokens([token.content for token in controls.values()])
         backend.add_tokens([_copy_as(t, self._aliases[t.content]) for t in controls.values()])
@@ -53,9 +57,15 @@ class Encoder:
         """Mark the control tokens in `text` as real."""
         return self._control_pattern.sub(lambda match: self._aliases[match[0]], text)
 
-    def seal(self, text: str) -> str:
-        """Hide the control tokens in `text` from `trust`, until `unseal`."""
-        return self._control_pattern.sub(lambda m: f"{m[0][0]}{self._secret}-{m[0][1:]}", text)
+    def seal(self, value: Any) -> Any:
+        """Hide the control tokens in a text, or in any JSON, from `trust` until `unseal`."""
+        if isinstance(value, dict):
+            return {self.seal(key): self.seal(member) for key, member in value.items()}
+        if isinstance(value, list):
+            return list(map(self.seal, value))
+        if not isinstance(value, str):
+            return value
+        return self._sealed_pattern.sub(lambda m: f"{m[0][0]}{self._secret}-{m[0][1:]}", value)
 
     def unseal(self, text: str) -> str:
         return text.replace(f"{self._secret}-", "")

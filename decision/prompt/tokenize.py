@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from decision.images import ImageSpec, read_images
 from decision.prompt.encoder import Encoder
-from tokentree.shard import Images
+from tokentree.scorer import Images
 from tokentree.threads import with_checkpoints
 from tokentree.tree import Path, count_shared
 from treeserve_client.wire.contexts import Context, ContextError, ImageUrl, read_context
@@ -22,6 +22,8 @@ class TokenizedContext:
     """Those after `Prompt.prefix`."""
     num_truncated: int = 0
     images: Images | None = None
+    text: str = ""
+    """What is kept of the context, without its images."""
 
     @property
     def num_tokens(self) -> int:
@@ -129,12 +131,15 @@ class Prompt:
             # The estimate for images may be high, so they never cost a text more than half.
             reserved = passage.images.num_tokens if truncate and passage.images else 0
             if len(tokens) <= (own_room := room - min(reserved, (room - overhead) // 2)):
-                outcomes[index] = TokenizedContext(tokens, 0, passage.images)
+                _, text = passage.split_off_images()
+                outcomes[index] = TokenizedContext(tokens, 0, passage.images, text)
             elif truncate:
-                kept = self._truncate(passage, own_room, own_room - overhead, truncate)
+                text, kept = self._truncate(passage, own_room, own_room - overhead, truncate)
                 # What was not read is taken to have as many tokens to a character.
                 num_tokens = len(tokens) + len(tokens) * passage.num_unread // len(passage.text)
-                outcomes[index] = TokenizedContext(kept, num_tokens - len(kept), passage.images)
+                outcomes[index] = TokenizedContext(
+                    kept, num_tokens - len(kept), passage.images, text
+                )
             else:
                 problems[index] = f"has {len(tokens) - overhead:,} tokens, but {limit}"
         for index, problem in problems.items():
@@ -149,7 +154,7 @@ class Prompt:
         )
         unused = iter(placeholders)
         text = "".join(piece if isinstance(piece, str) else next(unused) for piece in pieces)
-        images = Images(files, len(files) * spec.num_tokens) if spec and files else None
+        images = spec.attach(files) if spec and files else None
         return _Passage(text, images, placeholders)
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -167,7 +172,9 @@ class Prompt:
         excerpt = front + text[:head] + text[head + num_unread :]
         return passage._replace(text=excerpt, num_unread=num_unread)
 
-    def _truncate(self, passage: _Passage, room: int, num_kept: int, keep: Truncation) -> list[int]:
+    def _truncate(
+        self, passage: _Passage, room: int, num_kept: int, keep: Truncation
+    ) -> tuple[str, list[int]]:
         """Cut the text, not its tokens, so that what is scored is still a text's tokenisation."""
         # Images move to the front, where no cut can take them.
         front, text = passage.split_off_images()
@@ -176,7 +183,8 @@ class Prompt:
         while True:
             num_head = {"head": num_kept, "tail": 0, "ends": (num_kept + 1) // 2}[keep]
             head, tail = text[: starts[num_head]], text[starts[num_head - num_kept - 1] :]
-            [tokens] = self._encode([front + "\n".join(filter(None, [head, tail]))])
+            kept = "\n".join(filter(None, [head, tail]))
+            [tokens] = self._encode([front + kept])
             if len(tokens) <= room or num_kept == 0:
-                return tokens
+                return kept, tokens
             num_kept = max(0, num_kept - (len(tokens) - room))

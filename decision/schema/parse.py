@@ -24,6 +24,7 @@ from treeserve_client.wire.limits import (
     MAX_QUESTIONS,
     MAX_VALUES,
 )
+from treeserve_client.wire.profile import PromptVersion
 from treeserve_client.wire.request import Task
 
 _Count = Annotated[NonNegativeInt, BeforeValidator(as_integer)]
@@ -65,7 +66,9 @@ def read_fields(task: Task) -> tuple[Field, ...]:
     return parse_schema(task.schema_, task.inherit_from_profile().prompt_version)
 
 
-def parse_schema(schema: Mapping[str, Any], prompt_version: int | None = None) -> tuple[Field, ...]:
+def parse_schema(
+    schema: Mapping[str, Any], prompt_version: PromptVersion | None = None
+) -> tuple[Field, ...]:
     """By default, as the newest prompt version reads it. Version 1 offers no implied null."""
     fields = []
     with _blaming(()):

@@ -27,8 +27,8 @@ class Compiler:
     """Compiles each schema once for one model. Safe to call from several threads."""
 
     def __init__(self, spec: TokenizerSpec, max_cached_tokens: int = _MAX_CACHED_TOKENS) -> None:
-        self._spec = spec
-        self._encoder = Encoder(spec)
+        self.spec = spec
+        self.encoder = Encoder(spec)
         self._earlier_encoder = spec.earlier and Encoder(spec.earlier)
         plans = LRUCache[bytes, Plan](max_cached_tokens, lambda p: p.size + _PLAN_OVERHEAD_TOKENS)
         self._find_plan = cached(plans, _fingerprint, condition=Condition())(self._compile)
@@ -37,11 +37,11 @@ class Compiler:
         return self._find_plan(settle(request), order_number, reading or Reading())
 
     def _compile(self, request: Task, order_number: int, reading: Reading) -> Plan:
-        assert request.prompt_version
+        assert isinstance(request.prompt_version, int)
         kind = WORDINGS[request.prompt_version][request.layout]
         wording = kind(read_fields(request), Order(order_number, request.permutations))
-        spec = self._spec.for_version(request.prompt_version)
-        encoder = self._encoder if spec is self._spec else self._earlier_encoder
+        spec = self.spec.for_version(request.prompt_version)
+        encoder = self.encoder if spec is self.spec else self._earlier_encoder
         assert encoder
         return Plan(request, PromptBuilder(encoder, spec, wording, request), reading)
 

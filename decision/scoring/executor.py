@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
+from decision.prompt.formats import FormatSpec, FormatWriter, Questionnaire, Renderings
 from decision.scoring.compiler import Compiler
 from tokentree.scorer import Reasoner, Scorer, Scores
 from tokentree.shard import Shard
@@ -31,6 +32,8 @@ class Model:
     """The one that it has taken."""
     state_shape: StateShape | None = None
     """None if its hidden states cannot be read."""
+    format: FormatSpec | None = None
+    """The one of vLLM's in which it can be asked."""
 
     def select(self, name: str | None) -> Self:
         """With the adapter of this name. Where there are none, any name can only mean the model."""
@@ -71,12 +74,17 @@ class JobProgress:
 
 
 class Executor(Protocol):
-    """Both methods may raise `DecisionError`."""
+    """Its methods may raise `DecisionError`."""
 
     async def get_model(self) -> Model: ...
 
     async def score(self, shard: Shard, number: int, job: JobProgress) -> list[Scores]:
         """`number` counts the shards of one job."""
+
+    async def render(
+        self, questionnaire: Questionnaire, number: int, job: JobProgress
+    ) -> Renderings:
+        """In the model's `format`."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,7 @@ class LocalExecutor:
     model: Model
     scorer: Scorer
     reasoner: Reasoner | None = None
+    writer: FormatWriter | None = None
 
     async def get_model(self) -> Model:
         return self.model
@@ -93,3 +102,9 @@ class LocalExecutor:
     async def score(self, shard: Shard, number: int, job: JobProgress) -> list[Scores]:
         indices = range(len(shard.contexts))
         return [await shard.score_context(i, self.scorer, self.reasoner) for i in indices]
+
+    async def render(
+        self, questionnaire: Questionnaire, number: int, job: JobProgress
+    ) -> Renderings:
+        assert self.writer
+        return await self.writer.render(questionnaire)

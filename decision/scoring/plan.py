@@ -14,7 +14,7 @@ from decision.scoring.marginals import Marginals
 from decision.scoring.phrases import Phrases
 from decision.scoring.states import Reading
 from decision.scoring.trie import Forest, IndistinctValuesError, ValueTrie
-from tokentree.query import TreeQuery
+from tokentree.query import Tap, TreeQuery
 from tokentree.threads import checkpoint
 from treeserve_client.wire.errors import InvalidRequestError, quote
 from treeserve_client.wire.request import Task
@@ -50,7 +50,8 @@ class Plan:
         greedy_tries = [self.tries[question.id] for question in self.greedy_questions]
         forks = self.forest.forks + self.phrases.forks
         forks += [trie.nodes[0].fork for trie in greedy_tries if trie.nodes]
-        self.taps = reading.place_taps(self.fields, self.tries)
+        tapped = reading.list_taps(self.fields)
+        self.taps = {key: Tap(self.tries[id_].common_path, key[1]) for key, id_ in tapped.items()}
         """By variable and layer."""
         self.first_query = TreeQuery(forks, self.taps.values()) if forks or self.taps else None
         """The forks of the tree questions and their phrases, then each greedy one's first."""

@@ -90,7 +90,7 @@ class ContextRounds:
         keys = question.openings if question.label_counts else question.keys
         paths, bias = zip(keys, trie.paths, strict=True), biases.get(question.id)
         return FieldTrace(
-            prompt_token_ids=[*prefix, *self.tokens, *trie.stem, *trie.paths[0][: trie.num_shared]],
+            prompt_token_ids=[*prefix, *self.tokens, *trie.common_path],
             paths={key: list(path[trie.num_shared :]) for key, path in paths},
             bias=None if bias is None else dict(zip(keys, bias.tolist(), strict=True)),
         )

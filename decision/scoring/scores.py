@@ -33,7 +33,7 @@ def average(by_order: Sequence[ContextScores]) -> ContextScores:
         reasoning_tokens=count_reasoning_tokens([scores.usage for scores in by_order]),
     )
     by_variable = {
-        id_: _average([s.by_variable[id_] for s in by_order]) for id_ in first.by_variable
+        id_: average_orders([s.by_variable[id_] for s in by_order]) for id_ in first.by_variable
     }
     return first._replace(by_variable=by_variable, usage=usage)
 
@@ -43,7 +43,7 @@ def count_reasoning_tokens(usages: Sequence[ResultUsage]) -> int | None:
     return sum(counts) if counts else None
 
 
-def _average(by_order: list[VariableScores]) -> VariableScores:
+def average_orders(by_order: list[VariableScores]) -> VariableScores:
     masses = [scores.label_mass for scores in by_order if scores.label_mass is not None]
     probabilities = np.mean([scores.probabilities for scores in by_order], axis=0).tolist()
     cases = [scores.by_case for scores in by_order if scores.by_case]

@@ -1,6 +1,7 @@
 """A request's contexts under one plan: tokenised, cut into shards and scored."""
 
-from collections.abc import Iterable, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -59,15 +60,7 @@ class TokenizedBatch:
         self._biases = lean.biases
 
     def split(self, indices: Iterable[int], shard_tokens: int) -> Iterable[Sequence[int]]:
-        """Consecutive contexts of at most `shard_tokens` together, or one larger context alone.
-
-        One with images is alone too, as only the engine finds some faults of theirs.
-        """
-
-        def measure(index: int) -> int:
-            return max(self._cost(index), shard_tokens if self.contexts[index].images else 0)
-
-        return constrained_batches(indices, shard_tokens, get_len=measure, strict=False)
+        return split_contexts({i: self.contexts[i] for i in indices}, self._cost, shard_tokens)
 
     async def score(
         self, indices: Sequence[int], number: int, executor: Executor, job: JobProgress
@@ -125,12 +118,35 @@ class TokenizedBatch:
     ) -> DecisionError | None:
         if isinstance(outcome, DecisionError):
             return outcome
-        if not all(
-            own is None or np.isfinite(own).all() for own in (outcome.logprobs, outcome.states)
-        ):
-            return DecisionError(f"contexts[{index}]: the model gave scores that are not finite")
+        if error := check_finite(index, outcome):
+            return error
         if rounds.num_rounds == 0:
             self._cached_lengths.append(outcome.num_cached_tokens)
         rounds.record(outcome)
         self.num_rounds = max(self.num_rounds, rounds.num_rounds)
         return None
+
+
+def split_contexts(
+    contexts: Mapping[int, TokenizedContext], cost: Callable[[int], int], shard_tokens: int
+) -> Iterable[Sequence[int]]:
+    """Consecutive contexts of at most `shard_tokens` together, or one larger context alone.
+
+    One with images is alone too, as only the engine finds some faults of theirs.
+    """
+
+    def measure(index: int) -> int:
+        return max(cost(index), shard_tokens if contexts[index].images else 0)
+
+    return constrained_batches(contexts, shard_tokens, get_len=measure, strict=False)
+
+
+def choose_cache_salt(request: Task) -> str | None:
+    """A salt of its own hides the cache from a request, yet its contexts share their prefix."""
+    return (request.prompt_cache_key or None) if request.cache_prompt else secrets.token_hex(16)
+
+
+def check_finite(index: int, scores: Scores) -> DecisionError | None:
+    if all(own is None or np.isfinite(own).all() for own in (scores.logprobs, scores.states)):
+        return None
+    return DecisionError(f"contexts[{index}]: the model gave scores that are not finite")

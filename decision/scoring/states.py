@@ -6,14 +6,15 @@ from typing import NamedTuple, Self, TypeAlias
 import numpy as np
 
 from decision.schema.field import Field
-from decision.scoring.trie import ValueTrie
-from tokentree.query import Tap
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.request import Task
 from treeserve_client.wire.response import StateShape
 
 States: TypeAlias = Mapping[tuple[str, int], np.ndarray]
 """One context's, by the id of a variable and a layer."""
+
+# So many of a state's numbers take the room of one probability in a response.
+_PACKED_PER_VALUE = 8
 
 
 class Reading(NamedTuple):
@@ -41,22 +42,25 @@ class Reading(NamedTuple):
             tuple(sorted(set(request.hidden_states))),
         )
 
-    def place_taps(
-        self, fields: Sequence[Field], tries: Mapping[str, ValueTrie]
-    ) -> dict[tuple[str, int], Tap]:
-        """Each is at the last token before a variable's answer. Profiles rely on that place.
+    def list_taps(self, fields: Sequence[Field]) -> dict[tuple[str, int], str]:
+        """By variable and layer, the id of the question before whose answer the state is read.
 
         A dependent variable has an answer for each case, so it takes that of its outermost parent.
+        Profiles rely on these places.
         """
-        taps: dict[tuple[str, int], Tap] = {}
+        taps: dict[tuple[str, int], str] = {}
         head_layers = dict(self.head_layers)
         for field in fields if head_layers or self.returned_layers else ():
             for variable in field.variables:
-                trie = tries[field.cases[0].conditions[0].name if field.cases else variable.id]
-                path = trie.stem + trie.paths[0][: trie.num_shared]
+                question = field.cases[0].conditions[0].name if field.cases else variable.id
                 layers = filter(None, [*self.returned_layers, head_layers.get(variable.id)])
-                taps |= {(variable.id, layer): Tap(path, layer) for layer in layers}
+                taps |= {(variable.id, layer): question for layer in layers}
         return taps
+
+
+def count_state_values(request: Task, num_taps: int, shape: StateShape | None) -> int:
+    """The room that one context's states take in a response, in probabilities."""
+    return num_taps * shape.width // _PACKED_PER_VALUE if request.hidden_states and shape else 0
 
 
 def _check_layers(key: str, layers: Sequence[int], shape: StateShape | None) -> None:

@@ -72,6 +72,11 @@ class ValueTrie:
         self.root = roots[0]
         self.num_choice_points = sum(len(node.children) > 1 for node in self.nodes)
 
+    @property
+    def common_path(self) -> Path:
+        """The tokens before the first choice."""
+        return self.stem + self.paths[0][: self.num_shared]
+
     def _add_node(self, values: list[int], depth: int) -> tuple[Node, list[list[int]]]:
         """`values` are sorted by path, as are the groups that they part into."""
         paths = self.paths

@@ -1,9 +1,11 @@
 """OpenAI's `POST /v1/decisions`."""
 
+import json
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
+from decision.prompt.formats import TypedQuestion
 from deployments.formats.questions import (
     MAX_OPTIONS,
     MAX_QUESTIONS,
@@ -104,6 +106,9 @@ class _Predicate(_Question):
     def list_options(self) -> list[Option]:
         return [(True, ""), (False, "")]
 
+    def convert(self, name: str) -> TypedQuestion:
+        return TypedQuestion(name, "noul", self.instructions, None)
+
     def answer(self, probabilities: list[float]) -> dict[str, Any]:
         return {"probability": probabilities[0]}
 
@@ -124,6 +129,13 @@ class _Choice(_Question):
             (f"the word {c.value}" if c.value in taken else c.value, c.description or "")
             for c in self.choices
         ]
+
+    def convert(self, name: str) -> TypedQuestion:
+        """As vLLM does, which shows each value as JSON."""
+        options = {
+            json.dumps(c.value, ensure_ascii=False): c.description or None for c in self.choices
+        }
+        return TypedQuestion(name, "choice", self.instructions or None, options)
 
     def answer(self, probabilities: list[float]) -> dict[str, Any]:
         pairs = zip(self.choices, probabilities, strict=True)
@@ -146,6 +158,10 @@ class _Score(_Question):
     def list_options(self) -> list[Option]:
         labels = number_if_repeated([level.label for level in self.levels])
         return [(label, self.levels[n].description or "") for n, label in enumerate(labels)]
+
+    def convert(self, name: str) -> TypedQuestion:
+        levels = [" - ".join(filter(None, [own.label, own.description])) for own in self.levels]
+        return TypedQuestion(name, "score", self.instructions or None, number_if_repeated(levels))
 
     def answer(self, probabilities: list[float]) -> dict[str, Any]:
         return {
@@ -182,16 +198,20 @@ async def answer_openai(data: object, decide: Decide) -> dict[str, Any]:
     is_plain = [turn.role for turn in turns] == ["user"]
     transcript = [piece for turn in turns for piece in ("\n\n", *turn.write_turn())][1:]
     pieces = turns[0].content if is_plain else transcript
-    questions = {
-        f"questions[{n}]": Question(question.instructions, question.list_options())
-        for n, question in enumerate(request.questions)
-    }
+    # vLLM takes only users' messages, and names no speaker.
+    is_users = all(turn.role == "user" for turn in turns)
+    said = [piece for turn in turns for piece in ("\n\n", *turn.content)][1:]
+    state = "".join(map(str, said if is_users else pieces))
+    questions = [
+        Question(sent.instructions, sent.list_options(), sent.convert(f"questions[{n}]"))
+        for n, sent in enumerate(request.questions)
+    ]
     options = {
         "model": request.model,
         "instructions": "\n\n".join(instructions),
         "prompt_cache_key": request.prompt_cache_key,
     }
-    answers = await ask(decide, "input", pieces, questions, options)
+    answers = await ask(decide, "input", pieces, state, questions, options)
     pairs = zip(request.questions, answers.probabilities, strict=True)
     cache = {"cached_tokens": answers.cached_tokens, "cache_write_tokens": 0}
     return {

@@ -4,6 +4,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from more_itertools import chunked
+
+from decision.prompt.formats import TypedQuestion
+from decision.prompt.typed_questions import VerbatimRequest
 from tokentree.tasks import map_concurrently
 from treeserve_client.wire.contexts import Context, ImageUrl, Piece, join_texts
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
@@ -22,6 +26,8 @@ Option: TypeAlias = tuple[str | bool, str]
 class Question(NamedTuple):
     text: str
     options: Sequence[Option]
+    verbatim: TypedQuestion
+    """For a model with a format of its own."""
 
 
 @dataclass(frozen=True)
@@ -37,17 +43,17 @@ async def ask(
     decide: Decide,
     key: str,
     pieces: Sequence[Piece],
-    questions: Mapping[str, Question],
+    state: object,
+    questions: Sequence[Question],
     options: Mapping[str, Any],
 ) -> Answers:
-    """`options` are keys of a decision. Errors call the context `key`, and questions by theirs."""
-    specs = [(name, _write_spec(question)) for name, question in questions.items()]
+    """`state` is the context for a model with a format of its own, unless `pieces` has images.
+
+    `options` are keys of a decision. Errors call the context `key`.
+    """
     context = _write_context(key, pieces)
     body = {"contexts": [context], "layout": "question", **options}
-    requests = [
-        DecisionRequest.from_data(body | {"schema": dict(specs[first : first + MAX_FIELDS])})
-        for first in range(0, len(specs), MAX_FIELDS)
-    ]
+    requests = [_make_request(body, state, own) for own in chunked(questions, MAX_FIELDS)]
     try:
         responses = await map_concurrently(decide, requests, len(requests))
     except InvalidRequestError as error:
@@ -81,6 +87,14 @@ def find_likeliest(probabilities: Sequence[float]) -> int:
 
 def expect_level(probabilities: Sequence[float]) -> float:
     return sum(level * probability for level, probability in enumerate(probabilities))
+
+
+def _make_request(
+    body: dict[str, Any], state: object, questions: list[Question]
+) -> DecisionRequest:
+    schema = {question.verbatim.name: _write_spec(question) for question in questions}
+    checked = DecisionRequest.from_data(body | {"schema": schema})
+    return VerbatimRequest.of(checked, state, [question.verbatim for question in questions])
 
 
 def _write_context(key: str, pieces: Sequence[Piece]) -> Context:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, ValidationError
 
+from decision.prompt.formats import TypedQuestion
 from deployments.formats.questions import (
     MAX_OPTIONS,
     MAX_QUESTIONS,
@@ -124,11 +125,16 @@ async def answer_system_one(data: object, decide: Decide) -> dict[str, Any]:
         request = SystemOneRequest.model_validate(data)
     except ValidationError as error:
         raise MalformedBodyError(explain(error)) from error
-    questions = {
-        f"questions.{id_}": Question(write_value(question.instructions), question.list_options())
-        for id_, question in request.questions.items()
-    }
-    answers = await ask(decide, "state", request.list_pieces(), questions, {"model": request.model})
+    questions = [
+        Question(
+            write_value(sent.instructions),
+            sent.list_options(),
+            TypedQuestion(f"questions.{id_}", sent.type, sent.instructions, sent.criteria),
+        )
+        for id_, sent in request.questions.items()
+    ]
+    pieces, options = request.list_pieces(), {"model": request.model}
+    answers = await ask(decide, "state", pieces, request.state, questions, options)
     pairs = zip(request.questions.items(), answers.probabilities, strict=True)
     return {
         "model": answers.model,

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 from ray import serve
 
+from decision.prompt.formats import Renderings
 from deployments.cluster.autoscaling import Peak
 from deployments.cluster.packing import ShardUnpacker
 from deployments.cluster.process import prepare_process
 from deployments.cluster.resources import Reservation
-from deployments.messages import ModelInfo, Refusal, ShardWork
+from deployments.messages import ModelInfo, Refusal, RenderWork, ShardWork
 from deployments.metrics import EngineMetrics
 from deployments.replicas.budget import Budget
 from tokentree.log import logger
@@ -68,6 +69,7 @@ class ModelReplica:
             self._budget.max_tokens,
             engine.adapters,
             engine.state_shape,
+            engine.format,
         )
 
     async def describe(self) -> ModelInfo:
@@ -83,6 +85,11 @@ class ModelReplica:
             return Refusal("missing_parts", self._replica_id)
         with self._queued_tokens.add(work.backlog_tokens):
             return await self._guard(lambda: self._score(shard, work.job_tokens))
+
+    async def render(self, work: RenderWork) -> Renderings | Refusal | DecisionError:
+        if work.model_id != self._info.id and not self._engine.is_dead:
+            return Refusal("other_model", self._replica_id)
+        return await self._guard(lambda: self._engine.writer.render(work.questionnaire))
 
     async def _guard(self, run: Callable[[], Awaitable[Reply]]) -> Reply | Refusal | DecisionError:
         if self._engine.is_dead:

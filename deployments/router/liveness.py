@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from contextvars import Context
 from typing import TypeVar
 
+from decision.prompt.formats import Questionnaire, Renderings
 from decision.scoring.executor import JobProgress, Model
 from deployments.router.pool import ModelPool
 from tokentree.scorer import Scores
@@ -58,3 +59,8 @@ class OptionalPool:
 
     async def score(self, shard: Shard, number: int, job: JobProgress) -> list[Scores]:
         return await self._liveness.while_up(self._pool.score(shard, number, job))
+
+    async def render(
+        self, questionnaire: Questionnaire, number: int, job: JobProgress
+    ) -> Renderings:
+        return await self._liveness.while_up(self._pool.render(questionnaire, number, job))

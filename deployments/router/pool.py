@@ -14,6 +14,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from decision.embedding import Embeddings
+from decision.prompt.formats import Questionnaire, Renderings
 from decision.scoring.compiler import Compiler
 from decision.scoring.executor import JobProgress, Model
 from deployments.cluster.packing import ShardPacker
@@ -23,6 +24,7 @@ from deployments.messages import (
     GenerationWork,
     ModelInfo,
     Refusal,
+    RenderWork,
     ShardWork,
     VerifyWork,
     Work,
@@ -64,6 +66,7 @@ class ModelPool:
             "is_up": handle.is_up,
             "verify": handle.verify,
             "embed": over_grpc(handle).embed,
+            "render": over_grpc(handle).render,
             "score": over_grpc(handle).score,
             # Over gRPC, Serve tells `PrefixRouter` where a call went only once it has ended.
             "score_heavy": handle.score,
@@ -100,6 +103,12 @@ class ModelPool:
         )
         method = "score_heavy" if weight > 1 else "score"
         return cast(list[Scores], await self._persist(method, work, replace(work, shard=lean)))
+
+    async def render(
+        self, questionnaire: Questionnaire, number: int, job: JobProgress
+    ) -> Renderings:
+        work = RenderWork(questionnaire, number=number, model_id=job.model.id)
+        return cast(Renderings, await self._persist("render", work))
 
     async def embed(self, work: EmbeddingWork) -> Embeddings:
         return cast(Embeddings, await self._persist("embed", work))
@@ -138,6 +147,7 @@ class ModelPool:
             max_shards_in_flight=2 * _SHARDS_PER_BUDGET * self._max_replicas,
             adapters=info.adapters,
             state_shape=info.state_shape,
+            format=info.format,
         )
 
     def _check_quarantine(self, work: Work) -> None:

@@ -16,7 +16,8 @@ from tests.support.engines import random_query
 from tests.support.images import as_parts, draw_noise, save
 from tests.support.scorer import IMAGES, make_model
 from tests.support.tokenizers import byte_level
-from tokentree.shard import Images, Shard
+from tokentree.scorer import Images
+from tokentree.shard import Shard
 from treeserve_client.wire.contexts import ContextError, ImageUrl, write_text
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.limits import MAX_IMAGE_BYTES

@@ -28,9 +28,9 @@ class HashScorer:
         rows = [self.next_logprobs([*context, *f.path])[list(f.choices)] for f in query.forks]
         return Scores(np.concatenate([[], *rows], dtype=np.float32), 0, len(query.tree))
 
-    def open_images(self, tokens, files, max_tokens, cache_salt):
+    def open_images(self, tokens, images, max_tokens, cache_salt):
         """Each image adds one token, which is its hash."""
-        return nullcontext(([*tokens, *map(zlib.crc32, files)], files))
+        return nullcontext(([*tokens, *map(zlib.crc32, images.files)], images.files))
 
 
 class HashEmbedder:

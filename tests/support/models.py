@@ -126,6 +126,8 @@ _OTHER_FAMILIES = {
         _DELTA_NET | _WIDE | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     ),
     "qwen3_5-wide": FAMILIES["qwen3_5"] | _WIDE,
+    "qwen3_5-knowline": FAMILIES["qwen3_5"] | {"vocab_size": 768},
+    "lfm2_vl": FAMILIES["lfm2"],
     "idefics3": {"model_type": "llama"},
     "gemma3": _WINDOWED | {"query_pre_attn_scalar": 32},
 }
@@ -143,7 +145,7 @@ class TinyModel:
         settings = _SHARED | (FAMILIES | _OTHER_FAMILIES)[family]
         model_type, builder, processor = family.partition("-")[0], AutoModelForCausalLM, None
         if model_type in PROCESSORS:
-            processor, own_keys = PROCESSORS[model_type]()
+            processor, own_keys = PROCESSORS.get(family, PROCESSORS[model_type])()
             builder, settings = AutoModelForImageTextToText, {"text_config": settings} | own_keys
         config = AutoConfig.for_model(model_type, **deepcopy(settings))
         module = builder.from_config(config, attn_implementation="eager").eval()
@@ -152,7 +154,7 @@ class TinyModel:
         for weight in module.parameters():
             weight.data = weight.bfloat16()  # as real checkpoints are, so CPUs pack them
         module.save_pretrained(folder)
-        if family == "gemma3":  # vLLM reads the names of the published checkpoints
+        if family in ("gemma3", "lfm2_vl"):  # vLLM reads the names of the published checkpoints
             weights = load_file(file := folder / "model.safetensors").items()
             save_file({k.replace("_tower.", "_tower.vision_model."): w for k, w in weights}, file)
         module.float()

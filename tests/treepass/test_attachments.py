@@ -15,8 +15,8 @@ from tests.support.engines import HAS_GPU, assert_exact, random_query, random_to
 from tests.support.images import as_parts, draw_disc, draw_noise, follow, process, save
 from tests.support.models import TinyModel
 from tests.support.replay import replay
-from tokentree.scorer import Attachments, Reasoning
-from tokentree.shard import Images, Shard
+from tokentree.scorer import Attachments, Images, Reasoning
+from tokentree.shard import Shard
 from treepass.config.build import EngineFeatures
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.reasoner import EngineReasoner

@@ -1,6 +1,5 @@
 """Keeps a control token that a user typed in a chat request from acting as one."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +14,7 @@ _ATTACHMENTS = ("tools", "documents")
 def keep_chat_as_text(renderer: BaseRenderer[Any], encoder: Encoder, window: int) -> None:
     """Assistant messages are the model's own, and keep theirs, such as <think>."""
 
-    def seal(value: object) -> Any:
-        return json.loads(encoder.seal(json.dumps(value, ensure_ascii=False)))
+    seal = encoder.seal
 
     async def render(stock_render: Any, messages: list[Any], params: ChatParams) -> Any:
         conversation, prompt = await stock_render(messages, params)

@@ -11,6 +11,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from decision.prompt.formats import FormatSpec, FormatWriter
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.scoring.compiler import Compiler
 from decision.scoring.executor import LocalExecutor, Model
@@ -18,8 +19,10 @@ from speculative.protocol import DrafterAddress
 from tokentree.log import warn
 from treepass.config.arithmetic import Arithmetic
 from treepass.config.build import EngineFeatures, build_config
+from treepass.config.formats import find_format
 from treepass.config.obstacles import can_stop_early
 from treepass.config.settings import ARITHMETIC_KEY, STEP_TIME_KEY, get_settings
+from treepass.frontend.formats import make_writer
 from treepass.frontend.head_start import has_head_start
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.launch import launch_engine
@@ -55,6 +58,8 @@ class Engine:
     """Empty if it can verify drafts as it generates."""
     state_shape: StateShape | None
     """None if its hidden states cannot be read."""
+    format: FormatSpec
+    writer: FormatWriter
     watchdog: Watchdog
     _watching: asyncio.Task[None]
 
@@ -76,6 +81,7 @@ class Engine:
         config, draft_obstacles = await asyncio.to_thread(
             build_config, model, engine_args, features
         )
+        format_ = find_format(config.model_config)
         tokenizer, tokenizer_spec = await asyncio.to_thread(load_tokenizer, config.model_config)
         if features.drafter_args:
             await asyncio.to_thread(check_same_vocabulary, tokenizer, features.drafter_args)
@@ -98,6 +104,7 @@ class Engine:
                 raise ValueError("speculation.paths: trees need the tree pass; set paths to 1")
             images = await asyncio.to_thread(find_image_spec, llm)
             shape = await _measure_states(llm) if isinstance(chosen, TreeScorer) else None
+            writer = await asyncio.to_thread(make_writer, llm, format_, tokenizer_spec)
             watchdog = await _make_watchdog(llm)
         except BaseException:
             llm.shutdown()
@@ -109,7 +116,17 @@ class Engine:
         tokenizer_spec = replace(tokenizer_spec, max_tokens=chosen.max_tokens, images=images)
         adapters = {name: adapter.digest for name, adapter in features.adapters.items()}
         return cls(
-            llm, chosen, tokenizer_spec, adapters, load, draft_obstacles, shape, watchdog, watching
+            llm,
+            chosen,
+            tokenizer_spec,
+            adapters,
+            load,
+            draft_obstacles,
+            shape,
+            format_,
+            writer,
+            watchdog,
+            watching,
         )
 
     async def add_drafter(self, pool: str, address: DrafterAddress) -> bool:
@@ -136,8 +153,9 @@ class Engine:
             Compiler(self.tokenizer_spec),
             adapters=self.adapters,
             state_shape=self.state_shape,
+            format=self.format,
         )
-        return LocalExecutor(model, self.scorer, EngineReasoner(self.inputs))
+        return LocalExecutor(model, self.scorer, EngineReasoner(self.inputs), self.writer)
 
     @property
     def step_tokens(self) -> int:

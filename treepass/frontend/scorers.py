@@ -1,6 +1,5 @@
 """The two ways to score a tree on vLLM."""
 
-from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from vllm.inputs import MultiModalInput
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
 from tokentree.query import Fork, TreeQuery
-from tokentree.scorer import NO_ATTACHMENTS, Attachments, Scores
+from tokentree.scorer import NO_ATTACHMENTS, Attachments, Images, Scores
 from tokentree.tasks import map_concurrently
 from treepass.config.obstacles import can_stop_early
 from treepass.frontend.inputs import EngineInputs
@@ -29,9 +28,9 @@ class _EngineScorer:
         return self.inputs.llm.model_config.max_model_len - 1
 
     def open_images(
-        self, tokens: list[int], files: Sequence[bytes], max_tokens: int, cache_salt: str | None
+        self, tokens: list[int], images: Images, max_tokens: int, cache_salt: str | None
     ) -> AbstractAsyncContextManager[tuple[list[int], MultiModalInput]]:
-        return self.inputs.images.open(tokens, files, max_tokens, cache_salt)
+        return self.inputs.images.open(tokens, images, max_tokens, cache_salt)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,14 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, cast
 
 from PIL import Image
+from vllm.entrypoints.openai.decisions.strategies import cap_pixels
 from vllm.exceptions import VLLMValidationError
 from vllm.inputs import MultiModalInput, TokensPrompt
 from vllm.model_executor.model_loader import get_model_cls
@@ -19,6 +21,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from decision.images import ImageError, ImageSpec, decode_upright
 from tokentree.log import logger
+from tokentree.scorer import Images
 from treepass.worker.layers.settings import has_bidirectional_images
 from treeserve_client.wire.limits import MAX_IMAGES
 
@@ -51,11 +54,11 @@ class ImageReader:
 
     @asynccontextmanager
     async def open(
-        self, tokens: list[int], files: Sequence[bytes], max_tokens: int, cache_salt: str | None
+        self, tokens: list[int], images: Images, max_tokens: int, cache_salt: str | None
     ) -> AsyncIterator[tuple[list[int], MultiModalInput]]:
         async with self._open_contexts:
             async with self._decoding_contexts:
-                processed = await self._process(tokens, files, cache_salt)
+                processed = await self._process(tokens, images, cache_salt)
             if (excess := len(expanded := processed["prompt_token_ids"]) - max_tokens) > 0:
                 raise ImageError(
                     f"has {excess:,} tokens too many for the model's window, as its images take"
@@ -64,15 +67,16 @@ class ImageReader:
             yield expanded, processed
 
     async def _process(
-        self, tokens: list[int], files: Sequence[bytes], cache_salt: str | None
+        self, tokens: list[int], images: Images, cache_salt: str | None
     ) -> MultiModalInput:
-        loop = asyncio.get_running_loop()
-        images = [await loop.run_in_executor(_DECODING_THREADS, _decode, file) for file in files]
+        loop, decode = asyncio.get_running_loop(), partial(_decode, max_pixels=images.max_pixels)
+        decoded = [await loop.run_in_executor(_DECODING_THREADS, decode, f) for f in images.files]
         # vLLM caches an image's embeddings under this, whatever the request's salt.
-        ids = [hashlib.sha256(ascii(cache_salt).encode() + file).hexdigest() for file in files]
+        salt = ascii((cache_salt, images.max_pixels)).encode()
+        ids = [hashlib.sha256(salt + file).hexdigest() for file in images.files]
         prompt = TokensPrompt(
             prompt_token_ids=tokens,
-            multi_modal_data={"image": images},
+            multi_modal_data={"image": decoded},
             multi_modal_uuids={"image": ids},
         )
         try:
@@ -86,7 +90,7 @@ class ImageReader:
         return cast(MultiModalInput, processed)
 
 
-def _decode(file: bytes) -> Image.Image:
+def _decode(file: bytes, max_pixels: int | None) -> Image.Image:
     """As a viewer shows it: turned upright, and on white where it is transparent."""
     try:
         image = decode_upright(file)
@@ -97,4 +101,4 @@ def _decode(file: bytes) -> Image.Image:
     # Pillow's decoders raise many kinds, and all are the file's fault.
     except Exception as error:
         raise ImageError(f"has an image that cannot be decoded: {error}") from None
-    return converted
+    return cap_pixels(converted, max_pixels) if max_pixels else converted

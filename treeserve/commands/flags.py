@@ -22,6 +22,14 @@ _NARROWER = {
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="Labelled rows to show the model."),
     ],
+    "prompt_version": Annotated[
+        str | None,
+        typer.Option(
+            parser=lambda text: int(text) if text.isdecimal() else text,
+            metavar="VERSION",
+            help=Task.model_fields["prompt_version"].description,
+        ),
+    ],
     "cascade": Annotated[
         bool,
         typer.Option(

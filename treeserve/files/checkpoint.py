@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from treeserve.files.table import FileError
 from treeserve_client.identity import describe_change
 from treeserve_client.replacing import replacing
-from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.profile import PromptVersion, Weights
 from treeserve_client.wire.response import Role
 
 HINT = "Choose another name, or give --overwrite."
@@ -26,7 +26,7 @@ class Checkpoint(BaseModel):
     """All that decides the output's content, by the name that a message gives it."""
     weights: dict[Role, Weights] = {}
     """Of each model that has answered."""
-    prompt_version: int | None = 1
+    prompt_version: PromptVersion | None = 1
     """None until a row is answered. A file without this key is from before prompt version 2."""
     num_bytes: int = 0
     checksum: int | None = None

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
+from decision.prompt.formats import Questionnaire, Renderings
 from decision.scoring.executor import JobProgress, LocalExecutor, Model
 from tokentree.scorer import Scores
 from tokentree.shard import Shard
@@ -52,6 +53,11 @@ class LocalTarget:
 
     async def score(self, shard: Shard, number: int, job: JobProgress) -> list[Scores]:
         return await self._executor.score(shard, number, job)
+
+    async def render(
+        self, questionnaire: Questionnaire, number: int, job: JobProgress
+    ) -> Renderings:
+        return await self._executor.render(questionnaire, number, job)
 
     def find_fingerprint(self) -> str:
         """Without starting the engine."""

@@ -25,6 +25,9 @@ Method: TypeAlias = Literal[
     "label bias", "temperature", "bias", "matrix", "embedding", "both", "states"
 ]
 """The first four read only the model's scores. The last may read all three sources."""
+FormatName: TypeAlias = Literal["knowline", "liquid", "letters"]
+PromptVersion: TypeAlias = int | FormatName
+"""A number is one of treeserve's own prompts. A name is a format that a model was trained on."""
 EmbedderPrompt: TypeAlias = Annotated[str, Field(max_length=1024)]
 _Weight: TypeAlias = Annotated[float, Field(ge=-1e9, le=1e9)]
 
@@ -70,7 +73,7 @@ class Setup(_Model):
     instructions: str
     layout: str
     permutations: int
-    prompt_version: int
+    prompt_version: PromptVersion
     scoring: Literal["forks", "whole"] = _added_later("forks")
     demonstrations: bool = _added_later(False)
     reasoning_tokens: int = _added_later(0)

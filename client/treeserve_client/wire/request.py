@@ -1,12 +1,12 @@
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
 from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from treeserve_client.wire.contexts import Context, ContextError, mend_surrogates, write_text
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.input_model import ClosedModel
-from treeserve_client.wire.json_input import Integer, is_deeper, parse_json
+from treeserve_client.wire.json_input import Integer, as_integer, is_deeper, parse_json
 from treeserve_client.wire.limits import (
     MAX_CONTEXTS,
     MAX_EXAMPLES,
@@ -17,7 +17,7 @@ from treeserve_client.wire.limits import (
     MAX_TIMEOUT_MS,
     MAX_VALUES,
 )
-from treeserve_client.wire.profile import Fit, Probability, Profile
+from treeserve_client.wire.profile import Fit, FormatName, Probability, Profile, PromptVersion
 from treeserve_client.wire.response import Role
 
 Mode: TypeAlias = Literal["auto", "tree", "greedy"]
@@ -47,6 +47,12 @@ def _check_context(context: Any) -> Any:
     return context
 
 
+def _check_version(version: object) -> object:
+    if type(version := as_integer(version)) is not int and version not in get_args(FormatName):
+        raise ValueError(f"must be an integer, or one of {', '.join(get_args(FormatName))}")
+    return version
+
+
 def _check_example(context: Context) -> Context:
     try:
         write_text(context)
@@ -59,6 +65,9 @@ Text: TypeAlias = Annotated[str, AfterValidator(mend_surrogates)]
 CacheKey: TypeAlias = Annotated[str, Field(max_length=1024)]
 _Context: TypeAlias = Annotated[
     Context, PlainValidator(_check_context, json_schema_input_type=Context)
+]
+_PromptVersion: TypeAlias = Annotated[
+    PromptVersion, PlainValidator(_check_version, json_schema_input_type=PromptVersion)
 ]
 
 
@@ -109,8 +118,8 @@ class Task(ClosedModel):
     """Which part of an over-long context to keep. Without it, such a context is an error."""
     top_probabilities: Integer | None = Field(None, ge=0)
     """Return only this many of each field's likeliest values."""
-    prompt_version: Integer | None = None
-    """The prompt's wording. If left out, the profile's, or else the newest."""
+    prompt_version: _PromptVersion | None = None
+    """The prompt's wording. If left out: the profile's, the model's own format, or the newest."""
     timeout_ms: Integer | None = Field(None, gt=0, le=MAX_TIMEOUT_MS)
     """The deadline, in place of the server's."""
     permutations: Integer = Field(1, ge=1, le=MAX_PERMUTATIONS)

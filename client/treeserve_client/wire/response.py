@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from treeserve_client.wire.errors import ErrorResponse
-from treeserve_client.wire.profile import Weights
+from treeserve_client.wire.profile import PromptVersion, Weights
 
 Value: TypeAlias = bool | int | float | str | None
 Role: TypeAlias = Literal["target", "draft", "embedder"]
@@ -96,7 +96,7 @@ class DecisionResponse(_Model):
     object: Literal["decision"] = "decision"
     model: str
     created: int
-    prompt_version: int
+    prompt_version: PromptVersion
     scoring: Literal["forks", "whole"] = "forks"
     demonstrations: bool = False
     """Whether the prompt had any."""
@@ -132,7 +132,7 @@ class TaskDescription(_Model):
 
     object: Literal["task"] = "task"
     model: str
-    prompt_version: int
+    prompt_version: PromptVersion
     scoring: Literal["forks", "whole"]
     demonstrations: bool
     fields: list[FieldDescription]

@@ -70,6 +70,22 @@ def test_the_command_and_the_client_give_the_same_guarantees(server, run, profil
         assert (row["stars_abstain"], answer.abstain) == ("true", True)
 
 
+def test_a_trained_format_is_calibrated_and_stays_with_its_profile(server, run, folder, texts):
+    process = run("calibrate new.csv -o letters.json --embedder none --prompt-version letters")
+    assert process.returncode == 0, process.stderr
+    assert Profile.load(folder / "letters.json").setup.prompt_version == "letters"
+    process = run("decide new.csv --calibration letters.json -o letters.csv")
+    assert process.returncode == 0, process.stderr
+    with (folder / "letters.csv").open(encoding="utf-8-sig") as file:
+        row = next(csv.DictReader(file, delimiter=";"))
+    body = {"schema": SCHEMA, "contexts": texts[220:221]}
+    body["calibration"] = json.loads((folder / "letters.json").read_text())
+    response = server.post("/v1/decision", json=body).json()
+    assert response["prompt_version"] == "letters"
+    chance = response["results"][0]["fields"]["kind"]["probability"]
+    assert float(row["kind_probability"]) == pytest.approx(chance, abs=0.01)
+
+
 def test_a_profile_of_other_weights_is_refused(run, profile, folder):
     revision = Profile.load(profile).target.weights.revision
     (folder / "other.json").write_text(profile.read_text().replace(revision, "abc"))

@@ -174,13 +174,14 @@ class Calibrator:
     ) -> tuple[Learned, dict[int, Answers]]:
         """Also answers the fitted rows and the others, each as a new row would be answered."""
         vectors = self.embedded.vectors if self.embedded else {}
-        wording = WORDINGS[self.setup.prompt_version][cast(Layout, self.setup.layout)]
+        version, layout = self.setup.prompt_version, cast(Layout, self.setup.layout)
+        is_unleaned = isinstance(version, int) and WORDINGS[version][layout].lean_probes
         evidence = Evidence(
             scored.stack(self.fields, labels) if scored else None,
             np.array([vectors.get(n, ()) for n in labels]),
             self.embedded.names if self.embedded else {},
             [*labels.values()],
-            not wording.lean_probes,
+            not is_unleaned,
         )
         max_depth = WHOLE
         if scored and scored.layers:
