@@ -1,4 +1,4 @@
-"""Times five ways through one engine, tokenising included, with only the prefix cached."""
+"""Times several ways through one engine, tokenising included, with only the prefix cached."""
 
 import asyncio
 import json
@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 from vllm import SamplingParams
 from vllm.inputs import tokens_input
@@ -17,26 +18,37 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.utils import random_uuid
 
 from benchmarks.workloads import PromptVersion, Workload, load_workloads
+from decision.calibration.compatibility import describe_setup
+from decision.calibration.correction import pack
 from decision.pipeline import decide
+from decision.schema.field import list_variables
+from decision.schema.parse import read_fields
+from decision.scoring.compiler import settle
+from decision.scoring.executor import Model
 from treepass.frontend.engine import Engine
 from treepass.frontend.scorers import BranchScorer
+from treeserve.calibration.marks import Marks
+from treeserve_client.wire.profile import Correction, Profile, Stage
 from treeserve_client.wire.request import DecisionRequest
 
 Method = Callable[[DecisionRequest], Awaitable[Any]]
-METHODS = ["context", "floor", "tree", "branch", "json"]
+METHODS = ["context", "floor", "tree", "branch", "json", "states", "early"]
 
 
 class Bench:
     def __init__(self, engine: Engine, names: list[str]) -> None:
         self.llm = engine.llm
-        tree = engine.as_executor("")
+        self._executor = tree = engine.as_executor("")
         self.compiler = tree.model.compiler
+        self._profiles: dict[str, Profile] = {}
         methods: dict[str, Method] = {
             "context": self.prefill_context,
             "floor": self.prefill_floor,
             "tree": partial(decide, target=tree),
             "branch": partial(decide, target=replace(tree, scorer=BranchScorer(engine.inputs))),
             "json": self.generate_json,
+            "states": partial(self.read_states, 1),
+            "early": partial(self.read_states, 2 / 3),
         }
         self.methods = {name: methods[name] for name in names}
 
@@ -62,6 +74,14 @@ class Bench:
         root = [plan.prompt.paths[0][0]]
         outputs = await self._generate(request, root, max_tokens=1024, structured_outputs=grammar)
         assert all(output.outputs[0].finish_reason == "stop" for output in outputs)
+
+    async def read_states(self, depth: float, request: DecisionRequest) -> None:
+        """With a profile that needs only the hidden states after this share of the layers."""
+        if (key := f"{depth} {request.schema_}") not in self._profiles:
+            self._profiles[key] = _make_profile(self._executor.model, settle(request), depth)
+        await decide(
+            request.model_copy(update={"calibration": self._profiles[key]}), self._executor
+        )
 
     async def _generate(self, request: DecisionRequest, suffix: list[int], **options: Any) -> list:
         plan = self.compiler.compile(request)
@@ -114,6 +134,19 @@ class Bench:
             "context_tokens": usage.context_tokens / count,
             "tree_rows": usage.scored_rows / count,
         }
+
+
+def _make_profile(model: Model, request: DecisionRequest, depth: float) -> Profile:
+    fields, shape = read_fields(request), model.state_shape
+
+    def make_head(size: int) -> Correction:
+        weights = pack(np.random.default_rng(0).normal(size=(shape.width, size)) / shape.width)
+        layer = round(depth * shape.num_layers)
+        return Correction(method="states", scale=0, bias=[0] * size, state=weights, layer=layer)
+
+    heads = {variable.id: make_head(len(variable.texts)) for variable in list_variables(fields)}
+    stage = Stage(weights=model.weights, corrections=heads, holdout=Marks(fields).to_holdout())
+    return Profile(version=2, setup=describe_setup(request, fields), data_digest="", target=stage)
 
 
 async def run(

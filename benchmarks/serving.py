@@ -30,7 +30,7 @@ Call = Callable[[list[str]], Awaitable[Any]]
 
 @dataclass(frozen=True)
 class Bench:
-    engine: Engine
+    engine: Engine | None
     ours: aiohttp.ClientSession
     stock: aiohttp.ClientSession | None
     tickets: Workload
@@ -50,7 +50,7 @@ class Bench:
         def singly(call: Call) -> Call:
             return lambda texts: map_concurrently(call, [[text] for text in texts], 64)
 
-        calls = {name: singly(self._deciders[name]) for name in ("engine", "decision")}
+        calls = {name: singly(call) for name, call in self._deciders.items()}
         return await self._time(calls, 512, self.runs)
 
     async def questions(self) -> dict[str, float]:
@@ -80,29 +80,33 @@ class Bench:
 
     @cached_property
     def _deciders(self) -> dict[str, Call]:
-        keys, executor = self.tickets.keys, self.engine.as_executor("")
-        return {
+        keys, executor = self.tickets.keys, self.engine and self.engine.as_executor("")
+        calls: dict[str, Call] = {
             "engine": lambda texts: decide(DecisionRequest(**keys, contexts=texts), executor),
             "decision": lambda texts: _post(self.ours, "/v1/decision", keys | {"contexts": texts}),
         }
+        return {name: call for name, call in calls.items() if executor or name != "engine"}
 
     async def _list_askers(self) -> dict[str, Call]:
-        questions, bare = as_questions(self.tickets.schema), EngineBench(self.engine, [])
-        asked: list[DecisionRequest] = []
+        questions = as_questions(self.tickets.schema)
 
         async def ask(session: aiohttp.ClientSession, texts: list[str]) -> None:
             bodies = [{"state": text, "questions": questions} for text in texts]
             await asyncio.gather(*(_post(session, "/v1/systemone", body) for body in bodies))
+
+        askers = {"systemone": partial(ask, self.ours)}
+        askers |= {"vllm_systemone": partial(ask, self.stock)} if self.stock else {}
+        return askers | ({"floor": await self._make_floor(questions)} if self.engine else {})
+
+    async def _make_floor(self, questions: dict[str, Any]) -> Call:
+        bare, asked = EngineBench(self.engine, []), []
 
         def note(request: DecisionRequest) -> Awaitable[Any]:
             asked.append(request)
             return decide(request, self.engine.as_executor(""))
 
         await answer_system_one({"state": "Hello", "questions": questions}, note)
-        return {
-            "floor": lambda texts: bare.prefill_floor(asked[0].with_contexts(texts)),
-            "systemone": partial(ask, self.ours),
-        } | ({"vllm_systemone": partial(ask, self.stock)} if self.stock else {})
+        return lambda texts: bare.prefill_floor(asked[0].with_contexts(texts))
 
     @property
     def _chats(self) -> dict[str, Call]:
@@ -147,11 +151,11 @@ async def _post(session: aiohttp.ClientSession, path: str, body: dict[str, Any])
 
 
 async def run(
-    engine_start: Awaitable[Engine], ports: list[int], names: list[str], **sizes: Any
+    engine_start: Awaitable[Engine] | None, ports: list[int], names: list[str], **sizes: Any
 ) -> None:
     async with AsyncExitStack() as stack:
-        engine = await engine_start
-        stack.callback(engine.shutdown)
+        if engine := engine_start and await engine_start:
+            stack.callback(engine.shutdown)
         for port in ports:
             body = {"prompt": "Hello", "max_tokens": 1}
             await asyncio.to_thread(wait_for_answer, port, "/v1/completions", body)
@@ -163,7 +167,9 @@ async def run(
 
 def main(
     data: Annotated[Path, typer.Argument(help="Banking77's train.csv.")],
-    model: Annotated[str, typer.Option(help="The one that the servers have.")],
+    model: Annotated[
+        str | None, typer.Option(help="The servers' own, to time a bare engine too.")
+    ] = None,
     engine_args: Annotated[str, typer.Option(help="A JSON object.")] = "{}",
     scenario: Annotated[
         list[str] | None, typer.Option(help=f"Of {NAMES}. By default, all.")
@@ -178,7 +184,7 @@ def main(
     sizes = {"contexts": contexts, "runs": runs, "max_tokens": max_tokens}
     sizes["tickets"] = load_workloads(data, prompt_version)["ticket12"]
     ports = [port, vllm_port] if vllm_port else [port]
-    engine_start = Engine.start(model, json.loads(engine_args))
+    engine_start = Engine.start(model, json.loads(engine_args)) if model else None
     asyncio.run(run(engine_start, ports, scenario or NAMES, **sizes))
 
 

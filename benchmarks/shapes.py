@@ -35,6 +35,13 @@ SHAPES = {
     "qwen3-32b": _qwen3(5120, 25600, 64, 64),
     # The class's defaults are this model's sizes. Serve it with `language_model_only`.
     "qwen3.5-9b": Qwen3_5Config(architectures=["Qwen3_5ForConditionalGeneration"]),
+    # Qwen3.5-4B, marked as one of KnowLine's.
+    "knowline-4b": Qwen3_5Config(
+        architectures=["Qwen3_5ForConditionalGeneration"],
+        knowline_config={},
+        tie_word_embeddings=True,
+        text_config={"hidden_size": 2560, "intermediate_size": 9216, "tie_word_embeddings": True},
+    ),
     "qwen3.5-0.8b": Qwen3_5Config(
         architectures=["Qwen3_5ForConditionalGeneration"],
         tie_word_embeddings=True,

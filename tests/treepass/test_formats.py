@@ -9,7 +9,7 @@ from decision import pipeline
 from decision.calibration.correction import unpack
 from deployments.formats.openai_decisions import answer_openai
 from deployments.formats.systemone import answer_system_one
-from tests.support.engines import HAS_GPU, running
+from tests.support.engines import running
 from tests.support.images import as_parts, draw_noise
 from tests.support.models import TinyModel
 from tests.support.stock_decisions import StockDecisions
@@ -22,7 +22,7 @@ MODELS = {
     "liquid": ("lfm2_vl", {}),
     "letters": ("qwen3_5", {"hf_overrides": {"decision_format": "letters"}}),
 }
-PRECISION, TOLERANCE = ({"dtype": "bfloat16"}, 0.05) if HAS_GPU else ({}, 1e-4)
+TOLERANCE = 1e-4
 TEXT = "My card was charged twice."
 QUESTIONS = {
     "refund": {"type": "noul", "instructions": "Refund?", "criteria": {"true": "They ask"}},
@@ -51,7 +51,7 @@ class Format:
 async def trained(request, tiny_model):
     family, args = MODELS[request.param]
     model = tiny_model(family)
-    async with running(model, language_model_only=False, **args, **PRECISION) as engine:
+    async with running(model, language_model_only=False, **args) as engine:
         assert isinstance(engine.scorer, TreeScorer)
         yield Format(request.param, model, engine)
 

@@ -18,12 +18,14 @@ from vllm.v1.worker.gpu import model_runner
 from treepass.messages.payload import Reads
 from treepass.patches import patching, wrap
 from treepass.worker.batch import TreeChunk, TreeRequest
+from treepass.worker.eager import EagerKernels
 
 
 class Taps:
     def __init__(self, model: nn.Module, num_layers: int, width: int) -> None:
         self.layers, self._width = _find_layers(model, num_layers), width
         """Empty if the model has no plain list of them."""
+        self._eager_kernels = EagerKernels(model)
         self._is_tapped = False
         self._depth = num_layers
         self._chunks: list[tuple[TreeChunk, Reads]] = []
@@ -54,7 +56,7 @@ class Taps:
 
     @contextmanager
     def _tapping(self, forward_context: AbstractContextManager[None]) -> Iterator[None]:
-        with forward_context, ExitStack() as changes:
+        with forward_context, self._eager_kernels.use(), ExitStack() as changes:
             for number, layer in enumerate(self.layers, 1):
                 if number <= self._depth:
                     changes.enter_context(layer.register_forward_hook(partial(self._read, number)))
