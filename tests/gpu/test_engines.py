@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from tests.support.cards import choose_backend
 from tests.support.engines import call_worker, random_tokens, running_by_default
 from tests.support.generation import TREE
-from tests.support.mixes import assert_mixes_are_exact
+from tests.support.mixes import assert_mixes_are_exact, draw_long_trees
 from tests.support.models import TinyModel
 from tests.support.rounds import assert_drafts_follow, assert_generates_and_verifies
 from tests.support.states import assert_reads_states
@@ -71,7 +71,9 @@ async def test_mixes_are_exact(tiny_model, family, backend, args):
         print(backends, await call_worker(engine, "graph_mode"))
         assert backend is None or backends == [backend]
         # FP8 has four bits fewer than bfloat16, but only the cache is in it.
-        await assert_mixes_are_exact(engine, model, [1, 2], slack=5 if args == FP8 else 1)
+        slack = 5 if args == FP8 else 1
+        long_trees = draw_long_trees(1) if family.startswith("qwen3_5") else []
+        await assert_mixes_are_exact(engine, model, [1, 2], slack, long_trees)
         # These steps leave the compiled model, and 16 bits round more.
         if family in ("llama", "qwen3", "qwen3_5_text-wide") and args != FP8:
             await assert_reads_states(engine, model, random_tokens("states", 40), 0.3)

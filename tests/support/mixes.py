@@ -104,6 +104,23 @@ def draw_short_contexts(seed):
     return 2 * [[Decision([], own, queries[n > 0]) for n, own in enumerate(contexts)]]
 
 
+def draw_long_branches(seed):
+    """As a trained format's, with stems that some of them share."""
+    stems = [(), (5,), (5, 6, 7), (5, 6, 7), (5, 6), ()]
+    paths = [(*stem, *random_tokens(f"{seed} {n}", 180)) for n, stem in enumerate(stems)]
+    return TreeQuery(Fork(path[:length], (7, 8, 9)) for path in paths for length in (9, None))
+
+
+def draw_long_trees(seed):
+    """After a short context, and after a long one beside a small tree. Then the same, cached."""
+    query, small = draw_long_branches(seed), random_query(seed)
+    short, long = random_tokens(f"{seed} a", 40), random_tokens(f"{seed} b", 600)
+    return 2 * [
+        [Decision([], short, query)],
+        [Decision([], long, query), Decision([], short, small)],
+    ]
+
+
 def draw_even_streams(seed):
     """A wave for each depth of draft, as each has CUDA graphs of its own."""
     return [
@@ -112,10 +129,10 @@ def draw_even_streams(seed):
     ]
 
 
-async def assert_mixes_are_exact(engine, model, seeds, slack=1):
+async def assert_mixes_are_exact(engine, model, seeds, slack=1, more_waves=()):
     """Against `transformers`, to the rounding of the engine's type, times `slack`."""
     waves = [wave for seed in seeds for wave in draw_mix(seed)]
-    waves += draw_short_contexts(seeds[0]) + draw_even_streams(seeds[0])
+    waves += draw_short_contexts(seeds[0]) + draw_even_streams(seeds[0]) + [*more_waves]
     await call_worker(engine, "record_steps")
     requests, found = [], []
     for wave in waves:

@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.utils import AttentionGroup
 
 from treepass.worker.batch import TreeChunk, TreeRequest
+from treepass.worker.layers.long_branches import has_long_branches
 from treepass.worker.layers.recurrence import RECURRENT_LAYERS, TreeRecurrence
 from treepass.worker.layers.walk import WholeWalks, measure_stack
 from treepass.worker.obstacles import list_layers
@@ -25,6 +26,8 @@ class WholeStep(NamedTuple):
     num_rows: int
     num_chunks: int
     stack_depth: int
+    has_long_branches: bool = False
+    """No graph has room for them, as they take another scan."""
 
 
 class WholeSteps:
@@ -52,7 +55,7 @@ class WholeSteps:
     def recognise(self, state: BatchReqState, requests: Mapping[str, TreeRequest]) -> None:
         if not self.are_possible:
             return
-        depth = 1
+        depth, is_long = 1, False
         starts, sizes = state.num_computed_prefill_tokens_np, state.num_scheduled_tokens
         for request_id, start, size in zip(state.req_ids, starts, sizes, strict=True):
             if not ((request := requests.get(request_id)) and request.wanted):
@@ -61,10 +64,11 @@ class WholeSteps:
             if not (is_short and start + size == request.context_len + len(request.tree)):
                 return
             depth = max(depth, measure_stack(request.tree))
-        self.step = WholeStep(state.num_tokens, len(state.req_ids), depth)
+            is_long |= has_long_branches(request.tree)
+        self.step = WholeStep(state.num_tokens, len(state.req_ids), depth, is_long)
 
     def prepare(self, chunks: list[TreeChunk]) -> None:
-        walks = self._walks.write(chunks, *self.step) if self._walks and self.step else None
+        walks = self._walks.write(chunks, *self.step[:3]) if self._walks and self.step else None
         self._recurrence.prepare(chunks, walks)
 
     def pretend(self, step: WholeStep | None) -> None:
@@ -91,7 +95,7 @@ class WholeSteps:
         recurrent = (group for groups in all_groups for group in groups if is_recurrent(group))
         names = [name for group in recurrent for name in group.layer_names]
         # A delta net still reads from it how many rows to normalise.
-        num_rows, num_chunks, _ = self.step
+        num_rows, num_chunks, *_ = self.step
         return metadata | dict.fromkeys(
             names, GDNAttentionMetadata(num_chunks, num_rows, 0, 0, 0, 0, num_rows)
         )

@@ -22,6 +22,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from treepass.patches import wrap
 from treepass.worker.batch import TreeChunk
+from treepass.worker.layers.long_branches import can_scan_paths, scan_paths
 from treepass.worker.layers.slots import StateSlots
 from treepass.worker.layers.walk import Walks
 
@@ -104,8 +105,12 @@ class TreeRecurrence:
         walks, mixed, gates = self._convolve(layer, layer.conv1d, mixed_qkv, b, a)
         if not walks.is_whole:
             stock(mixed_qkv, b, a, core_attn_out)
-        inputs = make_delta_net_inputs(layer, mixed, *gates.chunk(2, 1))
-        self._kernels.scan(inputs, walks, layer.kv_cache[1], self._slots[layer], core_attn_out)
+        slots = self._slots[layer]
+        if walks.paths and can_scan_paths(layer, core_attn_out):
+            scan_paths(layer, mixed, gates, walks.paths, slots, core_attn_out)
+        else:
+            inputs = make_delta_net_inputs(layer, mixed, *gates.chunk(2, 1))
+            self._kernels.scan(inputs, walks, layer.kv_cache[1], slots, core_attn_out)
 
     def _run_mamba(
         self, layer: Any, stock: Callable[..., None], projected_states: Tensor, output: Tensor

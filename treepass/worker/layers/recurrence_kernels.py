@@ -10,7 +10,7 @@ from treepass.worker.layers.walk import Walks
 
 _CONV_NODES, _CONV_CHANNELS = 16, 256
 # A program holds this much of a head's state, in the registers of one warp.
-_STATE_TILE = 4096
+_STATE_TILE = 2048
 _KEY_RUN = 32
 # A few walks leave most of the device idle, so more programs each take less.
 _FEW_NODES, _SMALL_STATE_TILE = 512, 512

@@ -16,6 +16,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from tokentree.tree import TokenTree
 from treepass.worker.batch import TreeChunk, TreeRequest
+from treepass.worker.layers.long_branches import Paths, has_long_branches
 
 Indices = NDArray[np.int64]
 
@@ -56,6 +57,8 @@ class Walks:
     resumed: list[TreeRequest]
     unfinished: dict[TreeRequest, torch.Tensor]
     """With the inputs that each must carry over."""
+    paths: Paths | None
+    """The same nodes, where they are better scanned as plain sequences."""
     is_whole: bool = False
 
     @classmethod
@@ -91,16 +94,18 @@ class Walks:
 
         all_moves = np.concatenate(moves)
         tree_nodes = np.flatnonzero(all_moves[:, 0] >= 0)
+        starts = np.cumsum([0, *map(len, moves)])
         return cls(
             input_rows=async_tensor_h2d(np.concatenate(input_rows), device),
             tree_rows=async_tensor_h2d(all_moves[tree_nodes, 0], device),
             tree_nodes=async_tensor_h2d(tree_nodes, device),
             taps=async_tensor_h2d(np.concatenate(taps), device),
             moves=async_tensor_h2d(all_moves, device),
-            starts=async_tensor_h2d(np.cumsum([0, *map(len, moves)]), device),
+            starts=async_tensor_h2d(starts, device),
             stack_depth=1 + max(0, int(all_moves[:, 2].max())),
             resumed=[chunk.request for chunk in chunks if chunk.start],
             unfinished=unfinished,
+            paths=_find_paths(chunks, all_moves, starts, device),
         )
 
 
@@ -148,6 +153,7 @@ class WholeWalks:
             stack_depth=depth,
             resumed=[],
             unfinished={},
+            paths=_find_paths(chunks, moves, starts, rows.device),
             is_whole=True,
         )
 
@@ -157,33 +163,44 @@ def measure_stack(tree: TokenTree) -> int:
     return 1 + max(0, int(_plan(tree, 0, len(tree), 1).levels[:, 1].max()))
 
 
+def _find_paths(
+    chunks: list[TreeChunk], moves: Indices, starts: Indices, device: torch.device
+) -> Paths | None:
+    is_wanted = any(has_long_branches(chunk.request.tree) for chunk in chunks)
+    return Paths.of(moves, starts, device) if is_wanted else None
+
+
 @lru_cache(maxsize=256)
 def _plan(tree: TokenTree, start: int, stop: int, width: int) -> _Walk:
     history = width - 1
     nodes = np.concatenate([np.flatnonzero(tree.subtree_ends[:start] > start), range(start, stop)])
-    depths = tree.depths[nodes].tolist()
-    path = list(range(history))
-    taps = []
-    for node, depth in enumerate(depths):
-        path[history + depth :] = [history + node]
-        taps.append(path[-width:])
-    carried = path[: history + tree.depths[stop]] if stop < len(tree) else []
-    return _Walk(np.array(taps), _find_levels(depths), np.array(carried, np.int64))
+    parents = _find_parents(tree.depths[nodes].astype(np.int64))
+    before = np.concatenate([np.arange(history) - 1, history + parents])
+    taps = [history + np.arange(len(nodes))]
+    for _ in range(history):
+        taps.insert(0, before[taps[0]])
+    ends = tree.subtree_ends[nodes]
+    carried = np.concatenate([np.arange(history), history + np.flatnonzero(ends > stop)])
+    levels = _find_levels(parents, np.searchsorted(nodes, ends))
+    return _Walk(np.column_stack(taps), levels, carried if stop < len(tree) else carried[:0])
 
 
-def _find_levels(depths: list[int]) -> Indices:
+def _find_parents(depths: Indices) -> Indices:
+    """The last earlier node that is one level up, or -1."""
+    keys = depths * len(depths) + np.arange(len(depths))
+    by_depth = np.argsort(keys)
+    return np.where(depths, by_depth[np.searchsorted(keys[by_depth], keys - len(depths)) - 1], -1)
+
+
+def _find_levels(parents: Indices, subtree_ends: Indices) -> Indices:
     """A node's state is saved only if a child of it comes later than the very next node."""
-    parents, path = [], [-1]
-    for node, depth in enumerate(depths):
-        parents.append(path[depth])
-        path[depth + 1 :] = [node]
-    revisited = {parent for node, parent in enumerate(parents) if parent != node - 1}
-    levels = np.full((len(depths), 2), -1)
-    num_saved = {-1: 0}  # on the path to each node, that node included
-    for node, parent in enumerate(parents):
-        num_saved[node] = num_saved[parent] + (node in revisited)
-        if parent < 0 or parent != node - 1:
-            levels[node, 0] = num_saved[parent]
-        if node in revisited:
-            levels[node, 1] = num_saved[node]
+    is_loading = (parents < 0) | (parents != np.arange(len(parents)) - 1)
+    saved = np.unique(parents[is_loading & (parents >= 0)])
+    opened, closed = (
+        np.bincount(own, minlength=len(parents) + 1) for own in (saved, subtree_ends[saved])
+    )
+    # On the path to each node, that node included. The last is the context's, and so 0.
+    num_saved = np.cumsum(opened - closed)
+    levels = np.full((len(parents), 2), -1)
+    levels[is_loading, 0], levels[saved, 1] = num_saved[parents[is_loading]], num_saved[saved]
     return levels
