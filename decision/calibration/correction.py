@@ -2,8 +2,10 @@
 
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
+from threading import Lock
 
 import numpy as np
+from cachetools import LRUCache, cached
 from numpy.typing import ArrayLike
 
 from decision.answers.fields import VariableScores
@@ -12,6 +14,7 @@ from treeserve_client.wire.profile import Correction, Packed
 
 # Part of the profile's format. Below it, a score says nothing more.
 _MIN_PROBABILITY = 1e-12
+_MAX_CACHED_WEIGHTS = 2**23
 
 
 def centre(probabilities: ArrayLike) -> np.ndarray:
@@ -27,14 +30,20 @@ def unpack(packed: Packed) -> np.ndarray:
     return np.asarray(np.nan_to_num(np.frombuffer(b64decode(packed), "<f2")), np.float32)
 
 
+# A profile's weights take longer to unpack than one context takes on a GPU.
+@cached(LRUCache(_MAX_CACHED_WEIGHTS, lambda weights: weights.size + 1024), lock=Lock())
+def _unpack_weights(packed: Packed) -> np.ndarray:
+    return unpack(packed)
+
+
 class Corrector:
     def __init__(self, corrections: Mapping[str, Correction]) -> None:
         self._terms = {
-            id_: (c.scale, np.array(c.bias), np.array(c.matrix), unpack(c.embedding))
+            id_: (c.scale, np.array(c.bias), np.array(c.matrix), _unpack_weights(c.embedding))
             for id_, c in corrections.items()
         }
         self._state_heads = {
-            id_: (c.layer, unpack(c.state)) for id_, c in corrections.items() if c.state
+            id_: (c.layer, _unpack_weights(c.state)) for id_, c in corrections.items() if c.state
         }
 
     def correct(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from torch import nn
+from vllm import ir
 from vllm.config.kernel import IrOpPriorityConfig
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers import activation
@@ -33,6 +34,7 @@ class EagerKernels:
                     ["vllm_c", "native"], gelu_and_mul_sparse=["triton", "native"]
                 )
                 changes.enter_context(priorities.set_priority())
+                changes.enter_context(ir.enable_torch_wrap(False))
                 for module in self._activations:
                     changes.enter_context(patching(module, "forward", module.forward_cuda))
             yield

@@ -33,11 +33,11 @@ _Weight: TypeAlias = Annotated[float, Field(ge=-1e9, le=1e9)]
 
 
 def _count_numbers(packed: str) -> float:
-    return len(b64decode(packed, validate=True)) / 2
+    return (len(packed) // 4 * 3 - packed[-2:].count("=")) / 2
 
 
 def _check_packing(packed: str) -> str:
-    if _count_numbers(packed) % 1:
+    if len(b64decode(packed, validate=True)) % 2:
         raise ValueError("must be 16-bit numbers")
     return packed
 
