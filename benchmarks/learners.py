@@ -33,7 +33,9 @@ class Learner:
     ) -> dict[str, Any] | None:
         """The mean over draws of the labelled rows. None if the method does not apply."""
         draws = []
-        for seed in range(self.num_draws if 0 < num_labels < len(pool) else 1):
+        # Even with all the rows, their order decides which are held out.
+        is_random = 0 < num_labels < len(pool) or method == "guaranteed"
+        for seed in range(self.num_draws if is_random else 1):
             drawn = random.Random(seed).sample(pool, len(pool))
             if not (figures := self._measure(task, method, drawn, num_labels, rows)):
                 return None
