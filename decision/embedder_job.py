@@ -2,7 +2,8 @@ import math
 import time
 
 from decision.answers.fields import is_sure, make_even_scores
-from decision.calibration.compatibility import check_setup
+from decision.calibration.compatibility import MismatchError, check_setup, check_weights
+from decision.calibration.correction import unpack
 from decision.embedding import Embedder, Embeddings, cut_for_embedder
 from decision.job import Job
 from decision.schema.parse import read_fields
@@ -55,7 +56,9 @@ class EmbedderJob(Job):
                 return error
             need = f"calibration: the profile needs the embedder {self._model_name}"
             raise DecisionError.of(error.code, f"{need}: {error.message}") from None
-        self._embeddings.check_space(self._space)
+        check_weights(self._space.weights, self._embeddings.weights, "embedder")
+        if len(unpack(self._space.mean)) != self._embeddings.vectors.shape[1]:
+            raise MismatchError("calibration: the profile was made with vectors of another length")
         return None
 
     async def score(self, slot: QueueSlot | None = None) -> None:
@@ -68,7 +71,7 @@ class EmbedderJob(Job):
 
     def _read_all(self, limits: Limits) -> None:
         count = len(self.request.contexts)
-        limits.check_returned_values(count * count_returned_values(self._fields, self.request))
+        limits.check_returned_values(count * count_returned_values(self.fields, self.request))
         self._texts = [self._read(index) for index in with_checkpoints(range(count))]
 
     def _read(self, index: int) -> str:
@@ -85,7 +88,7 @@ class EmbedderJob(Job):
         return kept
 
     def _answer_sure(self) -> None:
-        even, threshold = make_even_scores(self._fields), self.request.cascade_threshold
+        even, threshold = make_even_scores(self.fields), self.request.cascade_threshold
         for index in with_checkpoints(self._unanswered):
             scores = ContextScores(even, {}, self._measure_usage(index), None)
             result = self._reporter.report(scores, self._embeddings.vectors[index])

@@ -7,12 +7,10 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from decision.calibration.compatibility import MismatchError, check_weights
-from decision.calibration.correction import unpack
 from treeserve_client.wire.contexts import ContextError
 from treeserve_client.wire.embeddings import Embedding, EmbeddingResponse, EmbeddingUsage
 from treeserve_client.wire.limits import MAX_EMBEDDED_CHARACTERS
-from treeserve_client.wire.profile import EmbeddingSpace, Weights
+from treeserve_client.wire.profile import Weights
 from treeserve_client.wire.request import Truncation
 
 
@@ -84,11 +82,6 @@ class Embeddings:
             weights=self.weights,
             classification_prompt=self.classification_prompt,
         )
-
-    def check_space(self, space: EmbeddingSpace) -> None:
-        check_weights(space.weights, self.weights, "embedder")
-        if len(unpack(space.mean)) != self.vectors.shape[1]:
-            raise MismatchError("calibration: the profile was made with vectors of another length")
 
 
 class Embedder(Protocol):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from decision.calibration.compatibility import check_setup
 from decision.images import ImageError
-from decision.job import Cost, Job
+from decision.job import Cost
 from decision.prompt.formats import Questionnaire, Rendering, State
 from decision.prompt.slices import tokenize_contexts
 from decision.prompt.tokenize import TokenizedContext
@@ -15,6 +15,7 @@ from decision.scoring.format_plan import FormatPlan
 from decision.scoring.plan import count_returned_values
 from decision.scoring.sharding import check_finite, choose_cache_salt, split_contexts
 from decision.scoring.states import Reading, count_state_values
+from decision.scoring_job import ScoringJob
 from tokentree.shard import Shard
 from tokentree.tasks import map_concurrently
 from tokentree.threads import run_in_thread
@@ -24,7 +25,7 @@ from treeserve_client.wire.request import DecisionRequest
 from treeserve_client.wire.response import Role
 
 
-class FormatJob(Job):
+class FormatJob(ScoringJob):
     def __init__(
         self, executor: Executor, model: Model, request: DecisionRequest, role: Role
     ) -> None:
@@ -36,8 +37,9 @@ class FormatJob(Job):
         assert model.format
         plan = FormatPlan(request, model.format, model.compiler, reading)
         check_setup(request, plan.fields)
-        super().__init__(request, plan.fields, role, model.name, model.weights, model.id)
-        self._executor, self._model, self._plan, self._started = executor, model, plan, started
+        super().__init__(request, plan.fields, role, model)
+        self._executor, self._plan, self._started = executor, plan, started
+        self.max_context_tokens, self.num_rows = plan.max_state_tokens, plan.count_tokens(0)
         self._cache_salt = choose_cache_salt(request)
         self._contexts: dict[int, TokenizedContext] = {}
 
@@ -53,7 +55,7 @@ class FormatJob(Job):
         num_tokens = sum(map(self._cost, self._contexts))
         limits.check_scored_tokens(num_tokens)
         per_context = count_returned_values(plan.fields, request)
-        per_context += count_state_values(request, len(plan.taps), self._model.state_shape)
+        per_context += count_state_values(request, len(plan.taps), self.model.state_shape)
         num_traced = num_tokens if request.trace else 0
         limits.check_returned_values(len(self._contexts) * per_context + num_traced, request.trace)
         self._prepared = time.perf_counter()
@@ -61,7 +63,7 @@ class FormatJob(Job):
             slot.resize(num_tokens)
 
     async def score(self, slot: QueueSlot | None = None) -> None:
-        model, contexts = self._model, {index: self._contexts[index] for index in self._unanswered}
+        model, contexts = self.model, {index: self._contexts[index] for index in self._unanswered}
         num_tokens = sum(map(self._cost, contexts))
         progress = JobProgress(model, num_tokens, num_tokens, slot)
         shards = list(split_contexts(contexts, self._cost, model.shard_tokens))
@@ -103,7 +105,7 @@ class FormatJob(Job):
             contexts=[rendering.context for rendering in renderings.values()],
             queries=await run_in_thread(list, map(plan.make_query, renderings.values())),
             cache_salt=self._cache_salt,
-            adapter=self._model.adapter,
+            adapter=self.model.adapter,
             images={n: context.images for n, context in enumerate(contexts) if context.images},
         )
         all_scores = await self._executor.score(shard, number, progress)
@@ -124,5 +126,5 @@ class FormatJob(Job):
         num_image_tokens = context.num_tokens - len(context.tokens)
         return self._plan.count_tokens(len(context.tokens)) + num_image_tokens
 
-    def _measure_cost(self) -> Cost:
+    def measure_cost(self) -> Cost:
         return Cost(rounds=1 if self._contexts else 0)

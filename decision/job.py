@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeAlias
 
 from decision.embedding import Embeddings
 from decision.reporter import Reporter
-from decision.schema.field import Field
+from decision.schema.field import Field, SpanSpec
 from decision.scoring.executor import QueueSlot
-from decision.scoring.scores import ContextScores, count_reasoning_tokens
+from decision.scoring.scores import ContextScores, EvidenceByField, count_reasoning_tokens
 from tokentree.threads import run_in_thread
-from treeserve_client.wire.errors import DecisionError, ErrorResponse
+from treeserve_client.wire.errors import DecisionError, ErrorResponse, InvalidRequestError, quote
 from treeserve_client.wire.limits import Limits
 from treeserve_client.wire.profile import Weights
 from treeserve_client.wire.request import DecisionRequest
@@ -42,11 +42,13 @@ class Job(ABC):
         fingerprint: str = "",
     ) -> None:
         """`request` leaves none of the prompt's options open. Blocks, so use a thread."""
-        self.request, self._fields, self._role, self._model_name = request, fields, role, model_name
+        self.request, self.fields, self._role, self._model_name = request, fields, role, model_name
         self._weights, self._warnings = {role: weights}, list[str]()
         self._fingerprints = {role: fingerprint} if fingerprint else {}
         self._started = self._prepared = time.perf_counter()
         self._reporter = self._make_reporter(request.is_cascade)
+        spans = [field for field in fields if isinstance(field.pointer, SpanSpec)]
+        self._required_spans = [field for field in spans if not field.allows_null]
         self._embeddings: Embeddings | None = None
         self._results: dict[int, Result | ErrorResponse] = {}
 
@@ -59,7 +61,7 @@ class Job(ABC):
         """Calls `_answer` or `_fail` for each context that is `_unanswered`."""
 
     def respond(self) -> DecisionResponse:
-        request, cost = self.request, self._measure_cost()
+        request, cost = self.request, self.measure_cost()
         assert request.prompt_version
         assert request.scoring
         return DecisionResponse(
@@ -99,15 +101,25 @@ class Job(ABC):
         return [index for index in range(len(self.request.contexts)) if index not in self._results]
 
     def _answer(self, index: int, scores: ContextScores) -> None:
+        for field in self._required_spans:
+            if scores.known_answers[field.name].value is None:
+                problem = f"has nothing that {quote(field.name)} could quote; make it nullable"
+                self._fail(index, InvalidRequestError(f"contexts[{index}] {problem}"))
+                return
         embedding = self._embeddings.vectors[index] if self._embeddings else None
         self._results[index] = self._reporter.report(scores, embedding)
+
+    def _add_evidence(self, index: int, found: EvidenceByField) -> None:
+        if isinstance(result := self._results[index], Result):
+            for name, evidence in found.items():
+                result.fields[name] = result.fields[name].model_copy(update={"evidence": evidence})
 
     def _fail(self, index: int, error: DecisionError) -> None:
         if self.request.on_error == "request":
             raise error
         self._results[index] = error.to_response()
 
-    def _measure_cost(self) -> Cost:
+    def measure_cost(self) -> Cost:
         return Cost()
 
     def _measure_timings(self, rounds: int) -> Timings:
@@ -124,7 +136,7 @@ class Job(ABC):
     def _make_reporter(self, is_cascaded: bool) -> Reporter:
         role, name = self._role, self._model_name
         return Reporter(
-            self.request, self._fields, role, self._weights[role], name, is_cascaded=is_cascaded
+            self.request, self.fields, role, self._weights[role], name, is_cascaded=is_cascaded
         )
 
     def _total_usage(self, cost: Cost) -> Usage:

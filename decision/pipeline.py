@@ -3,12 +3,14 @@
 from functools import partial
 
 from decision.cascade import answer_with_draft
+from decision.document_job import DocumentJob
 from decision.embedder_job import EmbedderJob
 from decision.embedding import Embedder
 from decision.format_job import FormatJob
 from decision.job import Job, StartJob
 from decision.schema.parse import read_fields
 from decision.scoring.executor import Executor, QueueSlot
+from decision.scoring_job import ScoringJob
 from decision.tree_job import TreeJob
 from tokentree.threads import run_in_thread
 from treeserve_client.wire.errors import InvalidRequestError
@@ -59,8 +61,8 @@ async def decide(
     embedder: Embedder | None = None,
 ) -> DecisionResponse:
     """Runs the stages with the scores of these executors."""
-    on_target = partial(_start_job, target)
-    on_draft = partial(_start_job, draft) if draft else None
+    on_target = partial(_start_job, target, embedder)
+    on_draft = partial(_start_job, draft, embedder) if draft else None
     return await run_stages(request, on_target, on_draft, limits, slot, embedder)
 
 
@@ -75,13 +77,22 @@ async def describe(
     return TaskDescription(**shared, fields=[f.describe() for f in fields], hidden_states=shape)
 
 
-async def _start_job(executor: Executor, request: DecisionRequest, role: Role) -> Job:
+async def _start_job(
+    executor: Executor, embedder: Embedder | None, request: DecisionRequest, role: Role
+) -> Job:
+    start = partial(_start_scoring, executor, embedder, role)
+    return await (DocumentJob.start(start, request) if request.chunk_tokens else start(request))
+
+
+async def _start_scoring(
+    executor: Executor, embedder: Embedder | None, role: Role, request: DecisionRequest
+) -> ScoringJob:
     """In the prompt that the request or its profile names, or else in the model's own."""
     model, version = await executor.get_model(), request.inherit_from_profile().prompt_version
     if version is None and model.format and model.format.is_default:
         version = model.format.name
     if not isinstance(version, str):
-        return await run_in_thread(TreeJob, executor, model, request, role)
+        return await run_in_thread(TreeJob, executor, model, request, role, embedder)
     if not (model.format and model.format.name == version):
         raise InvalidRequestError(f"prompt_version: {model.name} has no {version} format")
     request = request.inherit_from_profile().model_copy(update={"prompt_version": version})

@@ -58,7 +58,7 @@ class Reporter:
 
     def report(self, scores: ContextScores, embedding: np.ndarray | None = None) -> Result:
         by_variable = self._corrector.correct(scores.by_variable, embedding, scores.states)
-        answers = answer_fields(self._fields, by_variable, scores.greedy_answers)
+        answers = answer_fields(self._fields, by_variable, scores.known_answers)
         similarity = None if embedding is None else float(embedding @ self._mean)
         unfamiliar = False
         if self._guarantee:

@@ -3,6 +3,7 @@
 from treeserve_client.answer import Answer
 from treeserve_client.client import AsyncClient, Client
 from treeserve_client.images import image
+from treeserve_client.pointers import ChoicesFrom, Span
 from treeserve_client.wire.errors import (
     DeadlineError,
     DecisionError,
@@ -20,6 +21,7 @@ from treeserve_client.wire.response import DecisionResponse, FieldAnswer, Result
 __all__ = [
     "Answer",
     "AsyncClient",
+    "ChoicesFrom",
     "Client",
     "DeadlineError",
     "DecisionError",
@@ -33,6 +35,7 @@ __all__ = [
     "OverloadedError",
     "Profile",
     "Result",
+    "Span",
     "UnauthorizedError",
     "UnavailableError",
     "image",

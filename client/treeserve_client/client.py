@@ -122,8 +122,8 @@ class AsyncClient(_BaseClient):
         """A copy of a pandas, polars or Arrow table, with each row's answers in further columns."""
         progress, probabilities = options.pop("progress", None), options.pop("probabilities", False)
         spec, others = split_row_options(options)
-        labelling = TableLabelling(table, spec)
         task = ask_for_columns(write_task(SchemaAdapter(schema), others), probabilities)
+        labelling = TableLabelling(table, spec.for_task(task))
         batcher = self.make_batcher(task)
         items = labelling.begin(task, (await batcher.pin()).fields, probabilities)
         with report_progress(progress, len(labelling.frame)) as advance:
@@ -219,8 +219,8 @@ class Client(_BaseClient):
         """A copy of a pandas, polars or Arrow table, with each row's answers in further columns."""
         progress, probabilities = options.pop("progress", None), options.pop("probabilities", False)
         spec, others = split_row_options(options)
-        labelling = TableLabelling(table, spec)
         task = ask_for_columns(write_task(SchemaAdapter(schema), others), probabilities)
+        labelling = TableLabelling(table, spec.for_task(task))
         batcher = self.make_batcher(task)
         items = labelling.begin(task, self.call(batcher.pin).fields, probabilities)
         with (

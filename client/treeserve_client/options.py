@@ -17,7 +17,7 @@ from treeserve_client.tables.libraries import find_frame
 from treeserve_client.tables.row_context import ContextSpec
 from treeserve_client.wire.contexts import ContextError
 from treeserve_client.wire.errors import InvalidRequestError
-from treeserve_client.wire.profile import Profile, PromptVersion
+from treeserve_client.wire.profile import ChunkTokens, Profile, PromptVersion
 from treeserve_client.wire.request import ErrorScope, Example, Layout, Mode, Scoring, Truncation
 
 
@@ -31,6 +31,7 @@ class PromptOptions(TypedDict, total=False):
     scoring: Scoring
     layout: Layout
     truncate: Truncation
+    chunk_tokens: ChunkTokens
     permutations: int
     prompt_version: PromptVersion
 
@@ -46,7 +47,13 @@ class ProfileOptions(PromptOptions, total=False):
     cascade: bool | float
 
 
-class Options(ProfileOptions, total=False):
+class DecideOptions(ProfileOptions, total=False):
+    """Flags of the command that writes answers."""
+
+    evidence: int
+
+
+class Options(DecideOptions, total=False):
     """Keyword arguments of the client. All but `progress` are keys of the task."""
 
     progress: Progress

@@ -34,6 +34,7 @@ def describe_setup(request: Task, fields: Sequence[Field]) -> Setup:
         reasoning_tokens=request.reasoning_tokens,
         examples_digest=digest_json(shots) if shots else "",
         truncate=request.truncate,
+        chunk_tokens=request.chunk_tokens,
         field_digests={field.name: _digest_parts(field) for field in fields},
     )
 
@@ -95,7 +96,7 @@ def _digest_parts(f: Field) -> dict[str, str]:
         "values": [[case.texts, case.conditions] for case in cases],
         "description": [f.description, f.question],
         "values' descriptions": [[note for note in case.notes if note] for case in cases],
-        "settings": [f.step, f.aggregate, f.is_presence, str(f.label_counts)],
+        "settings": [f.step, f.aggregate, f.is_presence, str(f.label_counts), *_describe_extras(f)],
     }
     return {name: digest_json(part)[:8] for name, part in parts.items()}
 
@@ -106,7 +107,13 @@ def _describe(f: Field) -> list[object]:
         *(f.path, f.texts, f.description, f.notes, f.question, f.step, f.aggregate, f.is_presence),
         *([f.label_counts.start, f.label_counts.stop] if f.label_counts else []),
         *([case.conditions, _describe(case)] for case in f.cases),
+        *_describe_extras(f),
     ]
+
+
+def _describe_extras(f: Field) -> list[object]:
+    """Nothing for a field without them, so that its digests stay those of earlier releases."""
+    return [[f.pointer, f.combine]] if f.pointer or f.combine else []
 
 
 def digest_json(data: object) -> str:

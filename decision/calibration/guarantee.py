@@ -52,7 +52,7 @@ class Guarantee:
         self, field: Field, answer: FieldAnswer, whole: float, is_unfamiliar: bool
     ) -> FieldAnswer:
         added: dict[str, object] = {}
-        if self._set_floors:
+        if self._set_floors and not field.pointer:
             added["prediction_set"] = _choose_set(field, answer, self._set_floors[_title(field)])
         if is_unfamiliar:
             added["abstain"] = True

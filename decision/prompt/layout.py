@@ -55,9 +55,14 @@ class PromptBuilder:
         replies = [self.wording.write_replies(question) for question in questions]
         texts = [text for own in replies for text in own]
         closing, bridge = after + self._frame.closing, self._frame.bridge
-        prompt = Prompt(self.encoder, head, lead, closing, texts, bridge, self.spec.images)
+        prompt = Prompt(self.encoder, head, lead, closing, texts or ["{"], bridge, self.spec.images)
         remaining = iter(prompt.paths)
         return prompt, (Branch((), list(islice(remaining, len(own)))) for own in replies)
+
+    @property
+    def closing(self) -> str:
+        """Ends the user's message, and begins the reply."""
+        return self._frame.closing
 
     def plan_reasoning(self, prompt: Prompt) -> Reasoning | None:
         if not self.request.reasoning_tokens:
@@ -127,7 +132,7 @@ class PromptBuilder:
         for question in with_checkpoints(questions):
             texts.append(wording.write_question(question) + closing)
             self._check_question(question, texts[-1])
-        prompt = Prompt(self.encoder, head, lead, after, texts, images=self.spec.images)
+        prompt = Prompt(self.encoder, head, lead, after, texts or [" a"], images=self.spec.images)
         # Many questions have the same replies.
         encode_replies = cache(partial(encode_branches, self.encoder, closing))
 

@@ -12,6 +12,9 @@ from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.request import Truncation
 
 _SAMPLE = "sample"
+_ADVICE = "shorten it, or set chunk_tokens or truncate"
+# What lies further back cannot change the tokens that follow a context.
+_ENDING_CHARACTERS = 128
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class TokenizedContext:
     images: Images | None = None
     text: str = ""
     """What is kept of the context, without its images."""
+    ending: str = ""
+    """Its last characters, as the tokenizer takes them."""
 
     @property
     def num_tokens(self) -> int:
@@ -79,7 +84,7 @@ class Prompt:
 
         Lead and closing each hold a word, which keeps the context from changing others' tokens.
         """
-        self._encoder, self._lead, self._closing = encoder, lead, closing
+        self.encoder, self._lead, self._closing = encoder, lead, closing
         self._images = images
 
         head += lead
@@ -111,7 +116,7 @@ class Prompt:
         """
         room = max_tokens - len(self.prefix)
         overhead = self.min_tokens - len(self.prefix) - 1
-        limit = f"this schema leaves room for {room - overhead:,}; shorten it or set truncate"
+        limit = f"this schema leaves room for {room - overhead:,}; {_ADVICE}"
 
         outcomes: dict[int, TokenizedContext | InvalidRequestError] = {}
         passages, problems = {}, {}
@@ -120,7 +125,7 @@ class Prompt:
                 passage = self._read(context)
                 if truncate:
                     passage = self._excerpt(passage, room, truncate)
-                elif self._encoder.is_far_longer(passage.text, room):
+                elif self.encoder.is_far_longer(passage.text, room):
                     size = len(passage.text.encode())
                     raise ContextError(f"has {size:,} bytes, and so too many tokens: {limit}")
                 passages[index] = passage
@@ -132,13 +137,15 @@ class Prompt:
             reserved = passage.images.num_tokens if truncate and passage.images else 0
             if len(tokens) <= (own_room := room - min(reserved, (room - overhead) // 2)):
                 _, text = passage.split_off_images()
-                outcomes[index] = TokenizedContext(tokens, 0, passage.images, text)
+                outcomes[index] = TokenizedContext(
+                    tokens, 0, passage.images, text, passage.text[-_ENDING_CHARACTERS:]
+                )
             elif truncate:
                 text, kept = self._truncate(passage, own_room, own_room - overhead, truncate)
                 # What was not read is taken to have as many tokens to a character.
                 num_tokens = len(tokens) + len(tokens) * passage.num_unread // len(passage.text)
                 outcomes[index] = TokenizedContext(
-                    kept, num_tokens - len(kept), passage.images, text
+                    kept, num_tokens - len(kept), passage.images, text, text[-_ENDING_CHARACTERS:]
                 )
             else:
                 problems[index] = f"has {len(tokens) - overhead:,} tokens, but {limit}"
@@ -146,11 +153,15 @@ class Prompt:
             outcomes[index] = InvalidRequestError(f"contexts[{first + index}] {problem}")
         return [outcomes[index] for index in range(len(contexts))]
 
+    def encode_ending(self, context: TokenizedContext) -> list[int]:
+        """Of a word and its `ending`. They end as its own tokens do."""
+        return self.encoder.encode(f"a{context.ending}{self._closing}")[: self._end]
+
     def _read(self, context: Context) -> _Passage:
         pieces, spec = read_context(context), self._images
         files = read_images([piece for piece in pieces if isinstance(piece, ImageUrl)], spec)
         placeholders = tuple(
-            map(self._encoder.trust, spec.placeholders[: len(files)] if spec else ())
+            map(self.encoder.trust, spec.placeholders[: len(files)] if spec else ())
         )
         unused = iter(placeholders)
         text = "".join(piece if isinstance(piece, str) else next(unused) for piece in pieces)
@@ -158,14 +169,14 @@ class Prompt:
         return _Passage(text, images, placeholders)
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded = self._encoder.encode_all([self._lead + text + self._closing for text in texts])
+        encoded = self.encoder.encode_all([self._lead + text + self._closing for text in texts])
         return [tokens[self._num_skipped : self._end] for tokens in encoded]
 
     def _excerpt(self, passage: _Passage, room: int, keep: Truncation) -> _Passage:
         """Without what lies so far from the ends to keep that it cannot change their tokens."""
         front, text = passage.split_off_images()
-        head = 0 if keep == "tail" else self._encoder.find_reach(text, room)
-        tail = 0 if keep == "head" else self._encoder.find_reach(text, room, from_end=True)
+        head = 0 if keep == "tail" else self.encoder.find_reach(text, room)
+        tail = 0 if keep == "head" else self.encoder.find_reach(text, room, from_end=True)
         num_unread = len(text) - head - tail
         if num_unread <= 0:
             return passage
@@ -178,7 +189,7 @@ class Prompt:
         """Cut the text, not its tokens, so that what is scored is still a text's tokenisation."""
         # Images move to the front, where no cut can take them.
         front, text = passage.split_off_images()
-        starts = [*self._encoder.find_token_starts(text), len(text)]
+        starts = [*self.encoder.find_token_starts(text), len(text)]
         num_kept = min(num_kept, len(starts) - 1)
         while True:
             num_head = {"head": num_kept, "tail": 0, "ends": (num_kept + 1) // 2}[keep]

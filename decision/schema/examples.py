@@ -1,10 +1,11 @@
 """Reads a request's examples against its fields."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from decision.schema.field import Field, list_cases
+from decision.schema.field import Field, SpanSpec, list_cases
 from decision.schema.order import scramble
 from tokentree.threads import with_checkpoints
 from treeserve_client.wire.contexts import write_text
@@ -79,6 +80,11 @@ def _read_answers(
     for name, field in fields.items():
         if name not in given:
             continue
+        if isinstance(field.pointer, SpanSpec):
+            answers[name] = _read_quotes(field, given[name])
+            continue
+        if field.pointer:
+            raise ValueError(f"{quote(name)} has other choices in each row, so it takes no example")
         if field.label_counts and not isinstance(given[name], list):
             raise ValueError(f"{quote(name)} must be a list of labels")
         listed = given[name] if field.label_counts else [given[name]]
@@ -98,6 +104,18 @@ def _read_answers(
         for name, texts in answers.items()
         if any(case.holds(known, is_partial=True) for case in list_cases([fields[name]]))
     } or answers
+
+
+def _read_quotes(field: Field, given: Any) -> tuple[str, ...]:
+    quotes = given if field.is_list and isinstance(given, list) else [given]
+    is_null = given is None and field.allows_null
+    if field.is_list != isinstance(given, list) or not (
+        is_null or all(isinstance(q, str) for q in quotes)
+    ):
+        raise ValueError(
+            f"{quote(field.name)} must be a {'list of texts' if field.is_list else 'text'}"
+        )
+    return tuple(json.dumps(own, ensure_ascii=False) for own in quotes)
 
 
 def _find(field: Field, value: Any) -> int:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from treeserve_client.wire.response import FieldDescription, Value
 
 Aggregate: TypeAlias = Literal["mode", "median", "mean"]
+Combine: TypeAlias = Literal["any", "all", "mean", "best"]
 BOOLEAN_TEXTS = ("true", "false")
 
 
@@ -15,6 +16,24 @@ class Condition(NamedTuple):
 
     name: str
     text: str
+
+
+class SpanSpec(NamedTuple):
+    is_nullable: bool
+    is_list: bool
+    pattern: str | None
+    max_words: int | None
+    source: str | None
+    """The key of a record that it must come from."""
+
+
+class RowChoices(NamedTuple):
+    key: str
+    is_nullable: bool
+
+
+class Shortlist(NamedTuple):
+    size: int
 
 
 @dataclass(frozen=True)
@@ -45,6 +64,12 @@ class Field:
     """In a case, what it presumes, outermost first. No two cases of a field hold at once."""
     is_omissible: bool = False
     """A member of a union, which is left out of the decision if none of its cases holds."""
+    pointer: SpanSpec | RowChoices | Shortlist | None = None
+    """How each context gives it values of its own. Only a shortlist then has `texts`."""
+    shortlist: int | None = None
+    """The size that the schema asks for. With 0, it asks for none."""
+    combine: Combine | None = None
+    """How the answers of a long context's pieces give one, if the schema says."""
 
     @cached_property
     def name(self) -> str:
@@ -60,9 +85,28 @@ class Field:
     def is_boolean(self) -> bool:
         return self.label_counts is None and set(self.texts) == set(BOOLEAN_TEXTS)
 
+    @property
+    def is_open(self) -> bool:
+        """Whether its values are not in the schema."""
+        return not self.texts
+
+    @property
+    def is_list(self) -> bool:
+        return (
+            self.pointer.is_list if isinstance(self.pointer, SpanSpec) else bool(self.label_counts)
+        )
+
+    @property
+    def allows_null(self) -> bool:
+        if isinstance(self.pointer, SpanSpec | RowChoices):
+            return self.pointer.is_nullable
+        return (type(None), None) in self._indices
+
     @cached_property
     def variables(self) -> list["Field"]:
-        """The random variables that are scored: the field itself, or a boolean for each label."""
+        """What the schema's own tree scores: the field itself, or a boolean for each label."""
+        if self.pointer:
+            return []
         if self.label_counts is None:
             return [self]
         variable = replace(self, texts=BOOLEAN_TEXTS, step=None, label_counts=None, cases=())
@@ -127,11 +171,29 @@ class Field:
     def describe(self) -> FieldDescription:
         return FieldDescription(
             name=self.name,
-            values=self.values,
-            keys=self.keys,
-            is_list=bool(self.label_counts),
-            is_numeric=bool(self.numbers),
+            values=[] if self.pointer else self.values,
+            keys=[] if self.pointer else self.keys,
+            is_list=self.is_list,
+            is_numeric=bool(self.numbers and not self.pointer),
+            kind=_KINDS[type(self.pointer)] if self.pointer else None,
         )
+
+
+_KINDS: Mapping[type, Literal["span", "choices_from", "shortlist"]] = {
+    SpanSpec: "span",
+    RowChoices: "choices_from",
+    Shortlist: "shortlist",
+}
+
+
+def find_root(field: Field) -> str:
+    """The name of its outermost parent, or else its own."""
+    return field.cases[0].conditions[0].name if field.cases else field.name
+
+
+def list_fixed(fields: Iterable[Field]) -> list[Field]:
+    """Those whose values are the same for every context."""
+    return [field for field in fields if not field.pointer]
 
 
 def is_phrase(value: Value) -> bool:

@@ -10,7 +10,8 @@ from pydantic.alias_generators import to_camel
 
 from decision.schema.dependence import find_tag, merge_cases, order_by_parent
 from decision.schema.dialects import Spec, unwrap
-from decision.schema.field import BOOLEAN_TEXTS, Condition, Field
+from decision.schema.field import BOOLEAN_TEXTS, Combine, Condition, Field
+from decision.schema.pointers import check_size, choose_shortlists, is_pointer, read_pointer
 from decision.schema.refs import Resolver, is_null
 from decision.schema.shapes import get_properties, is_json_schema, is_object, spell_out
 from decision.schema.values import Choice, ValueSpec, check_count, check_distinct
@@ -39,6 +40,7 @@ class _ListSpec(BaseModel):
     min_items: _Count = 0
     max_items: _Count = MAX_VALUES
     unique_items: bool = True
+    combine: Combine | None = None
 
 
 class _Place(NamedTuple):
@@ -78,6 +80,10 @@ def parse_schema(
     for cases in with_checkpoints(reader.cases.values()):
         with _blaming(cases[0].path):
             fields.append(merge_cases(cases, reader.sizes))
+    fields = choose_shortlists(fields, is_automatic=prompt_version not in (1, 2, 3))
+    for field in fields:
+        with _blaming(field.path):
+            check_size(field)
     return tuple(fields)
 
 
@@ -140,6 +146,8 @@ class _Reader:
                 self._read_members(place, get_properties(first))
         elif first.get("type") == "array" and not others:
             self._add(self._read_labels(place, _ListSpec.model_validate(first)))
+        elif is_pointer(first) and not others:
+            self._add(read_pointer(place.make_field(()), first, len(specs) > 1, is_list=False))
         else:
             self._add(self._read_values(place, specs))
 
@@ -201,21 +209,27 @@ class _Reader:
 
     def _read_labels(self, place: _Place, spec: _ListSpec) -> Field:
         specs, description = self._list_alternatives(spec.items)
-        field = self._read_values(place._replace(about=place.about or description), specs)
+        place = place._replace(about=place.about or description)
+        if is_pointer(specs[0]):
+            if spec.model_fields_set & {"min_items", "max_items", "combine"}:
+                raise ValueError("a list of spans takes no minItems, maxItems or combine")
+            return read_pointer(place.make_field(()), specs[0], is_nullable=False, is_list=True)
+        field = self._read_values(place, specs)
         counts = range(spec.min_items, min(spec.max_items, len(field.texts)) + 1)
         if not counts:
             raise ValueError("minItems is above maxItems, or above the number of labels")
         if field.aggregate != "mode":
             raise ValueError(f"aggregate {field.aggregate} is not for a list")
-        return replace(field, label_counts=counts)
+        return replace(field, label_counts=counts, combine=spec.combine or field.combine)
 
     def _read_values(self, place: _Place, specs: list[Spec]) -> Field:
         choices: list[Choice] = []
         parsed, steps = [], []
         for raw in specs:
-            if is_object(raw) or raw.get("type") == "array":
+            if is_object(raw) or raw.get("type") == "array" or is_pointer(raw):
                 raise ValueError(
-                    "an object or a list cannot be one of several answers: give each its own field"
+                    "an object, a list, a span or choices_from cannot be one of several answers:"
+                    " give each its own field"
                 )
             parsed.append(spec := ValueSpec.model_validate(raw))
             own, step = spec.expand()
@@ -232,6 +246,8 @@ class _Reader:
             step=steps[0] if len(steps) == 1 else None,
             aggregate=next((spec.aggregate for spec in parsed if spec.aggregate != "mode"), "mode"),
             question=next((spec.question for spec in parsed if spec.question), ""),
+            combine=next((spec.combine for spec in parsed if spec.combine), None),
+            shortlist=next((spec.shortlist for spec in parsed if spec.shortlist is not None), None),
         )
         if field.aggregate != "mode" and not field.ascending:
             raise ValueError(f"aggregate {field.aggregate} needs numeric values, and no null")
@@ -242,6 +258,8 @@ class _Reader:
             raise ValueError(f"with it, the schema has more than {MAX_FIELDS} fields")
         if len(field.conditions) > MAX_NESTING:
             raise ValueError(f"depends on a chain of more than {MAX_NESTING} fields")
+        if field.combine in ("any", "all") and not (field.is_boolean or field.label_counts):
+            raise ValueError(f"combine {field.combine} is for a boolean or a list")
         own = "".join([field.name, field.description, field.question])
         values = "".join([*field.texts, *field.notes])
         num_questions = len(field.texts) if field.label_counts else 1

@@ -8,11 +8,11 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
-from decision.schema.field import BOOLEAN_TEXTS, Aggregate
+from decision.schema.field import BOOLEAN_TEXTS, Aggregate, Combine
 from decision.schema.grid import expand_grid
 from treeserve_client.wire.errors import quote
 from treeserve_client.wire.json_input import Integer, as_integer
-from treeserve_client.wire.limits import MAX_VALUES
+from treeserve_client.wire.limits import MAX_SHORTLIST, MAX_SHORTLISTED_VALUES
 
 _PYTHON_TYPES = {
     "string": (str,),
@@ -75,6 +75,8 @@ class ValueSpec(BaseModel):
     max_length: Integer | None = Field(None, validation_alias="maxLength")
     pattern: str | None = None
     aggregate: Aggregate = Field("mode", validation_alias=AliasChoices("aggregate", "x-aggregate"))
+    combine: Combine | None = None
+    shortlist: Annotated[Integer, Field(ge=0, le=MAX_SHORTLIST)] | None = None
 
     def expand(self) -> tuple[list[Choice], str | None]:
         """The values, and their spacing if they are a range."""
@@ -88,7 +90,8 @@ class ValueSpec(BaseModel):
         of_text = self.min_length, self.max_length, self.pattern
         if "string" in self.kinds or (self.kinds == ["enum"] and of_text != (None, None, None)):
             raise ValueError(
-                f"free text cannot be scored, as it has no finite set of answers: {_HINT}"
+                f"free text cannot be scored, as it has no finite set of answers: {_HINT}."
+                " For a piece of the context, use the type span"
             )
         if of_text != (None, None, None):
             raise ValueError("minLength, maxLength and pattern are for strings")
@@ -171,8 +174,8 @@ class ValueSpec(BaseModel):
 
 
 def check_count(num_values: int) -> None:
-    if not 1 <= num_values <= MAX_VALUES:
-        raise ValueError(f"has {num_values:,} values; it needs 1 to {MAX_VALUES:,}")
+    if not 1 <= num_values <= MAX_SHORTLISTED_VALUES:
+        raise ValueError(f"has {num_values:,} values; it needs 1 to {MAX_SHORTLISTED_VALUES:,}")
 
 
 def check_distinct(values: Iterable[Any], keys: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ from decision.prompt.encoder import Encoder
 from decision.prompt.layout import PromptBuilder
 from decision.prompt.tokenizer import TokenizerSpec
 from decision.prompt.wordings import DEFAULT_VERSION, WORDINGS
+from decision.schema.field import SpanSpec, list_fixed
 from decision.schema.order import Order
 from decision.schema.parse import read_fields
 from decision.scoring.plan import Plan
@@ -39,11 +40,13 @@ class Compiler:
     def _compile(self, request: Task, order_number: int, reading: Reading) -> Plan:
         assert isinstance(request.prompt_version, int)
         kind = WORDINGS[request.prompt_version][request.layout]
-        wording = kind(read_fields(request), Order(order_number, request.permutations))
+        fields = read_fields(request)
+        spans = [field for field in fields if isinstance(field.pointer, SpanSpec)]
+        wording = kind(list_fixed(fields), Order(order_number, request.permutations), spans=spans)
         spec = self.spec.for_version(request.prompt_version)
         encoder = self.encoder if spec is self.spec else self._earlier_encoder
         assert encoder
-        return Plan(request, PromptBuilder(encoder, spec, wording, request), reading)
+        return Plan(request, fields, PromptBuilder(encoder, spec, wording, request), reading)
 
 
 def settle(request: AnyTask) -> AnyTask:
@@ -64,6 +67,7 @@ def _fingerprint(request: Task, order_number: int, reading: Reading) -> bytes:
     inputs += [[(example.context, example.decision) for example in request.examples]]
     inputs += [request.demonstrations, request.reasoning_tokens, request.scoring]
     inputs += [request.mode, request.tree_max, bool(request.calibration)]
+    inputs += [bool(request.evidence), bool(request.truncate), request.is_cascade]
     inputs += [order_number, request.permutations, reading]
     inputs += [request.model]  # a plan keeps the lean that it measured, which an adapter changes
     inputs += [request.prompt_cache_key]  # or its speed would tell of another partition's schemas

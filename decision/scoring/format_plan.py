@@ -81,18 +81,21 @@ class FormatPlan:
         )
         return ContextScores(
             self._weigh(rendering, scores) if self._has_scores else make_even_scores(self.fields),
-            greedy_answers={},
+            known_answers={},
             usage=usage,
             trace=self._trace(rendering) if request.trace else None,
             states=None if states is None else dict(zip(self.taps, states, strict=True)),
         )
 
     def _check(self, format_: FormatSpec) -> None:
-        for key in ("examples", "demonstrations", "reasoning_tokens"):
+        for key in ("examples", "demonstrations", "reasoning_tokens", "evidence"):
             if getattr(self._request, key):
                 raise InvalidRequestError(
-                    f"{key}: the {format_.name} format has no place for them. {_OWN_PROMPT}"
+                    f"{key}: the {format_.name} format has no place for it. {_OWN_PROMPT}"
                 )
+        for field in (field for field in self.fields if field.pointer):
+            problem = f"the {format_.name} format has no place for its {field.describe().kind}"
+            raise field_error(field.name, f"{problem}. {_OWN_PROMPT}")
         for field in self._asked:
             if len(field.values) > format_.max_options:
                 problem = f"has {len(field.values):,} values, and the {format_.name} format takes"

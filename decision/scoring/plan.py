@@ -12,23 +12,31 @@ from decision.scoring.lean.lean import Lean
 from decision.scoring.lean.own_texts import OwnTextLean
 from decision.scoring.marginals import Marginals
 from decision.scoring.phrases import Phrases
+from decision.scoring.pointing.searches import Pointers, check_pointing
 from decision.scoring.states import Reading
 from decision.scoring.trie import Forest, IndistinctValuesError, ValueTrie
-from tokentree.query import Tap, TreeQuery
+from tokentree.query import Fork, Tap, TreeQuery
 from tokentree.threads import checkpoint
+from treeserve_client.wire.contexts import ContextError
 from treeserve_client.wire.errors import InvalidRequestError, quote
 from treeserve_client.wire.request import Task
 
 # Every fork holds the path to it, its question included.
 _MAX_FORK_TOKENS = 4_000_000
+_TOKENS_PER_VECTOR = 24
+# What an answer that points has of probabilities, or a sentence of evidence of characters.
+_POINTER_VALUES = 16
 
 
 class Plan:
     """A compiled schema: all that is the same for every context."""
 
-    def __init__(self, request: Task, builder: PromptBuilder, reading: Reading) -> None:
+    def __init__(
+        self, request: Task, fields: Sequence[Field], builder: PromptBuilder, reading: Reading
+    ) -> None:
         wording = builder.wording
-        self.fields = wording.fields
+        self.fields = fields
+        check_pointing(request, fields)
         self.questions = questions = wording.list_questions()
         parents = {name for question in questions for name, _ in question.conditions}
         self.greedy_questions = [q for q in questions if not _is_tree(q, request, parents)]
@@ -36,7 +44,7 @@ class Plan:
         scored = questions if self.has_scores else []
         self.tree_questions = [q for q in scored if _is_tree(q, request, parents)]
 
-        shots, builder = _choose_shots(request, builder)
+        shots, builder = _choose_shots(request, fields, builder)
         self.has_demonstrations = bool(builder.wording.demonstrated)
         self.prompt, branches = builder.build(shots)
         self.reasoning = builder.plan_reasoning(self.prompt)
@@ -44,7 +52,7 @@ class Plan:
         self.forest = Forest([self.tries[question.id] for question in self.tree_questions])
         reads_on = wording.reads_into_phrases and request.scoring == "forks"
         self.phrases = Phrases(self.tree_questions if reads_on else [], self.tries)
-        self.marginals = Marginals(self.fields, questions)
+        self.marginals = Marginals(wording.fields, questions)
         self.lean = self._plan_lean(builder.wording, shots)
 
         greedy_tries = [self.tries[question.id] for question in self.greedy_questions]
@@ -62,14 +70,33 @@ class Plan:
             self.max_rows += (max(map(len, trie.reads)) - 1) * _depth(trie) if trie.nodes else 0
 
         first_depth = self.first_query.depth if self.first_query else 0
-        depth = thought_room + max(first_depth, *map(_depth, self.tries.values()))
-        self.max_prompt_tokens = builder.spec.max_tokens - depth
+        self.pointers = None
+        if request.evidence or any(field.pointer for field in fields):
+            has_catalogue = request.layout == "catalogue"
+            self.pointers = Pointers(fields, self.prompt, builder.closing, has_catalogue)
+            first_depth = max(first_depth, self.pointers.depth)
+        depth = thought_room + max([first_depth, *map(_depth, self.tries.values())])
+        self._window = builder.spec.max_tokens
+        self.max_prompt_tokens = self._window - depth
         if (num_tokens := self.prompt.min_tokens) > self.max_prompt_tokens:
             raise builder.overflow(f"{num_tokens + depth:,} tokens")
 
         self._num_traced = sum(len(t.stem) + sum(map(len, t.paths)) for t in self.tries.values())
         self.size = len(self.prompt.prefix) + self._num_traced + sum(len(f.path) for f in forks)
         """Tokens held, as a measure of memory."""
+        self.size += _TOKENS_PER_VECTOR * self.pointers.index.num_values if self.pointers else 0
+
+    def make_query(
+        self, tokens: list[int], forks: Sequence[Fork], taps: Sequence[Tap] = ()
+    ) -> TreeQuery:
+        """To follow one context's tokens. Raises `ContextError` unless it fits the window."""
+        query = TreeQuery(forks, taps)
+        if (excess := len(self.prompt.prefix) + len(tokens) + query.depth - self._window) > 0:
+            raise ContextError(
+                f"has {excess:,} tokens too many for the model's window, with its own choices or"
+                " quotes; shorten it, or set chunk_tokens"
+            )
+        return query
 
     def count_returned_values(self, request: Task) -> int:
         """For one context, apart from its prompt's tokens in a trace."""
@@ -92,13 +119,16 @@ def count_returned_values(
     top, variables = request.top_probabilities, list_variables(fields)
     sizes = [len(variable.texts) for variable in variables if variable.name not in greedy]
     count = len(variables) + sum(size if top is None else min(size, top) for size in sizes)
+    count += _POINTER_VALUES * sum(bool(field.pointer) + request.evidence for field in fields)
     return count + (sum(sizes) if request.coverage else 0)
 
 
-def _choose_shots(request: Task, builder: PromptBuilder) -> tuple[list[Shot], PromptBuilder]:
+def _choose_shots(
+    request: Task, fields: Sequence[Field], builder: PromptBuilder
+) -> tuple[list[Shot], PromptBuilder]:
     """All that the model is shown, and a builder whose wording knows what is demonstrated."""
     wording = builder.wording
-    examples = read_examples(request.examples, wording.fields)
+    examples = read_examples(request.examples, fields)
     asked = request.demonstrations
     is_wanted = wording.demonstrates_by_default if asked is None else asked
     if is_wanted and (by_field := wording.list_demonstrations()):

@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from decision.answers.fields import VariableScores
 from decision.scoring.states import States
-from treeserve_client.wire.response import FieldAnswer, FieldTrace, ResultUsage
+from treeserve_client.wire.response import Evidence, FieldAnswer, FieldTrace, ResultUsage
+
+EvidenceByField: TypeAlias = dict[str, list[Evidence]]
 
 
 class ContextScores(NamedTuple):
     by_variable: dict[str, VariableScores]
     """Of the tree variables, by id."""
-    greedy_answers: dict[str, FieldAnswer]
+    known_answers: dict[str, FieldAnswer]
+    """Of the fields that no profile corrects: greedy ones, and those that point."""
     usage: ResultUsage
     trace: dict[str, FieldTrace] | None
     reasoning: str | None = None
@@ -22,7 +25,7 @@ class ContextScores(NamedTuple):
 
 
 def average(by_order: Sequence[ContextScores]) -> ContextScores:
-    """Over orders of the options, none of which is greedy or traced. States are the first's."""
+    """Over orders of the options, none of which is greedy or traced. All else is the first's."""
     first, *others = by_order
     if not others:
         return first

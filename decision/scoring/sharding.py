@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 from more_itertools import constrained_batches
@@ -12,13 +13,19 @@ from decision.prompt.tokenize import TokenizedContext
 from decision.scoring.executor import Executor, JobProgress
 from decision.scoring.lean.lean import Biases
 from decision.scoring.plan import Plan
-from decision.scoring.rounds import ContextRounds
-from decision.scoring.scores import ContextScores
+from decision.scoring.pointing.searches import RowInput
+from decision.scoring.rounds import ContextRounds, EvidenceRound
+from decision.scoring.scores import ContextScores, EvidenceByField
 from tokentree.query import TreeQuery
 from tokentree.scorer import Scores
 from tokentree.shard import Shard
+from tokentree.threads import run_in_thread, with_checkpoints
+from treeserve_client.wire.contexts import ContextError
 from treeserve_client.wire.errors import DecisionError, InvalidRequestError
 from treeserve_client.wire.request import Task
+from treeserve_client.wire.response import FieldAnswer
+
+_Rounds = TypeVar("_Rounds", ContextRounds, EvidenceRound)
 
 
 class TokenizedBatch:
@@ -28,9 +35,10 @@ class TokenizedBatch:
         request: Task,
         contexts: dict[int, TokenizedContext],
         cache_salt: str | None,
+        rows: Mapping[int, RowInput],
     ) -> None:
-        """`contexts` are keyed by their index in the request."""
-        self.plan, self.contexts = plan, contexts
+        """`contexts` are keyed by their index in the request, as are those `rows` that it asks."""
+        self.plan, self.contexts, self._rows = plan, contexts, rows
         self._request, self._cache_salt = request, cache_salt
         self.num_rounds = 0
         self._cached_lengths: list[int] = []
@@ -65,29 +73,92 @@ class TokenizedBatch:
     async def score(
         self, indices: Sequence[int], number: int, executor: Executor, job: JobProgress
     ) -> dict[int, ContextScores | DecisionError]:
-        """One shard's contexts, through all the rounds that their greedy fields take."""
-        ongoing = {i: ContextRounds(self.plan, self.contexts[i], self._request) for i in indices}
-        failures: dict[int, ContextScores | DecisionError] = {}
+        """One shard's contexts, through all the rounds that their fields take."""
+
+        def begin(index: int) -> ContextRounds:
+            return ContextRounds(
+                self.plan, self.contexts[index], self._request, self._rows.get(index)
+            )
+
+        outcomes = await self._run_rounds(indices, begin, number, executor, job)
+        for rounds in outcomes.values():
+            if isinstance(rounds, ContextRounds) and rounds.num_rounds:
+                self.num_rounds = max(self.num_rounds, rounds.num_rounds)
+                self._cached_lengths.append(rounds.num_cached_tokens)
+        return {
+            index: own.read(self._biases) if isinstance(own, ContextRounds) else own
+            for index, own in outcomes.items()
+        }
+
+    async def find_evidence(
+        self,
+        answers: Mapping[int, Mapping[str, FieldAnswer]],
+        number: int,
+        executor: Executor,
+        job: JobProgress,
+    ) -> dict[int, EvidenceByField | DecisionError]:
+        def begin(index: int) -> EvidenceRound:
+            context, row, count = self.contexts[index], self._rows[index], self._request.evidence
+            return EvidenceRound(self.plan, context, row, answers[index], count)
+
+        outcomes = await self._run_rounds([*answers], begin, number, executor, job)
+        return {
+            i: own.read() if isinstance(own, EvidenceRound) else own for i, own in outcomes.items()
+        }
+
+    async def _run_rounds(
+        self,
+        indices: Sequence[int],
+        begin: Callable[[int], _Rounds],
+        number: int,
+        executor: Executor,
+        job: JobProgress,
+    ) -> dict[int, _Rounds | DecisionError]:
+        ongoing: dict[int, _Rounds] = {}
+        failures: dict[int, _Rounds | DecisionError] = {}
+
+        def advance(outcomes: Mapping[int, Scores | DecisionError | None]) -> None:
+            for index, outcome in with_checkpoints(outcomes.items()):
+                try:
+                    if outcome is None:
+                        ongoing[index] = begin(index)
+                    elif isinstance(outcome, DecisionError):
+                        failures[index] = outcome
+                    elif error := check_finite(index, outcome):
+                        failures[index] = error
+                    else:
+                        ongoing[index].record(outcome)
+                except ContextError as problem:
+                    failures[index] = InvalidRequestError(f"contexts[{index}] {problem}")
+                if index in failures:
+                    ongoing.pop(index, None)
+
+        outcomes: Mapping[int, Scores | DecisionError | None] = dict.fromkeys(indices)
         reasoning = self.plan.reasoning
-        while queries := {i: rounds.query for i, rounds in ongoing.items() if rounds.query}:
+        while True:
+            if self._rows:  # their branches are tokenised between the rounds
+                await run_in_thread(advance, outcomes)
+            else:
+                advance(outcomes)
+            queries: dict[int, TreeQuery] = {
+                index: rounds.query for index, rounds in ongoing.items() if rounds.query
+            }
+            if not queries:
+                return failures | ongoing
             contexts = [ongoing[index].tokens for index in queries]
             images = {n: own for n, i in enumerate(queries) if (own := self.contexts[i].images)}
             shard = self._make_shard(contexts, [*queries.values()], job)
             shard = replace(shard, reasoning=reasoning, images=images)
             reasoning = None  # later rounds follow the same thought
-            outcomes: Sequence[Scores | DecisionError]
             try:
-                outcomes = await executor.score(shard, number, job)
+                outcomes = dict(zip(queries, await executor.score(shard, number, job), strict=True))
                 job.advance(sum(shard.costs))
             except ImageError as error:
-                outcomes = [InvalidRequestError(f"contexts[{indices[0]}] {error.message}")]
+                outcomes = {
+                    indices[0]: InvalidRequestError(f"contexts[{indices[0]}] {error.message}")
+                }
             except DecisionError as error:
-                outcomes = [error] * len(queries)
-            for position, index in enumerate(queries):
-                if failure := self._record(index, ongoing[index], outcomes[position]):
-                    del ongoing[index]
-                    failures[index] = failure
-        return failures | {index: rounds.read(self._biases) for index, rounds in ongoing.items()}
+                outcomes = dict.fromkeys(queries, error)
 
     async def _score_probes(self, executor: Executor, job: JobProgress) -> Biases:
         """With reasoning, each has an empty thought."""
@@ -111,20 +182,8 @@ class TokenizedBatch:
         return Shard(prefix, contexts, queries, self._cache_salt, adapter=job.model.adapter)
 
     def _cost(self, index: int) -> int:
-        return self.contexts[index].num_tokens + self.plan.max_rows
-
-    def _record(
-        self, index: int, rounds: ContextRounds, outcome: Scores | DecisionError
-    ) -> DecisionError | None:
-        if isinstance(outcome, DecisionError):
-            return outcome
-        if error := check_finite(index, outcome):
-            return error
-        if rounds.num_rounds == 0:
-            self._cached_lengths.append(outcome.num_cached_tokens)
-        rounds.record(outcome)
-        self.num_rounds = max(self.num_rounds, rounds.num_rounds)
-        return None
+        own = self._rows[index].num_tokens if index in self._rows else 0
+        return self.contexts[index].num_tokens + self.plan.max_rows + own
 
 
 def split_contexts(

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from decision.schema.field import Field
+from decision.schema.field import Field, find_root
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.request import Task
 from treeserve_client.wire.response import StateShape
@@ -52,7 +52,7 @@ class Reading(NamedTuple):
         head_layers = dict(self.head_layers)
         for field in fields if head_layers or self.returned_layers else ():
             for variable in field.variables:
-                question = field.cases[0].conditions[0].name if field.cases else variable.id
+                question = find_root(field) if field.cases else variable.id
                 layers = filter(None, [*self.returned_layers, head_layers.get(variable.id)])
                 taps |= {(variable.id, layer): question for layer in layers}
         return taps

@@ -58,7 +58,9 @@ async def ask(
         responses = await map_concurrently(decide, requests, len(requests))
     except InvalidRequestError as error:
         message = error.message.replace("contexts[0]", key, 1).removeprefix("schema field ")
-        raise DecisionError.of(error.code, message.removesuffix(" or set truncate")) from None
+        raise DecisionError.of(
+            error.code, message.removesuffix(", or set chunk_tokens or truncate")
+        ) from None
     results = [result for r in responses for result in r.results if isinstance(result, Result)]
     fields = [field for result in results for field in result.fields.values()]
     return Answers(
@@ -71,7 +73,7 @@ async def ask(
 
 def is_vendors_model(name: str) -> bool:
     """What the SDKs send by default, or must be given. It stands for the served model."""
-    return name == "any" or name.startswith(("jev", "gpt-"))
+    return name == "any" or name.startswith(("jev", "gpt-", "rerank-", "jina-"))
 
 
 def number_if_repeated(labels: Sequence[str]) -> list[str]:

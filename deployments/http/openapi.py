@@ -34,6 +34,10 @@ _EXAMPLES: dict[str, dict[str, Any]] = {
         "input": _TEXT,
         "questions": [{"type": "predicate", "instructions": _QUESTION}],
     },
+    "/v1/rerank": {
+        "query": "Can I get money back?",
+        "documents": ["We ship daily.", "Refunds take a week."],
+    },
     "/v1/completions": {"prompt": "The sky is blue because", "max_tokens": 20},
     "/v1/chat/completions": {
         "messages": [{"role": "user", "content": "Why is the sky blue?"}],

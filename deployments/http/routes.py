@@ -80,6 +80,12 @@ def build_api(router: Router, check_ready: Callable[[], Awaitable[Health]]) -> F
         """OpenAI's questions."""
         return send(await router.openai_decisions(parse_json(await read_body(request))))
 
+    @api.post("/v2/rerank", include_in_schema=False)
+    @api.post(**describe_post("/v1/rerank"), responses=_POST_ERRORS)
+    async def rerank(request: Request) -> Response:
+        """Order documents by how well each answers a query."""
+        return send(await router.rerank(parse_json(await read_body(request))))
+
     @api.post(**describe_post("/v1/completions"))
     async def complete(request: Request) -> Response:
         """OpenAI's completions, with the further key `speculation`."""

@@ -19,6 +19,9 @@ def write_grammar(request: DecisionRequest) -> dict[str, Any]:
 
 
 def _describe(field: Field) -> dict[str, Any]:
+    if field.is_open:
+        text = {"type": ["string", "null"] if field.allows_null else "string"}
+        return {"type": "array", "items": text} if field.is_list else text
     one = {"enum": field.values}
     if counts := field.label_counts:
         return {"type": "array", "items": one, "minItems": counts[0], "maxItems": counts[-1]}

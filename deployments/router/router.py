@@ -14,6 +14,7 @@ from deployments.cluster.process import prepare_process
 from deployments.config import AppConfig
 from deployments.formats.openai_decisions import answer_openai
 from deployments.formats.questions import is_vendors_model
+from deployments.formats.rerank import answer_rerank
 from deployments.formats.systemone import answer_system_one
 from deployments.messages import GenerationWork, VerifyWork
 from deployments.metrics import DriftMetrics, RouterMetrics, count
@@ -120,6 +121,11 @@ class Router:
     async def openai_decisions(self, request: JsonObject) -> JsonObject:
         check_nesting(request)
         return await answer_openai(request, self._decide_for_sdk)
+
+    async def rerank(self, request: JsonObject) -> JsonObject:
+        """Cohere's and Jina's format, as dicts."""
+        check_nesting(request)
+        return await answer_rerank(request, self._decide_for_sdk)
 
     async def complete(self, request: JsonObject) -> JsonObject:
         """OpenAI's completions, as dicts."""

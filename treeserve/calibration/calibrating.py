@@ -1,10 +1,10 @@
 """`calibrate`: runs the models on a study's rows, and fits a profile to what they give."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from decision.calibration.compatibility import describe_setup
 from decision.embedding import cut_for_embedder
+from decision.schema.field import list_fixed
 from treeserve.calibration.fit.calibrator import Calibrator, CascadeGoal
 from treeserve.calibration.fit.corrections import MIN_FIT_ROWS, check_room_for_heads
 from treeserve.calibration.fit.names import list_name_texts
@@ -35,11 +35,16 @@ def make_profile(study: Study) -> tuple[Profile, Summary]:
     must_embed = bool(agreement) and isinstance(study.client, LocalClient)
     if must_embed and settings.embedder is False:
         raise InvalidRequestError("an agreement needs an embedder, or a server with a drafter")
+    if agreement and (study.task.chunk_tokens or any(field.pointer for field in fields)):
+        raise InvalidRequestError(
+            "an agreement is for a cascade, which takes no span, choices_from, shortlist or"
+            " chunk_tokens"
+        )
     with blaming(dataset.name):  # before any model starts
         Split.for_profile(dataset.rows, len(fields), held_out, agreement, confidence)
 
     embedded = None
-    if settings.embedder is not False:
+    if settings.embedder is not False and list_fixed(fields):
         embedded = study.client.call(_try_to_embed, study, must_embed or bool(settings.embedder))
     draft = study.client.call(_score_with_draft, study) if agreement and not embedded else None
     layers = study.client.call(_choose_layers, study)
@@ -85,11 +90,11 @@ async def _embed(study: Study) -> Embedded:
     texts, problems = {}, {}
     for n, record in dataset.rows.items():
         try:
-            if isinstance(record.text, str):
-                texts[n] = cut_for_embedder(record.text, study.task.truncate)
+            if not isinstance(record.text, DecisionError):
+                texts[n] = cut_for_embedder(str(record.text), study.task.truncate)
         except ContextError as problem:
             problems[n] = f"the text {problem}"
-    names = list_name_texts(dataset.fields)
+    names = list_name_texts(list_fixed(dataset.fields))
     embedded = await embed_rows(study.client.backend, texts, names, study.settings.progress)
     check_room_for_heads(dataset.fields, embedded.width)
     # Only now, as the target may read them if the embedder is not used.
@@ -101,11 +106,12 @@ async def _embed(study: Study) -> Embedded:
 async def _choose_layers(study: Study) -> list[int]:
     """A profile can do without hidden states, unless it is to stop early."""
     dataset, last_layer = study.dataset, study.settings.last_layer
-    counts = Counter(name for record in dataset.rows.values() for name in record.labels.by_field)
+    labels = [record.labels.by_field for record in dataset.rows.values()]
+    counts = [sum(field.name in own for own in labels) for field in list_fixed(dataset.fields)]
     if last_layer and not study.settings.hidden_states:
         raise InvalidRequestError("stopping at a layer needs the hidden states")
     if not last_layer and not (
-        study.settings.hidden_states and max(counts.values(), default=0) >= MIN_FIT_ROWS
+        study.settings.hidden_states and max(counts, default=0) >= MIN_FIT_ROWS
     ):
         return []
     shape = (await study.find_scorer("target")).state_shape

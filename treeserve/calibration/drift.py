@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from decision.answers.fields import weigh_decision
-from decision.schema.field import Field
+from decision.schema.field import Field, list_fixed
 from decision.schema.parse import read_fields
 from treeserve.calibration.rows.labels import as_label
 from treeserve_client.wire.profile import Reference
@@ -30,6 +30,7 @@ def make_reference(
         # Rounded down, so that a row which is only as sure as these is not below them.
         return (np.floor(1e4 * np.quantile(numbers, _LEVELS)) / 1e4).tolist() if numbers else []
 
+    fields = list_fixed(fields)
     counts = Counter(key for own in answers for key in _list_reported(fields, own))
     return Reference(
         num_rows=len(answers),
@@ -46,7 +47,7 @@ class DriftMonitor:
     """Keeps only counts, so a file may have any length."""
 
     def __init__(self, request: Task) -> None:
-        fit, self._fields = request.fit, read_fields(request)
+        fit, self._fields = request.fit, list_fixed(read_fields(request))
         stage = fit and (fit.cascade if request.cascade is True else fit.target)
         # Another threshold than the profile's changes the answers by itself.
         self._reference = stage.reference if stage and isinstance(request.cascade, bool) else None

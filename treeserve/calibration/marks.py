@@ -76,7 +76,7 @@ def _mark(field: Field, answer: FieldAnswer, label: Label, row: int) -> Mark:
         answer.probability,
         reported == label,
         answer.abstain,
-        min([1.0, *(chances[field.keys[index]] for index in label)]),
+        1.0 if field.pointer else min([1.0, *(chances[field.keys[index]] for index in label)]),
         label,
         reported,
         None if answer.prediction_set is None else as_label(field, answer.prediction_set),

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from decision.schema.parse import read_fields
@@ -33,7 +34,11 @@ class Study:
         fields = read_fields(self.task)
         label_columns = [*(field.name for field in fields), SUGGESTED_COLUMN]
         examples = [write_text(example.context) for example in self.task.examples]
-        self.dataset = Dataset(open_sources(table, self.settings, label_columns), fields, examples)
+        spec = self.settings.context.for_task(
+            self.task.model_dump(include={"schema_", "chunk_tokens"})
+        )
+        sources = open_sources(table, replace(self.settings, context=spec), label_columns)
+        self.dataset = Dataset(sources, fields, examples)
         self.failed: set[int] = set()
         self.warnings: list[str] = []
         """For a report, which is read by people who never saw the log."""

@@ -1,5 +1,5 @@
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Unpack
 
@@ -15,7 +15,7 @@ from treeserve.commands.schemas import locate_schema
 from treeserve.commands.terminal import fail
 from treeserve.commands.worker import answer_lines
 from treeserve.files.source import Sources
-from treeserve_client.options import ProfileOptions
+from treeserve_client.options import DecideOptions
 
 _WORKER_OPTIONS = {"worker", *(field.name for field in fields(ModelFlags))}
 
@@ -50,7 +50,7 @@ def decide(
     worker: Annotated[
         bool, typer.Option("--worker", help="Answer a JSON request a line on standard input.")
     ] = False,
-    **keys: Unpack[ProfileOptions],
+    **keys: Unpack[DecideOptions],
 ) -> None:
     """Label each row of a table. Exits with 1 if any row failed."""
     if worker:
@@ -71,7 +71,7 @@ def decide(
     options.check_output(output, locate_schema(schema), keys["examples"], keys["calibration"])
     labelling = Labelling(
         task,
-        Sources(input_, reading),
+        Sources(input_, replace(reading, context=reading.context.for_task(task))),
         output,
         probabilities=probabilities,
         escapes_formulas=escape_formulas,

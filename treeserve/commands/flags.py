@@ -13,6 +13,15 @@ from treeserve_client.wire.request import Task
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
+
+def _take_number_or_word(key: str, metavar: str) -> object:
+    def parse(text: str) -> int | str:
+        return int(text) if text.isdecimal() else text
+
+    help_ = Task.model_fields[key].description
+    return Annotated[str | None, typer.Option(parser=parse, metavar=metavar, help=help_)]
+
+
 # Where a command line cannot spell all that the request takes.
 _NARROWER = {
     "calibration": Annotated[
@@ -22,14 +31,8 @@ _NARROWER = {
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="Labelled rows to show the model."),
     ],
-    "prompt_version": Annotated[
-        str | None,
-        typer.Option(
-            parser=lambda text: int(text) if text.isdecimal() else text,
-            metavar="VERSION",
-            help=Task.model_fields["prompt_version"].description,
-        ),
-    ],
+    "prompt_version": _take_number_or_word("prompt_version", "VERSION"),
+    "chunk_tokens": _take_number_or_word("chunk_tokens", "N|auto"),
     "cascade": Annotated[
         bool,
         typer.Option(

@@ -15,7 +15,7 @@ from treeserve.data.handle import HandleBackend
 from treeserve.data.labeller import Labeller
 from treeserve.data.pools import Pool, choose_engine_pool
 from treeserve_client.client import Client
-from treeserve_client.options import ProfileOptions, RowOptions, split_row_options, write_task
+from treeserve_client.options import DecideOptions, RowOptions, split_row_options, write_task
 from treeserve_client.schemas import Schema, SchemaAdapter
 from treeserve_client.tables.labelling import make_reader
 from treeserve_client.wire.request import Task
@@ -28,7 +28,7 @@ _MAX_RETRIES = 5
 _MAX_CALLERS = 4
 
 
-class DataOptions(RowOptions, ProfileOptions):
+class DataOptions(RowOptions, DecideOptions):
     pass
 
 
@@ -57,7 +57,7 @@ def decide(
     """
     spec, keys = split_row_options(options)
     task = write_task(SchemaAdapter(schema), keys) | {"model": adapter}
-    parsed = Task.from_data(task)
+    parsed, spec = Task.from_data(task), spec.for_task(task)
     check_setup(parsed, read_fields(parsed))
     if known := dataset.schema(fetch_if_missing=False):
         make_reader(spec, known.names)

@@ -12,6 +12,8 @@ from treeserve_client.wire.response import FieldDescription, Result
 
 _DIGITS = 4
 _SUFFIXES = {"value": "", "prediction_set": "_set", "expected_value": "_expected"}
+# Each is a list, of this attribute of every sentence.
+_EVIDENCE_PARTS = {"evidence": "text", "evidence_start": "start", "evidence_end": "end"}
 
 
 class _Part(NamedTuple):
@@ -77,8 +79,11 @@ def _list_parts(
             "probability": True,
             "probabilities": probabilities,
             "expected_value": probabilities and field.is_numeric,
-            "prediction_set": task.get("coverage"),
+            "prediction_set": task.get("coverage") and not field.kind,
             "abstain": task.get("max_error"),
+            **dict.fromkeys(["start", "end", "source"], field.kind == "span"),
+            "index": field.kind == "choices_from",
+            **dict.fromkeys(_EVIDENCE_PARTS, task.get("evidence")),
         }
         yield from (_Part(field, own) for own, is_wanted in wanted.items() if is_wanted)
     if task.get("reasoning_tokens"):
@@ -95,7 +100,10 @@ def _read_cell(part: _Part, result: Result) -> Any:
         return bool(result.usage.truncated_tokens)
     if part.field is None:
         return (result.reasoning or "") if part.attribute == "reasoning" else result.model
-    cell = getattr(result.fields[part.field.name], part.attribute)
+    answer = result.fields[part.field.name]
+    if part.attribute in _EVIDENCE_PARTS:
+        return [getattr(own, _EVIDENCE_PARTS[part.attribute]) for own in answer.evidence or ()]
+    cell = getattr(answer, part.attribute)
     if part.attribute == "probabilities" and cell is not None:
         return {key: round(chance, _DIGITS) for key, chance in cell.items()}
     return round(cell, _DIGITS) if part.attribute == "probability" else cell
@@ -107,8 +115,12 @@ def _choose_type(part: _Part) -> ColumnType:
         return ColumnType(bool)
     if field is None:
         return ColumnType(str)
-    if attribute == "probabilities":
-        return ColumnType(float, keys=field.keys)
+    if attribute in _EVIDENCE_PARTS:
+        return ColumnType(str if attribute == "evidence" else int, is_list=True)
+    if attribute in ("start", "end", "source", "index"):
+        return ColumnType(str if attribute == "source" else int, field.is_list)
+    if attribute == "probabilities":  # as JSON, where each row has other keys
+        return ColumnType(str) if field.kind else ColumnType(float, keys=field.keys)
     if attribute not in ("value", "prediction_set"):
         return ColumnType(float)
     kinds = {type(value) for value in field.values if value is not None}
@@ -120,6 +132,6 @@ def _convert(cell: Any, item: type) -> Any:
     """Where a field mixes strings with other values, those are written as JSON."""
     if isinstance(cell, list):
         return [_convert(own, item) for own in cell]
-    if cell is None or isinstance(cell, dict):
+    if cell is None or (isinstance(cell, dict) and item is not str):
         return cell
     return write_value(cell) if item is str else item(cell)

@@ -1,12 +1,12 @@
 """From a row's cells to its context."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from treeserve_client.cutting import ContextOrError
 from treeserve_client.tables.cells import CellPath, is_same_name, read_cell
@@ -39,6 +39,12 @@ class ContextSpec:
     image_columns: Sequence[str] = ()
     image_root: Path | None = None
     """The folder that every image must be in. By default, the one that their paths start from."""
+    choice_columns: Sequence[str] = ()
+    """Those that hold each row's own choices."""
+    is_verbatim: bool = False
+    """Answers point into the context, so it keeps each cell as it is, and a record its keys."""
+    is_record: bool = False
+    """Even with one column."""
 
     def __post_init__(self) -> None:
         if self.template is None:
@@ -50,15 +56,31 @@ class ContextSpec:
         if not self.text_names:
             raise InvalidRequestError("the template names no column; write one as {name}")
 
+    def for_task(self, task: Mapping[str, Any]) -> Self:
+        """With the columns that the schema names. Of those, a span's `source` is the default."""
+        specs = list(_find_pointers(task["schema"]))
+        choices = [spec["choices_from"] for spec in specs if spec.get("type") != "span"]
+        sources = [spec["source"] for spec in specs if isinstance(spec.get("source"), str)]
+        return replace(
+            self,
+            columns=self.columns or ([] if self.template else [*dict.fromkeys(sources)]),
+            choice_columns=[*dict.fromkeys(choices)],
+            is_verbatim=bool(specs or task.get("evidence") or task.get("chunk_tokens")),
+            is_record=bool(choices or sources),
+        )
+
     @property
     def text_names(self) -> list[str]:
         names = _BRACES.findall(self.template) if self.template else self.columns
-        return [name for name in dict.fromkeys(names) if name]
+        return [name for name in dict.fromkeys(names) if name and name not in self.choice_columns]
 
     @property
     def names(self) -> list[str]:
         """All that a table must have."""
-        return [*self.text_names, *self.image_columns] or [DEFAULT_COLUMN]
+        return [
+            *([*self.text_names, *self.image_columns] or [DEFAULT_COLUMN]),
+            *self.choice_columns,
+        ]
 
 
 class ContextReader:
@@ -73,7 +95,7 @@ class ContextReader:
         has_default = any(is_same_name(DEFAULT_COLUMN, column) for column in others)
         if not self._text_names and (has_default or not spec.image_columns):
             self._text_names = [DEFAULT_COLUMN]
-        names = [*self._text_names, *spec.image_columns]
+        names = [*self._text_names, *spec.image_columns, *spec.choice_columns]
         self.paths = {name: CellPath.find(columns, name) for name in names}
         self.columns = list(dict.fromkeys(path.column for path in self.paths.values()))
         """Those that it reads, as the table spells them."""
@@ -88,9 +110,13 @@ class ContextReader:
             return InvalidRequestError(f"the text {error}")
 
     def _read(self, cells: Mapping[str, Any]) -> Context:
-        text = self._write(
-            {name: read_cell(self.paths[name].read(cells)) for name in self._text_names}
-        )
+        def read_all(names: Sequence[str]) -> dict[str, Any]:
+            return {name: read_cell(self.paths[name].read(cells)) for name in names}
+
+        text = self._write(read_all(self._text_names))
+        if text and self._spec.choice_columns:
+            record = text if isinstance(text, dict) else {DEFAULT_COLUMN: text}
+            text = record | read_all(self._spec.choice_columns)
         images = [
             image
             for name in self._spec.image_columns
@@ -107,6 +133,8 @@ class ContextReader:
             raise InvalidRequestError(f"the {problem}")
         if not images:
             return text
+        if isinstance(text, dict):
+            raise ContextError("is a record that answers point into, so it takes no image column")
         if not isinstance(text, str):
             raise ContextError("has images of its own, so it takes no image column")
         root = self._spec.image_root or self._folder
@@ -123,13 +151,30 @@ class ContextReader:
                 return write_value(_respell(values[mark[1]])) if mark[1] else mark[0][0]
 
             return _unify_lines(_BRACES.sub(fill, template))
-        [value] = [values] if len(values) > 1 else values.values()
+        is_verbatim = self._spec.is_verbatim
+        [value] = [values] if len(values) > 1 or self._spec.is_record else values.values()
         if isinstance(value, dict):
-            return write_record({key: _respell(own) for key, own in value.items()})
+            return (
+                value if is_verbatim else write_record({k: _respell(v) for k, v in value.items()})
+            )
         if not is_chat_or_parts(value):
-            return _unify_lines(write_value(value))
+            return write_value(value) if is_verbatim else _unify_lines(write_value(value))
         first, *others = read_context(value)
-        return first if isinstance(first, str) and not others else list(value)
+        return first if isinstance(first, str) and not (others or is_verbatim) else list(value)
+
+
+def _find_pointers(schema: object) -> Iterator[Mapping[str, Any]]:
+    """The specs of spans and of `choices_from`, at any depth."""
+    pending = [schema]
+    while pending:
+        if isinstance(spec := pending.pop(), list):
+            pending += spec
+        elif isinstance(spec, Mapping):
+            if spec.get("type") == "span" or isinstance(spec.get("choices_from"), str):
+                yield spec
+            pending += (
+                own for key, own in reversed([*spec.items()]) if key not in ("choices", "enum")
+            )
 
 
 def is_chat_or_parts(value: Any) -> bool:

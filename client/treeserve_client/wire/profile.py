@@ -28,6 +28,7 @@ Method: TypeAlias = Literal[
 FormatName: TypeAlias = Literal["knowline", "liquid", "letters"]
 PromptVersion: TypeAlias = int | FormatName
 """A number is one of treeserve's own prompts. A name is a format that a model was trained on."""
+ChunkTokens: TypeAlias = int | Literal["auto"]
 EmbedderPrompt: TypeAlias = Annotated[str, Field(max_length=1024)]
 _Weight: TypeAlias = Annotated[float, Field(ge=-1e9, le=1e9)]
 
@@ -80,6 +81,7 @@ class Setup(_Model):
     examples_digest: str = _added_later("")
     truncate: str | None = _added_later(None)
     """Version 1 does not record it."""
+    chunk_tokens: ChunkTokens | None = _added_later(None)
     field_digests: dict[str, dict[str, str]] = _added_later({})
     """Of each part of each field, to name what has changed."""
 
@@ -174,6 +176,8 @@ class Stage(_Model):
     holdout: Holdout
     reference: Reference | None = _added_later(None)
     familiarity: Familiarity | None = _added_later(None)
+    has_pointers: bool = _added_later(False)
+    """Some fields have no correction, as the model finds their values in each context."""
 
     @property
     def checks_similarity(self) -> bool:
@@ -187,7 +191,8 @@ class Stage(_Model):
 
     @property
     def uses_model(self) -> bool:
-        return not self.corrections or any(c.uses_model for c in self.corrections.values())
+        corrections = self.corrections.values()
+        return self.has_pointers or not corrections or any(c.uses_model for c in corrections)
 
     @property
     def uses_embedder(self) -> bool:

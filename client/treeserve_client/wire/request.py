@@ -9,6 +9,7 @@ from treeserve_client.wire.input_model import ClosedModel
 from treeserve_client.wire.json_input import Integer, as_integer, is_deeper, parse_json
 from treeserve_client.wire.limits import (
     MAX_CONTEXTS,
+    MAX_EVIDENCE,
     MAX_EXAMPLES,
     MAX_NESTING,
     MAX_PERMUTATIONS,
@@ -16,8 +17,16 @@ from treeserve_client.wire.limits import (
     MAX_STATE_LAYERS,
     MAX_TIMEOUT_MS,
     MAX_VALUES,
+    MIN_CHUNK_TOKENS,
 )
-from treeserve_client.wire.profile import Fit, FormatName, Probability, Profile, PromptVersion
+from treeserve_client.wire.profile import (
+    ChunkTokens,
+    Fit,
+    FormatName,
+    Probability,
+    Profile,
+    PromptVersion,
+)
 from treeserve_client.wire.response import Role
 
 Mode: TypeAlias = Literal["auto", "tree", "greedy"]
@@ -27,6 +36,10 @@ Truncation: TypeAlias = Literal["head", "tail", "ends"]
 ErrorScope: TypeAlias = Literal["field", "decision"]
 _Rate: TypeAlias = Annotated[float, Field(ge=1e-6, le=1 - 1e-6)]
 _MIN_CONFIDENCE = 0.1
+_EXCLUSIVE_KEYS = {
+    "chunk_tokens": ("truncate", "trace", "reasoning_tokens", "is_cascade"),
+    "evidence": ("truncate", "reasoning_tokens", "is_cascade"),
+}
 
 
 def _check_nesting(schema: dict[str, Any]) -> dict[str, Any]:
@@ -53,6 +66,12 @@ def _check_version(version: object) -> object:
     return version
 
 
+def _check_chunk_tokens(size: object) -> object:
+    if size != "auto" and not (type(size := as_integer(size)) is int and size >= MIN_CHUNK_TOKENS):
+        raise ValueError(f'must be "auto", or an integer of at least {MIN_CHUNK_TOKENS}')
+    return size
+
+
 def _check_example(context: Context) -> Context:
     try:
         write_text(context)
@@ -65,6 +84,9 @@ Text: TypeAlias = Annotated[str, AfterValidator(mend_surrogates)]
 CacheKey: TypeAlias = Annotated[str, Field(max_length=1024)]
 _Context: TypeAlias = Annotated[
     Context, PlainValidator(_check_context, json_schema_input_type=Context)
+]
+_ChunkTokens: TypeAlias = Annotated[
+    ChunkTokens, PlainValidator(_check_chunk_tokens, json_schema_input_type=ChunkTokens)
 ]
 _PromptVersion: TypeAlias = Annotated[
     PromptVersion, PlainValidator(_check_version, json_schema_input_type=PromptVersion)
@@ -116,6 +138,10 @@ class Task(ClosedModel):
     """With `item`, a context that cannot be answered gets an error in its place."""
     truncate: Truncation | None = None
     """Which part of an over-long context to keep. Without it, such a context is an error."""
+    chunk_tokens: _ChunkTokens | None = None
+    """Read a longer context in overlapping pieces of this size. `auto` takes the window."""
+    evidence: Integer = Field(0, ge=0, le=MAX_EVIDENCE)
+    """Give each field up to this many sentences of the context that support its answer."""
     top_probabilities: Integer | None = Field(None, ge=0)
     """Return only this many of each field's likeliest values."""
     prompt_version: _PromptVersion | None = None
@@ -210,6 +236,11 @@ class Task(ClosedModel):
             raise ValueError("reasoning_tokens needs the catalogue layout, where fields come first")
         if self.trace and self.permutations > 1:
             raise ValueError("trace is for one order of the options; leave out permutations")
+        for key, others in _EXCLUSIVE_KEYS.items():
+            if getattr(self, key) and (other := next(filter(self.__getattribute__, others), None)):
+                raise ValueError(f"{key} cannot go with {other.removeprefix('is_')}")
+        if self.evidence and self.first_role == "embedder":
+            raise ValueError("evidence needs the language model, and this profile does without it")
         return self
 
     @classmethod

@@ -8,6 +8,8 @@ from treeserve_client.wire.profile import PromptVersion, Weights
 
 Value: TypeAlias = bool | int | float | str | None
 Role: TypeAlias = Literal["target", "draft", "embedder"]
+Source: TypeAlias = str | int
+"""A record's key, or the index of a message or a part."""
 
 
 def _optional() -> Any:
@@ -17,6 +19,17 @@ def _optional() -> Any:
 
 class _Model(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Evidence(_Model):
+    """A sentence of the context."""
+
+    text: str
+    start: int
+    end: int
+    source: Source | None = _optional()
+    probability: float
+    """Among the context's sentences."""
 
 
 class FieldAnswer(_Model):
@@ -38,6 +51,17 @@ class FieldAnswer(_Model):
     """With `coverage`. Likeliest first."""
     abstain: bool | None = _optional()
     """With `max_error`. If true, `value` is not covered by it."""
+    start: int | list[int] | None = _optional()
+    """Of a span, in code points. A list of spans has a list, as it has for the next two."""
+    end: int | list[int] | None = _optional()
+    source: Source | list[Source] | None = _optional()
+    """The text that those offsets are in, unless the context is a plain one."""
+    index: int | None = _optional()
+    """With `choices_from`: of `value` among the row's choices."""
+    shortlist: int | None = _optional()
+    """If the model chose from a shortlist: its size. The probabilities are among those values."""
+    evidence: list[Evidence] | None = _optional()
+    """With `evidence`. Likeliest first."""
 
 
 class FieldTrace(_Model):
@@ -118,6 +142,8 @@ class FieldDescription(_Model):
     """Of each value in an answer's `probabilities`."""
     is_list: bool
     is_numeric: bool
+    kind: Literal["span", "choices_from", "shortlist"] | None = _optional()
+    """Where its values come from, if each context has its own. It then lists none."""
 
 
 class StateShape(_Model):

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from decision.prompt.demonstrations import make_demonstrations
+from decision.prompt.wordings.spans import write_span_entry
 from decision.prompt.wordings.wording import (
     TASK,
     LeanProbes,
@@ -27,7 +28,9 @@ class ObjectWording(Wording):
     lean_probes: ClassVar[LeanProbes] = "fixed texts"
 
     def write_system(self, instructions: str) -> str:
-        catalogue = "\n".join(map(self._write_entry, self.fields))
+        catalogue = "\n".join(
+            [*map(self._write_entry, self.fields), *map(write_span_entry, self.spans)]
+        )
         return join_paragraphs(instructions, self.write_task(), catalogue)
 
     def write_task(self) -> str:
@@ -66,7 +69,7 @@ class ObjectWording(Wording):
 
     @cached_property
     def _list_names(self) -> set[str]:
-        return {field.name for field in self.fields if field.label_counts}
+        return {field.name for field in (*self.fields, *self.spans) if field.is_list}
 
     def _spell(self, name: str, text: str) -> str:
         """After a quote, a word falls into pieces that mean little. After a space, it is one token.

@@ -1,7 +1,9 @@
 from decision.prompt.wordings.objects import ObjectWording
+from decision.prompt.wordings.spans import SPAN_TASK
 from decision.prompt.wordings.wording import TASK, join_paragraphs
 from decision.schema.field import is_phrase
 
+_ASKED_TASK = "Answer for each field from the user's text, in JSON."
 # A model tends to copy a phrase's first word from the text. Where no value is a phrase, this only
 # does harm.
 _PHRASE_EXAMPLE = (
@@ -21,4 +23,6 @@ class PlainObjectWording(ObjectWording):
 
     def write_task(self) -> str:
         has_phrase = any(is_phrase(value) for field in self.fields for value in field.values)
-        return join_paragraphs(TASK, _PHRASE_EXAMPLE if has_phrase else "")
+        task = TASK if self.fields else _ASKED_TASK
+        spans = SPAN_TASK if self.spans else ""
+        return join_paragraphs(task, _PHRASE_EXAMPLE if has_phrase else "", spans)

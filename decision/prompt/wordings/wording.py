@@ -27,6 +27,8 @@ class Wording(ABC):
     order: Order
     demonstrated: frozenset[str] = frozenset()
     """The fields whose demonstrations are in the prompt."""
+    spans: Sequence[Field] = ()
+    """They are not among `fields`, and only a catalogue of version 4 lists them."""
 
     message: ClassVar[str]
     """The user's message, as a format string of `context`."""

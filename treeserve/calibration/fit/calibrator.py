@@ -19,10 +19,10 @@ from decision.calibration.correction import Corrector, pack, unpack
 from decision.calibration.familiarity import is_unfamiliar
 from decision.calibration.thresholds import find_cascade_floor
 from decision.prompt.wordings import WORDINGS
-from decision.schema.field import Field, list_variables
+from decision.schema.field import Field, list_fixed, list_variables
 from treeserve.calibration.drift import make_reference
 from treeserve.calibration.fit.candidates import WHOLE
-from treeserve.calibration.fit.corrections import MIN_FIT_ROWS, Depth, Evidence, Learned, learn
+from treeserve.calibration.fit.corrections import MIN_FIT_ROWS, Depth, Learned, Observations, learn
 from treeserve.calibration.fit.familiarity import find_floors
 from treeserve.calibration.fit.split import MIN_ROWS, Split
 from treeserve.calibration.marks import Marks, mark_rows
@@ -104,13 +104,14 @@ class Calibrator:
         if held_out:
             has_masses = any(correction.uses_scores for correction in corrections.values())
             scored = self.target if has_masses else None
-            floors = find_floors(self.fields, fitted + reserved, scored, self.embedded)
+            floors = find_floors(list_fixed(self.fields), fitted + reserved, scored, self.embedded)
         stage = Stage(
             weights=self.target.weights,
             corrections=corrections,
             holdout=marks.to_holdout(self._find_unfamiliar(floors, held_out, mean)),
             reference=self._make_reference(answers, mean),
             familiarity=floors,
+            has_pointers=any(field.pointer for field in self.fields),
         )
         cascade, escalated = None, 1.0
         if self.goal:
@@ -176,7 +177,7 @@ class Calibrator:
         vectors = self.embedded.vectors if self.embedded else {}
         version, layout = self.setup.prompt_version, cast(Layout, self.setup.layout)
         is_unleaned = isinstance(version, int) and WORDINGS[version][layout].lean_probes
-        evidence = Evidence(
+        evidence = Observations(
             scored.stack(self.fields, labels) if scored else None,
             np.array([vectors.get(n, ()) for n in labels]),
             self.embedded.names if self.embedded else {},
@@ -190,7 +191,7 @@ class Calibrator:
                 replace(evidence, read_states=read_states),
                 self.last_layer or WHOLE,
             )
-        corrections, unseen, _ = learned = learn(self.fields, evidence, max_depth)
+        corrections, unseen, _ = learned = learn(list_fixed(self.fields), evidence, max_depth)
         scores = {
             n: {id_: VariableScores(rows[index].tolist(), None, 0) for id_, rows in unseen.items()}
             for index, n in enumerate(labels)
@@ -200,7 +201,11 @@ class Calibrator:
         for n in filter(raw.__contains__, others):
             states = scored.raw[n].to_states(self.fields) if scored and scored.layers else None
             scores[n] = correct(raw[n], vectors.get(n), states)
-        return learned, {n: answer_fields(self.fields, own, {}) for n, own in scores.items()}
+        pointed = {n: own.read_pointed() for n, own in scored.raw.items()} if scored else {}
+        answers = {
+            n: answer_fields(self.fields, own, pointed.get(n, {})) for n, own in scores.items()
+        }
+        return learned, answers
 
     def _make_reference(self, answers: Mapping[int, Answers], mean: np.ndarray) -> Reference | None:
         rows = [n for n in answers if not self.records[n].is_suggested]

@@ -28,7 +28,7 @@ _MAX_MATRIX_WEIGHTS, _MAX_HEAD_WEIGHTS = 256**2, 2**19
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Observations:
     """What is known of some rows, which are in random order."""
 
     probabilities: Mapping[str, np.ndarray] | None
@@ -70,7 +70,7 @@ def check_room_for_heads(fields: Sequence[Field], width: int) -> None:
         )
 
 
-def learn(fields: Sequence[Field], evidence: Evidence, max_depth: float = WHOLE) -> Learned:
+def learn(fields: Sequence[Field], evidence: Observations, max_depth: float = WHOLE) -> Learned:
     """It takes the fewest layers that do about as well as `max_depth` would."""
     variables, room = list_variables(fields), _MAX_MATRIX_WEIGHTS
     by_variable, truths = [], []
@@ -120,7 +120,7 @@ def _measure(
     return float(are_right.mean()), sum(own.loss for own in candidates) / len(are_right)
 
 
-def _pose(fields: Sequence[Field], evidence: Evidence) -> Iterator[Problem]:
+def _pose(fields: Sequence[Field], evidence: Observations) -> Iterator[Problem]:
     """For each variable."""
     (num_rows, width), scores, number = evidence.vectors.shape, evidence.probabilities, 0
     for field in fields:

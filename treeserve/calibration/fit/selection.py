@@ -9,13 +9,13 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import pairwise_distances_argmin
 
 from decision.schema.field import Field
-from treeserve.calibration.fit.corrections import MIN_FIT_ROWS, Evidence, learn
+from treeserve.calibration.fit.corrections import MIN_FIT_ROWS, Observations, learn
 
 # Clustering takes time in rows times clusters.
 _MAX_CANDIDATES_PER_ROW = 20
 
 
-def select_rows(fields: Sequence[Field], evidence: Evidence, num_rows: int) -> list[int]:
+def select_rows(fields: Sequence[Field], evidence: Observations, num_rows: int) -> list[int]:
     """Unlabelled rows that each stand for many others, and about which the labels say least."""
     rows = np.flatnonzero([not labels for labels in evidence.labels])
     doubts = _measure_doubts(fields, evidence)[rows]
@@ -32,7 +32,7 @@ def select_rows(fields: Sequence[Field], evidence: Evidence, num_rows: int) -> l
     return list(rows[chosen].tolist())
 
 
-def _measure_doubts(fields: Sequence[Field], evidence: Evidence) -> np.ndarray:
+def _measure_doubts(fields: Sequence[Field], evidence: Observations) -> np.ndarray:
     """For each row: how close its two likeliest values are, summed over the variables."""
     known = [f for f in fields if sum(f.name in own for own in evidence.labels) >= MIN_FIT_ROWS]
     doubts = np.full(len(evidence.labels), 1e-6)

@@ -115,13 +115,13 @@ def _detail(field: Field, marks: list[Mark]) -> dict[str, object]:
     show = partial(as_value, field)
     wrong = Counter((mark.label, mark.reported) for mark in marks if not mark.is_right)
     details: dict[str, object] = {
-        "recalls": _list_recalls(field, marks),
+        "recalls": [] if field.is_open else _list_recalls(field, marks),
         "confusions": [
             Confusion(label=show(label), answer=show(reported), rows=count)
             for (label, reported), count in wrong.most_common(_NUM_CONFUSIONS)
         ],
     }
-    if field.label_counts and (total := sum(len(m.label) + len(m.reported) for m in marks)):
+    if field.is_list and (total := sum(len(m.label) + len(m.reported) for m in marks)):
         details["f1"] = 2 * sum(len(mark.label & mark.reported) for mark in marks) / total
     if sets := [(m.label, m.prediction_set) for m in marks if m.prediction_set is not None]:
         details["coverage"] = fmean(label <= values for label, values in sets)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from decision.schema.field import Field
+from decision.schema.field import Field, list_fixed
 from treeserve.calibration.fit.calibrator import Calibrator, Trial
 from treeserve.calibration.fit.candidates import WHOLE
 from treeserve.calibration.fit.corrections import MIN_FIT_ROWS
@@ -41,7 +41,7 @@ class Summary:
         )
 
     def list_unseen_values(self) -> Iterator[str]:
-        for field in self.calibrator.fields:
+        for field in list_fixed(self.calibrator.fields):
             labels = self._list_labels(field)
             seen = set().union(*labels)
             unseen = [key for index, key in enumerate(field.keys) if index not in seen]
@@ -80,6 +80,8 @@ class Summary:
         return evaluation
 
     def _describe_fit(self, field: Field) -> str:
+        if field.pointer:
+            return "left as the model scores it, as each row has values of its own"
         stage = self.trials[-1].fit.target
         corrections = [stage.corrections[variable.id] for variable in field.variables]
         if len(self._list_labels(field)) >= MIN_FIT_ROWS:

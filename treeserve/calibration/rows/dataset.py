@@ -23,17 +23,18 @@ _UNMARKED = ("", "false", "no", "0", "0.0", "none", "nan", "<na>")
 _ESCAPE = re.compile(f"^'|'(?={FORMULA_START})")
 
 
-class ImageDigest(NamedTuple):
-    """Stands for a context with images, as all of those would not fit in memory."""
+class ContextDigest(NamedTuple):
+    """Stands for a context that is no plain text, as all with images would not fit in memory."""
 
     digest: str
     caption: str
+    has_images: bool
 
     def __str__(self) -> str:
         return self.caption
 
 
-RowText: TypeAlias = str | ImageDigest | DecisionError
+RowText: TypeAlias = str | ContextDigest | DecisionError
 
 
 class Record(NamedTuple):
@@ -70,7 +71,9 @@ class Dataset:
             raise FileError(
                 f"{self.name}: has only rows that are examples, so it would measure nothing"
             )
-        self.has_images = any(isinstance(record.text, ImageDigest) for record in records)
+        self.has_images = any(
+            isinstance(r.text, ContextDigest) and r.text.has_images for r in records
+        )
 
     def find_rows(self, numbers: Iterable[int]) -> Iterator[tuple[int, Source, Row]]:
         """Reads them again, in the files' order."""
@@ -80,16 +83,16 @@ class Dataset:
                 yield number, source, row
 
     def read_contexts(self, numbers: Iterable[int]) -> Iterator[tuple[int, ContextOrError]]:
-        """Those with images come last, each read when it is asked for."""
+        """Those that are no plain text come last, each read when it is asked for."""
         with_images = []
         for number in numbers:
-            if isinstance(text := self.rows[number].text, ImageDigest):
+            if isinstance(text := self.rows[number].text, ContextDigest):
                 with_images.append(number)
             else:
                 yield number, text
         for number, source, row in self.find_rows(with_images) if with_images else ():
             is_same = shrink(context := source.read_context(row)) == self.rows[number].text
-            yield number, context if is_same else InvalidRequestError("its image has changed")
+            yield number, context if is_same else InvalidRequestError("it has changed")
 
     def _read_records(self, source: Source) -> Iterator[Record]:
         marks = [name for name in source.table.columns if is_same_name(name, SUGGESTED_COLUMN)]
@@ -116,8 +119,9 @@ def shrink(context: ContextOrError) -> RowText:
     """What is kept of a context, and what its scores are cached by."""
     if isinstance(context, str | DecisionError):
         return context
-    caption = "".join(own if isinstance(own, str) else "[image]" for own in list_pieces(context))
-    return ImageDigest(digest_json(context), caption)
+    pieces = list_pieces(context)
+    caption = "".join(own if isinstance(own, str) else "[image]" for own in pieces)
+    return ContextDigest(digest_json(context), caption, not all(isinstance(p, str) for p in pieces))
 
 
 def _drop_repeats(files: list[list[Record]]) -> list[Record]:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from decision.schema.examples import find_contradiction
 from decision.schema.field import Field, list_cases
@@ -11,13 +11,14 @@ from treeserve.calibration.rows.class_names import name_classes, read_class_name
 from treeserve.calibration.rows.label_lists import UNKNOWN, as_text, propose_splits, read_items
 from treeserve.files.source import Source
 from treeserve.files.table import FileError, Row
+from treeserve.files.writing import FORMULA_START
 from treeserve_client.tables.cells import find_column, is_same_name, read_cell
 from treeserve_client.wire.contexts import ContextError
 from treeserve_client.wire.errors import quote, quote_first
 from treeserve_client.wire.response import Value
 
-Label: TypeAlias = frozenset[int]
-"""The indices of the values that apply."""
+Label: TypeAlias = frozenset[Any]
+"""The indices of the values that apply. Where the schema has no values, their texts."""
 
 _BOOLEAN_SPELLINGS = {True: ("yes", "y", 1.0), False: ("no", "n", 0.0)}
 
@@ -43,12 +44,17 @@ def read_labels(source: Source, fields: Sequence[Field]) -> list[Labels]:
 
 
 def as_value(field: Field, label: Label) -> Value | list[Value]:
+    if field.is_open:
+        return [*sorted(label)] if field.is_list else min(label, default=None)
     values = [field.values[index] for index in sorted(label)]
     return values if field.label_counts else values[0]
 
 
 def as_label(field: Field, value: Value | list[Value]) -> Label:
-    return frozenset(map(field.find, value if isinstance(value, list) else [value]))
+    values = value if isinstance(value, list) else [value]
+    if field.is_open:
+        return frozenset(as_text(own).strip() for own in values if own is not None)
+    return frozenset(map(field.find, values))
 
 
 def _read_row(row: Row, fields: Sequence[Field], readers: dict[str, "_Column"]) -> Labels:
@@ -84,6 +90,8 @@ class _Column:
                 *(_BOOLEAN_SPELLINGS[value] if isinstance(value, bool) else ()),
             ):
                 self._loose[spelling].add(index)
+        if field.is_open and field.allows_null:
+            self._exact["null"] = 0
         self._class_names = self._choose_class_names()
         self._first_blank, self._has_labels = "", False
 
@@ -99,16 +107,24 @@ class _Column:
             if text.strip() in ("", UNKNOWN) or (cell is None and "null" not in self._exact):
                 return None
         self._has_labels = True
+        if self._field.is_open:
+            return self._read_texts(text)
         parts = self._split(text) if self._field.label_counts else [self._unwrap(text, row.place)]
         return frozenset(self._find(part, row.place) for part in parts)
 
     def check_blanks(self) -> None:
-        nothing = "[]" if self._field.label_counts else "null" if None in self._field.values else ""
+        nothing = "[]" if self._field.is_list else "null" if self._field.allows_null else ""
         if nothing and self._first_blank and self._has_labels:
             raise FileError(
                 f"{self._first_blank}: {quote(self._name)} is empty, which could mean"
                 f" {nothing} or no label. Write the text {nothing}, or {UNKNOWN} for no label."
             )
+
+    def _read_texts(self, text: str) -> Label:
+        """A list of spans must be in brackets, as a span may hold any separator."""
+        items = read_items(text) if self._field.is_list else None
+        texts = [] if text in self._exact else [text] if items is None else items
+        return frozenset(re.sub(f"^'(?={FORMULA_START})", "", own.strip()) for own in texts)
 
     def _choose_class_names(self) -> list[str]:
         """Their numbers stand for them where the schema has those, and none of their names."""

@@ -37,7 +37,7 @@ class CachedJob(Job):
         """The backend applies its own limits, to each batch."""
 
     async def score(self, slot: QueueSlot | None = None) -> None:
-        contexts, fields, fit = self.request.contexts, self._fields, self.request.fit
+        contexts, fields, fit = self.request.contexts, self.fields, self.request.fit
         texts = {index: shrink(contexts[index]) for index in self._unanswered}
         outcomes = await self._scorer.score(
             texts, lambda indices: ((index, contexts[index]) for index in indices), self._advance
@@ -48,6 +48,6 @@ class CachedJob(Job):
                 self._fail(index, raw)
                 continue
             # Uncorrected, a dependent field is chosen by scores that no response holds.
-            chosen = {} if stage and stage.corrections else raw.to_answers(fields)
+            chosen = raw.read_pointed() if stage and stage.corrections else raw.to_answers(fields)
             scores = ContextScores(raw.to_scores(fields), chosen, _NO_USAGE, None)
             self._answer(index, scores._replace(states=raw.to_states(fields)))

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from decision.answers.fields import VariableScores, answer_field
-from decision.schema.field import Field, list_variables
+from decision.schema.field import Field, list_fixed, list_variables
 from decision.scoring.states import States
 from treeserve.calibration.rows.labels import as_label, as_value
 from treeserve_client.wire.profile import Weights
@@ -22,7 +22,7 @@ Answers: TypeAlias = dict[str, FieldAnswer]
 
 
 class RawAnswer(msgspec.Struct, frozen=True):
-    """One row's result as numbers alone, with an entry for each field."""
+    """One row's result. Each list has an entry for each field whose values are fixed."""
 
     probabilities: list[list[float]]
     reported: list[list[int]]
@@ -31,9 +31,13 @@ class RawAnswer(msgspec.Struct, frozen=True):
     label_masses: list[float | None] = []
     states: dict[int, bytes] = {}
     """By layer: those of all the variables, as 16-bit floats."""
+    pointed: dict[str, str] = {}
+    """The answers of the other fields, as JSON."""
 
     @classmethod
     def of(cls, result: Result, fields: Sequence[Field], seconds: float | None) -> Self:
+        pointed = {f.name: result.fields[f.name].model_dump_json() for f in fields if f.pointer}
+        fields = list_fixed(fields)
         by_variable = (
             [result.hidden_states[v.id] for v in list_variables(fields)]
             if result.hidden_states
@@ -45,6 +49,7 @@ class RawAnswer(msgspec.Struct, frozen=True):
             seconds,
             [result.fields[f.name].label_mass for f in fields],
             {n: b"".join(b64decode(own[n]) for own in by_variable) for n in by_variable[0]},
+            pointed,
         )
 
     def to_states(self, fields: Sequence[Field]) -> States:
@@ -60,19 +65,24 @@ class RawAnswer(msgspec.Struct, frozen=True):
 
     def to_scores(self, fields: Sequence[Field]) -> RowScores:
         scores: RowScores = {}
-        for own, chances, mass in zip_longest(fields, self.probabilities, self.label_masses):
+        for own, chances, mass in zip_longest(
+            list_fixed(fields), self.probabilities, self.label_masses
+        ):
             rows = [[chance, 1 - chance] for chance in chances] if own.label_counts else [chances]
             for variable, row in zip(own.variables, rows, strict=True):
                 scores[variable.id] = VariableScores(row, mass, 0)
         return scores
 
+    def read_pointed(self) -> Answers:
+        return {name: FieldAnswer.model_validate_json(own) for name, own in self.pointed.items()}
+
     def to_answers(self, fields: Sequence[Field]) -> Answers:
         scores = self.to_scores(fields)
-        return {
+        return self.read_pointed() | {
             f.name: answer_field(
                 f, as_value(f, frozenset(own)), [scores[v.id] for v in f.variables]
             )
-            for f, own in zip(fields, self.reported, strict=True)
+            for f, own in zip(list_fixed(fields), self.reported, strict=True)
         }
 
 
@@ -95,7 +105,10 @@ class Scored:
         }
 
     def read_label_masses(self, fields: Sequence[Field], row: int) -> dict[str, float | None]:
-        return {field.name: self.rows[row][field.variables[0].id].label_mass for field in fields}
+        return {
+            field.name: self.rows[row][field.variables[0].id].label_mass
+            for field in list_fixed(fields)
+        }
 
     def stack(self, fields: Sequence[Field], rows: Collection[int]) -> dict[str, np.ndarray]:
         """By variable, these rows' probabilities."""

@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from decision.calibration.correction import centre, unpack
 from decision.schema.parse import parse_schema
-from treeserve.calibration.fit.corrections import Evidence, learn
+from treeserve.calibration.fit.corrections import Observations, learn
 
 NUM_NEW_ROWS, WIDTH = 2000, 32
 # About the standard error of an accuracy on the new rows.
@@ -60,7 +60,7 @@ def simulate(shares, model, skill, embedder, num_rows, seed=0):
     by_name = dict(zip([field.name] if field.is_boolean else field.keys, names, strict=False))
 
     known = {field.id: probabilities[:num_rows]}
-    evidence = Evidence(known, vectors[:num_rows], by_name, [{}] * num_rows)
+    evidence = Observations(known, vectors[:num_rows], by_name, [{}] * num_rows)
     own = learn([field], evidence).corrections[field.id]
     logits = own.scale * centre(probabilities) + own.bias
     if own.embedding:

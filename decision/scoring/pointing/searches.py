@@ -1,0 +1,166 @@
+"""All that a request asks of each context beside the schema's own tree."""
+
+from collections.abc import Mapping, Sequence
+from typing import Generic, NamedTuple
+
+import numpy as np
+from more_itertools import map_reduce
+
+from decision.prompt.tokenize import Prompt, TokenizedContext
+from decision.schema.field import Field, RowChoices, Shortlist, SpanSpec, find_root
+from decision.schema.parse import field_error
+from decision.scoring.pointing.asker import Asker, Found, Search
+from decision.scoring.pointing.choices import Option, choose_in_row, count_orders, read_options
+from decision.scoring.pointing.evidence import find_evidence, locate_spans
+from decision.scoring.pointing.passages import Passage, list_passages
+from decision.scoring.pointing.shortlists import ValueIndex, choose_in_family
+from decision.scoring.pointing.spans import DEFAULT_WORDS, SpanSearch, answer_span
+from decision.scoring.trie import Floats
+from tokentree.query import Fork
+from treeserve_client.wire.contexts import Context, ContextError
+from treeserve_client.wire.errors import quote
+from treeserve_client.wire.request import Task
+from treeserve_client.wire.response import Evidence, FieldAnswer
+
+# Estimates, for sizing shards and keeping room in the window.
+_QUESTION_TOKENS, _TOKENS_PER_WORD, _TOKENS_PER_OPTION = 48, 4, 12
+_CHAINS_PER_SPAN = 3
+
+
+class RowInput(NamedTuple):
+    """One context, read for its own questions."""
+
+    shown: Context
+    """Without its choices, which the model reads in an order of ours."""
+    options: Mapping[str, list[Option]]
+    """By key."""
+    num_tokens: int
+    """About what its own branches take."""
+    vector: np.ndarray | None = None
+
+
+class Pointers:
+    """A plan's fields whose values come from each context."""
+
+    def __init__(
+        self, fields: Sequence[Field], prompt: Prompt, closing: str, has_catalogue: bool
+    ) -> None:
+        self.fields = [field for field in fields if field.pointer]
+        self.index = ValueIndex(fields)
+        self._prompt, self._closing, self._has_catalogue = prompt, closing, has_catalogue
+        shortlisted = (field for field in fields if isinstance(field.pointer, Shortlist))
+        self._families = list(map_reduce(shortlisted, find_root).values())
+        self._keys = {f.pointer.key for f in fields if isinstance(f.pointer, RowChoices)}
+        depths = [_estimate_depth(field) for field in self.fields]
+        self.depth = max(depths, default=_QUESTION_TOKENS)
+        self._num_tokens = sum(depths) * _CHAINS_PER_SPAN
+
+    def read(self, context: Context, max_tokens: int) -> RowInput:
+        """Raises `ContextError`."""
+        options = {key: read_options(context, key) for key in self._keys}
+        num_tokens, encoder = self._num_tokens, self._prompt.encoder
+        for key, own in options.items():
+            text = " ".join(f"{option.key} {option.note}" for option in own)
+            if (
+                encoder.is_far_longer(text, max_tokens)
+                or (size := len(encoder.encode(text))) > max_tokens
+            ):
+                raise ContextError(f"has more under {quote(key)} than fits the model's window")
+            num_tokens += 2 * size * count_orders(own)
+        if isinstance(context, dict):
+            context = {key: value for key, value in context.items() if key not in options}
+        for source in (f.pointer.source for f in self.fields if isinstance(f.pointer, SpanSpec)):
+            if source is not None and not (isinstance(context, dict) and source in context):
+                raise ContextError(f"must be a record with the key {quote(source)}")
+        return RowInput(context, options, num_tokens)
+
+    def make_asker(self, context: TokenizedContext) -> Asker:
+        return Asker.of(self._prompt, context, self._closing)
+
+    def search(
+        self, asker: Asker, row: RowInput, num_evidence: int
+    ) -> "Searches[Mapping[str, FieldAnswer]]":
+        searches = [choose_in_family(asker, own, self.index, row.vector) for own in self._families]
+        passages = list_passages(row.shown)
+        for field in self.fields:
+            if isinstance(field.pointer, SpanSpec):
+                searches.append(self._find_span(asker, field, passages, num_evidence))
+            elif isinstance(field.pointer, RowChoices):
+                searches.append(_choose(asker, field, row.options[field.pointer.key]))
+        return Searches(searches)
+
+    def _find_span(
+        self, asker: Asker, field: Field, passages: list[Passage], num_evidence: int
+    ) -> Search[Mapping[str, FieldAnswer]]:
+        span = field.pointer
+        assert isinstance(span, SpanSpec)
+        passages = [own for own in passages if span.source in (None, own.source)]
+        found = yield from SpanSearch(asker, field, self._has_catalogue).find(passages)
+        answer = answer_span(span, found)
+        if num_evidence:
+            evidence = locate_spans(found.candidates, num_evidence) if answer.value else []
+            answer = answer.model_copy(update={"evidence": evidence})
+        return {field.name: answer}
+
+
+class Searches(Generic[Found]):
+    """Runs several side by side, so that they share each pass."""
+
+    def __init__(self, searches: Sequence[Search[Found]]) -> None:
+        self.found: list[Found] = []
+        """Of those that have ended."""
+        self._waiting: dict[Search[Found], list[Fork]] = {}
+        for search in searches:
+            self._advance(search, None)
+
+    @property
+    def forks(self) -> list[Fork]:
+        return [fork for forks in self._waiting.values() for fork in forks]
+
+    def record(self, logprobs: Floats) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for search, forks in waiting.items():
+            own, logprobs = np.split(logprobs, [sum(len(fork.choices) for fork in forks)])
+            self._advance(search, own)
+
+    def _advance(self, search: Search[Found], logprobs: Floats | None) -> None:
+        try:
+            self._waiting[search] = next(search) if logprobs is None else search.send(logprobs)
+        except StopIteration as end:
+            self.found.append(end.value)
+
+
+def check_pointing(request: Task, fields: Sequence[Field]) -> None:
+    """Raises `InvalidRequestError` for keys that cannot go with an answer that points."""
+    for field in (field for field in fields if field.pointer):
+        obstacles = {
+            f"prompt_version {request.prompt_version}": request.prompt_version in (1, 2, 3),
+            "reasoning_tokens": request.reasoning_tokens,
+            "cascade": request.is_cascade,
+            "truncate, but with chunk_tokens": request.truncate
+            and isinstance(field.pointer, SpanSpec),
+        }
+        if obstacle := next((name for name, applies in obstacles.items() if applies), None):
+            raise field_error(field.name, f"its {field.describe().kind} cannot go with {obstacle}")
+
+
+def search_evidence(
+    asker: Asker, row: RowInput, answered: Sequence[tuple[Field, FieldAnswer]], count: int
+) -> Searches[Mapping[str, list[Evidence]]]:
+    passages = list_passages(row.shown)
+
+    def search(field: Field, answer: FieldAnswer) -> Search[Mapping[str, list[Evidence]]]:
+        return {field.name: (yield from find_evidence(asker, field, answer, passages, count))}
+
+    return Searches([search(*pair) for pair in answered])
+
+
+def _choose(asker: Asker, field: Field, options: list[Option]) -> Search[Mapping[str, FieldAnswer]]:
+    return {field.name: (yield from choose_in_row(asker, field, options))}
+
+
+def _estimate_depth(field: Field) -> int:
+    if isinstance(field.pointer, SpanSpec):
+        return _QUESTION_TOKENS + _TOKENS_PER_WORD * (field.pointer.max_words or DEFAULT_WORDS)
+    size = field.pointer.size if isinstance(field.pointer, Shortlist) else 0
+    return _QUESTION_TOKENS + _TOKENS_PER_OPTION * size
