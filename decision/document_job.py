@@ -1,7 +1,8 @@
 """A job whose contexts may be longer than the model's window.
 
 It scores every piece of a context. For each field, it then scores the short windows of the pieces
-that had most to say, and takes its answer from the best of those.
+that had most to say, and takes its answer from the best of those. Both are asked in the question
+layout, in which a model tells a piece that answers from one that does not far more clearly.
 """
 
 import time
@@ -40,21 +41,24 @@ _PIECES_AT_ONCE = 256
 # Sizes of pieces are estimates.
 _ROOM_USED = 0.9
 _PLAIN_KEYS = dict.fromkeys(["chunk_tokens", "calibration", "coverage", "max_error"])
+_PIECE_KEYS = {"layout": "question", "demonstrations": False}
 
 
 class DocumentJob(Job):
-    def __init__(self, start: StartPart, empty: ScoringJob, request: DecisionRequest) -> None:
-        """`empty` is the job that its pieces would be, without contexts or a profile."""
+    def __init__(
+        self, start: StartPart, whole: ScoringJob, empty: ScoringJob, request: DecisionRequest
+    ) -> None:
+        """`whole` is the job for uncut contexts, and `empty` for pieces, both without a profile."""
         model, fields = empty.model, empty.fields
         check_setup(request, fields)
         reading = Reading.of(request, model.state_shape)
         settled = {
-            key: getattr(empty.request, key)
+            key: getattr(whole.request, key)
             for key in ("prompt_version", "scoring", "demonstrations", "model")
         }
         request = request.model_copy(update=settled)
         super().__init__(request, fields, "target", model.name, model.weights, model.id)
-        self._start, self._empty = start, empty
+        self._start, self._whole, self._empty = start, whole, empty
         self._layers = sorted({*reading.returned_layers, *(n for _, n in reading.head_layers)})
         self._variables = [*list_variables(fields), *(field for field in fields if field.pointer)]
         if len(self._variables) > MAX_FIELDS:
@@ -68,8 +72,9 @@ class DocumentJob(Job):
     @classmethod
     async def start(cls, start: StartPart, request: DecisionRequest) -> Self:
         plain = request.inherit_from_profile().model_copy(update=_PLAIN_KEYS | {"cascade": False})
-        empty = await start(plain.model_copy(update={"contexts": [], "on_error": "item"}))
-        return await run_in_thread(cls, start, empty, request)
+        plain = plain.model_copy(update={"contexts": [], "on_error": "item"})
+        whole, empty = await start(plain), await start(plain.model_copy(update=_PIECE_KEYS))
+        return await run_in_thread(cls, start, whole, empty, request)
 
     async def prepare(self, limits: Limits, slot: QueueSlot | None = None) -> None:
         """Cuts the contexts."""
@@ -83,8 +88,12 @@ class DocumentJob(Job):
             slot.resize(sum(piece.num_tokens for own in self._pieces.values() for piece in own))
 
     async def score(self, slot: QueueSlot | None = None) -> None:
-        pieces = await self._read({index: self._pieces[index] for index in self._unanswered})
-        windows = await self._read({i: self._narrow(own) for i, own in pieces.items() if own[1:]})
+        waiting = {index: self._pieces[index] for index in self._unanswered}
+        pieces = await self._read({i: own for i, own in waiting.items() if own[1:]}, self._empty)
+        windows = await self._read({i: self._narrow(own) for i, own in pieces.items()}, self._empty)
+        pieces |= await self._read(
+            {i: own for i, own in waiting.items() if not own[1:]}, self._whole
+        )
         wanted = []
         for index in self._unanswered:
             scores, sources = self._combine(pieces[index], windows.get(index))
@@ -97,7 +106,8 @@ class DocumentJob(Job):
             await self._find_evidence(some)
 
     def _cut_all(self, limits: Limits) -> None:
-        asked, room = self.request.chunk_tokens, int(_ROOM_USED * self._empty.max_context_tokens)
+        asked = self.request.chunk_tokens
+        room = int(_ROOM_USED * min(own.max_context_tokens for own in (self._whole, self._empty)))
         size = min(asked, room) if isinstance(asked, int) else room
         kept = {f.pointer.key for f in self.fields if isinstance(f.pointer, RowChoices)}
         encoder, num_tokens = self._empty.model.compiler.encoder, 0
@@ -111,12 +121,14 @@ class DocumentJob(Job):
                 self._fail(index, InvalidRequestError(f"contexts[{index}] {error}"))
             limits.check_scored_tokens(self.request.permutations * num_tokens)
 
-    async def _read(self, by_context: dict[int, list[Piece]]) -> dict[int, list[PieceScores]]:
+    async def _read(
+        self, by_context: dict[int, list[Piece]], kind: ScoringJob
+    ) -> dict[int, list[PieceScores]]:
         """A context fails with any of its pieces."""
         readings: dict[int, list[PieceScores]] = {index: [] for index in by_context}
         numbered = ((index, piece) for index, own in by_context.items() for piece in own)
         for some in chunked(numbered, _PIECES_AT_ONCE):
-            job = await self._start_part([piece for _, piece in some])
+            job = await self._start_part([piece for _, piece in some], kind)
             for (index, piece), outcome in zip(some, await job.score_only(), strict=True):
                 if isinstance(outcome, DecisionError):
                     self._fail_with(index, outcome)
@@ -125,9 +137,9 @@ class DocumentJob(Job):
             self._cost = max(self._cost, job.measure_cost())
         return {index: own for index, own in readings.items() if index not in self._results}
 
-    async def _start_part(self, pieces: Sequence[Piece]) -> ScoringJob:
+    async def _start_part(self, pieces: Sequence[Piece], kind: ScoringJob) -> ScoringJob:
         keys = {"contexts": [piece.write() for piece in pieces], "hidden_states": self._layers}
-        job = await self._start(self._empty.request.model_copy(update=keys))
+        job = await self._start(kind.request.model_copy(update=keys))
         await job.prepare(self._limits)
         return job
 
@@ -177,23 +189,22 @@ class DocumentJob(Job):
             found_states |= {
                 k: s for k, s in (best.scores.states or {}).items() if k[0] == variable.id
             }
-            if variable.pointer:
-                scores.known_answers[variable.name] = self._point(variable, pieces, best)
+            luck = combining.measure_luck(variable, pieces + windows)
+            if isinstance(variable.pointer, SpanSpec) and variable.pointer.is_list:
+                joined = combining.join_lists(variable, pieces, self.request.evidence)
+                scores.known_answers[variable.name] = joined
+            elif variable.pointer:
+                scores.known_answers[variable.name] = combining.place_answer(variable, best, luck)
             elif combining.choose_rule(variable) == "mean":
                 scores.by_variable[variable.id] = combining.average(variable, pieces)
             else:
                 own = best.scores.by_variable[variable.id]
-                scores.by_variable[variable.id] = combining.discount(variable, own, len(pieces))
+                scores.by_variable[variable.id] = combining.discount(variable, own, luck)
         sources = {name: piece for _, name, piece in sorted(supports, key=lambda own: own[0])}
         return scores._replace(states=found_states or None), sources
 
-    def _point(self, field: Field, pieces: list[PieceScores], best: PieceScores) -> FieldAnswer:
-        if isinstance(field.pointer, SpanSpec) and field.pointer.is_list:
-            return combining.join_lists(field, pieces, self.request.evidence)
-        return combining.place_answer(field, best, len(pieces))
-
     async def _find_evidence(self, wanted: list[tuple[int, Piece, dict[str, FieldAnswer]]]) -> None:
-        job = await self._start_part([piece for _, piece, _ in wanted])
+        job = await self._start_part([piece for _, piece, _ in wanted], self._whole)
         found = await job.find_evidence({n: answers for n, (*_, answers) in enumerate(wanted)})
         for number, (index, piece, _) in enumerate(wanted):
             if isinstance(own := found[number], DecisionError):

@@ -12,6 +12,9 @@ from decision.scoring.pointing.spans import Quote, list_spans
 from decision.scoring.scores import ContextScores
 from treeserve_client.wire.response import Evidence, FieldAnswer
 
+# Of a normal distribution: its standard deviation over its median absolute deviation.
+_DEVIATIONS_PER_MEDIAN = 1.4826
+
 
 class PieceScores(NamedTuple):
     piece: Piece
@@ -57,16 +60,29 @@ def average(variable: Field, readings: Sequence[PieceScores]) -> VariableScores:
     )
 
 
-def discount(variable: Field, scores: VariableScores, num_pieces: int) -> VariableScores:
-    """Each piece is another chance for a false alarm, so the odds of one are divided among them."""
+def measure_luck(variable: Field, readings: Sequence[PieceScores]) -> float:
+    """The odds that the best of these would reach by chance, if over 1.
+
+    Most pieces say nothing of a field, so their log-odds show its noise. Where they all stay far
+    below even, no length of document raises a false alarm.
+    """
+    supports = np.clip([measure_support(variable, own) for own in readings], 1e-9, 1 - 1e-9)
+    log_odds = np.log(supports / (1 - supports))
+    middle = np.median(log_odds)
+    spread = _DEVIATIONS_PER_MEDIAN * np.median(abs(log_odds - middle))
+    highest = min(middle, 0) + spread * np.sqrt(2 * np.log(len(readings)))
+    return float(np.exp(np.clip(highest, 0, np.log(len(readings)))))
+
+
+def discount(variable: Field, scores: VariableScores, luck: float) -> VariableScores:
     if (silent := _find_silent(variable)) is None:
         return scores
     chances = np.array(scores.probabilities)
-    chances[silent] *= num_pieces
+    chances[silent] *= luck
     return scores._replace(probabilities=(chances / chances.sum()).tolist())
 
 
-def place_answer(field: Field, reading: PieceScores, num_pieces: int) -> FieldAnswer:
+def place_answer(field: Field, reading: PieceScores, luck: float) -> FieldAnswer:
     """Of a field that points, with the same discount for a span, and the document's offsets."""
     answer, piece = reading.scores.known_answers[field.name], reading.piece
     update: dict[str, object] = {}
@@ -78,8 +94,8 @@ def place_answer(field: Field, reading: PieceScores, num_pieces: int) -> FieldAn
         update |= {"start": start, "end": end, "source": passage.source}
     if isinstance(field.pointer, SpanSpec) and field.allows_null:
         chances = dict(answer.probabilities or {})
-        total = 1 + (num_pieces - 1) * chances["null"]
-        chances["null"] *= num_pieces
+        total = 1 + (luck - 1) * chances["null"]
+        chances["null"] *= luck
         update["probabilities"] = {text: chance / total for text, chance in chances.items()}
         update["probability"] = max(answer.probability, chances["null"]) / total
         if chances["null"] >= answer.probability:

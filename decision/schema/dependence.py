@@ -9,7 +9,7 @@ from typing import Any
 from decision.schema.dialects import Spec
 from decision.schema.field import Condition, Field
 from decision.schema.shapes import get_properties
-from decision.schema.values import check_count, check_distinct
+from decision.schema.values import check_distinct
 from treeserve_client.wire.errors import quote
 
 
@@ -75,7 +75,6 @@ def merge_cases(
     }
     if sum(shares) < 1 and not first.label_counts:
         texts[type(None), None] = "null"
-    check_count(len(texts))
     merged = replace(
         first,
         texts=tuple(texts.values()),

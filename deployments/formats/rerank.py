@@ -14,7 +14,8 @@ from treeserve_client.wire.request import CacheKey, DecisionRequest, Text
 from treeserve_client.wire.response import Result
 
 _FIELD = "answers_query"
-_SCHEMA = {_FIELD: {"type": "boolean", "description": "Whether the text answers the search query."}}
+# A model judges much better if the query follows the document, so a short one is repeated there.
+_MAX_REPEATED_CHARACTERS = 200
 
 
 def _read_document(document: object) -> object:
@@ -34,16 +35,22 @@ class RerankRequest(RequestModel):
     prompt_cache_key: CacheKey | None = None
 
 
+def _write_task(query: str) -> dict[str, Any]:
+    """A long query is in the prefix, which an engine reads once for all the documents."""
+    is_short = len(query) <= _MAX_REPEATED_CHARACTERS
+    subject = f'the question "{query}"' if is_short else "the search query."
+    spec = {"type": "boolean", "description": f"Whether the text answers {subject}"}
+    task = {"schema": {_FIELD: spec}, "layout": "question"}
+    return task if is_short else task | {"instructions": f'Search query: "{query}"'}
+
+
 async def answer_rerank(data: object, decide: Decide) -> dict[str, Any]:
-    """The query is in the prefix, which an engine reads once for all the documents."""
     try:
         request = RerankRequest.model_validate(data)
     except ValidationError as error:
         raise InvalidRequestError(explain(error)) from None
     filled = [index for index, text in enumerate(request.documents) if text.strip()]
-    task = {
-        "schema": _SCHEMA,
-        "instructions": f'Search query: "{request.query}"',
+    task = _write_task(request.query) | {
         "contexts": [request.documents[index] for index in filled] or ["-"],
         "truncate": "head",
         "model": request.model,

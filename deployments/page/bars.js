@@ -1,17 +1,12 @@
+import { element } from "./element.js";
+import { drawContext } from "./highlights.js";
 import { reword } from "./wording.js";
 
 const MAX_BARS = 6;
 
-/** Strings among `children` become text, never markup. */
-export function element(tag, className, ...children) {
-  const node = Object.assign(document.createElement(tag), { className });
-  node.append(...children);
-  return node;
-}
-
 /** `onCorrect` gets the text and its decision. */
 export function drawResult(text, result, onCorrect) {
-  const card = element("article", "", element("h2", "", text));
+  const card = element("article", "", element("h2", "", ...drawContext(text, result.fields)));
   if (result.error) {
     card.append(element("p", "failure", reword(result.error.message)));
     return card;
@@ -34,6 +29,8 @@ function drawField([name, field]) {
   if ("expected_value" in field) {
     node.append(element("small", "", `Expected value: ${field.expected_value.toFixed(2)}`));
   }
+  if (field.shortlist) node.append(element("small", "", `Among a shortlist of ${field.shortlist}`));
+  node.append(...(field.evidence ?? []).map((own) => element("q", "", own.text)));
   if (rows.length) {
     const summary = element("summary", "", `${rows.length} more`);
     node.append(element("details", "", summary, element("ul", "", ...rows)));

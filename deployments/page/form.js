@@ -1,6 +1,6 @@
 /** The schema, texts and examples. Each preset keeps its own edits for as long as the tab lives. */
 
-import { element } from "./bars.js";
+import { element } from "./element.js";
 import { presets } from "./presets.js";
 import { RowList } from "./rows.js";
 
@@ -22,7 +22,7 @@ export function setUpForm({ onEdit, onPreset }) {
   $("preset").append(...Object.keys(presets).map((name) => new Option(name, name)));
   if (state.chosen in presets) $("preset").value = state.chosen;
   $("preset").onchange = saving(show, onPreset);
-  for (const id of ["schema", "texts", "examples", "reasoning"]) {
+  for (const id of ["schema", "texts", "examples", "reasoning", "evidence"]) {
     $(id).oninput = saving(noteEdit, onEdit);
   }
   $("reset").onclick = saving(discardOrRestore, onEdit);
@@ -36,13 +36,14 @@ export function setUpForm({ onEdit, onPreset }) {
  */
 export function readForm() {
   const schemaText = $("schema").value;
-  parseObject($("schema"), "The schema");
-  const texts = listFilled(textRows).map(([box]) => box.value);
+  const read = takesRecords(parseObject($("schema"), "The schema")) ? readRecord : (box) => box.value;
+  const texts = listFilled(textRows).map(([box]) => read(box));
   if (!texts.length) throw mistake(textRows.rows[0]?.[0] ?? $("add-text"), "Enter at least one text.");
-  const examples = listFilled(exampleRows).map(readExample);
+  const examples = listFilled(exampleRows).map((boxes) => readExample(boxes, read));
   const keys = examples.length ? { examples } : {};
   const reasoningTokens = readReasoningTokens();
   if (reasoningTokens) keys.reasoning_tokens = reasoningTokens;
+  if ($("evidence").checked) keys.evidence = 1;
   return { schemaText, texts, keys };
 }
 
@@ -62,7 +63,8 @@ export function findBox({ key, index } = {}) {
 }
 
 /** Starts an example from an answer, for the user to correct, unless the text already has one. */
-export function keepAsExample(context, decision) {
+export function keepAsExample(answered, decision) {
+  const context = typeof answered === "string" ? answered : formatJson(answered);
   $("help").open = true;
   const own = exampleRows.rows.find(([text]) => text.value === context);
   const [, answer] = own ?? exampleRows.add({ context, decisionText: formatJson(decision) });
@@ -74,10 +76,21 @@ function listFilled(list) {
   return list.rows.filter((boxes) => boxes.some((box) => box.value.trim()));
 }
 
-function readExample([text, answer]) {
+/** Whether a field names a key of the context. */
+function takesRecords(spec) {
+  if (!spec || typeof spec !== "object") return false;
+  const key = spec.type === "span" ? spec.source : spec.choices_from;
+  return typeof key === "string" || Object.values(spec).some(takesRecords);
+}
+
+function readRecord(box) {
+  return parseObject(box, "This schema takes records. This one");
+}
+
+function readExample([text, answer], read) {
   if (!text.value.trim()) throw mistake(text, "Enter this example's text.");
   if (/^[\s{}]*$/.test(answer.value)) throw mistake(answer, "Enter this example's answer.");
-  return { context: text.value, decision: parseObject(answer, "This answer") };
+  return { context: read(text), decision: parseObject(answer, "This answer") };
 }
 
 function readReasoningTokens() {
@@ -105,13 +118,14 @@ function mistake(box, message) {
 
 function show() {
   const name = $("preset").value;
-  const { schema, texts } = presets[name];
-  const shown = state.edits[name] ?? { schemaText: formatSchema(schema), texts };
+  const { schema, ...others } = presets[name];
+  const shown = state.edits[name] ?? { schemaText: formatSchema(schema), ...others };
   $("schema").value = shown.schemaText;
   textRows.show(shown.texts);
   exampleRows.show(shown.examples ?? []);
   $("reasoning").value = shown.reasoning ?? 0;
-  $("help").open = shown.examples?.length || +shown.reasoning;
+  $("evidence").checked = shown.evidence;
+  $("help").open = shown.examples?.length || +shown.reasoning || shown.evidence;
 }
 
 function makeExampleBoxes({ context = "", decisionText = "" } = {}) {
@@ -137,6 +151,7 @@ function noteEdit() {
       decisionText: answer.value,
     })),
     reasoning: $("reasoning").value,
+    evidence: $("evidence").checked,
   };
 }
 

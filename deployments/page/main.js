@@ -1,5 +1,6 @@
 import { call, callForJson, watchingForStart, writeRequest } from "./api.js";
-import { drawResult, element } from "./bars.js";
+import { drawResult } from "./bars.js";
+import { element } from "./element.js";
 import { describeForm, findBox, keepAsExample, readForm, setUpForm } from "./form.js";
 import { clearMistake, revealAnswers, showMistake } from "./mistakes.js";
 import { MAX_RACED_TEXTS, WARM_UP_TEXT, formatTime, generateJson, levelForm, timed, warmUp } from "./race.js";
@@ -78,6 +79,7 @@ async function race(form, options) {
   if (texts.length > MAX_RACED_TEXTS) {
     throw new Error(`A race takes at most ${MAX_RACED_TEXTS} texts.`);
   }
+  if (typeof texts[0] !== "string") throw new Error("A race takes texts, and not records.");
   say("Warming up both lanes…");
   const level = levelForm(form);
   const trial = { ...level, texts: [WARM_UP_TEXT] };

@@ -35,4 +35,13 @@ export const presets = {
     },
     texts: ["Somebody signed in to my account from abroad.", "What would 40 seats cost?"],
   },
+  "Extraction, with evidence": {
+    schema: {
+      order: { type: "span", pattern: "[A-Z]{2}-[0-9]+", nullable: true },
+      product: { type: "span", nullable: true, description: "The thing that was bought." },
+      wants_refund: { type: "boolean", description: "Asks for money back." },
+    },
+    texts: ["Hello! The kettle in order XY-99 came with a cracked lid. Please refund it."],
+    evidence: true,
+  },
 };

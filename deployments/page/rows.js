@@ -1,4 +1,4 @@
-import { element } from "./bars.js";
+import { element } from "./element.js";
 
 /** A fieldset's rows of boxes, which the user adds and removes. Each removal can be undone. */
 export class RowList {

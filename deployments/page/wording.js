@@ -10,7 +10,7 @@ const REWORDINGS = [
   [/\b(True|False)\b(?!:)/g, (word) => word.toLowerCase()],
   [/\bNone\b(?!:)/g, "null"],
   // What the page cannot set is no help here.
-  [/,? or set \w+| \((timeout_ms|max_\w+|[^()]*in pydantic)\)/g, ""],
+  [/,? or set \w+( or \w+)?| \((timeout_ms|max_\w+|[^()]*in pydantic)\)/g, ""],
   [/(?<=fields)(,| and) instructions/, ""],
 ];
 

@@ -23,6 +23,5 @@ class PlainObjectWording(ObjectWording):
 
     def write_task(self) -> str:
         has_phrase = any(is_phrase(value) for field in self.fields for value in field.values)
-        task = TASK if self.fields else _ASKED_TASK
-        spans = SPAN_TASK if self.spans else ""
-        return join_paragraphs(task, _PHRASE_EXAMPLE if has_phrase else "", spans)
+        task = (TASK if self.fields else _ASKED_TASK) + (f" {SPAN_TASK}" if self.spans else "")
+        return join_paragraphs(task, _PHRASE_EXAMPLE if has_phrase else "")

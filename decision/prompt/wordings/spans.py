@@ -4,8 +4,8 @@ from decision.prompt.wordings.wording import escape
 from decision.schema.field import Field, SpanSpec
 
 SPAN_TASK = (
-    "Where a field asks for a quote, copy only the words that give it, exactly as the text has"
-    " them."
+    "A quote has only the few words that give the answer, exactly as the text has them. Many"
+    " fields are not in the text: those are null."
 )
 
 
@@ -15,5 +15,5 @@ def write_span_entry(field: Field) -> str:
     title = f'"{escape(field.name)}": {field.question or field.description}'.strip()
     where = "the text" if span.source is None else escape(span.source)
     if span.is_list:
-        return f"{title} A list of quotes from {where}"
-    return f"{title} A quote from {where}{', or null if it has none' * span.is_nullable}"
+        return f"{title} A list of short quotes from {where}"
+    return f"{title} A short quote from {where}{', or null if it has none' * span.is_nullable}"

@@ -38,6 +38,8 @@ class Weighed(NamedTuple):
     probabilities: Floats
     label_mass: float | None
     num_nodes: int
+    masses: Floats
+    """The same, if the model could also choose tokens that no reply has."""
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,12 @@ def weigh(replies: Sequence[Reply]) -> Search[list[Weighed]]:
     tries = [reply.make_trie() for reply in replies]
     forest = Forest(tries)
     logprobs = (yield forest.forks) if forest.forks else np.empty(0)
-    return [
-        Weighed(np.array(probabilities), mass, trie.num_choice_points)
-        for trie, (probabilities, mass) in zip(tries, forest.weigh(logprobs), strict=True)
-    ]
+    weighed = []
+    for trie, (probabilities, label_mass) in zip(tries, forest.weigh(logprobs), strict=True):
+        own, logprobs = np.split(logprobs, [trie.num_reads])
+        masses = np.exp([own[reads].sum() for reads in trie.reads])
+        weighed.append(Weighed(np.array(probabilities), label_mass, trie.num_choice_points, masses))
+    return weighed
 
 
 def write_json(value: object) -> str:

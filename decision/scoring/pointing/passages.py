@@ -25,6 +25,7 @@ _SENTENCE_GAP = regex.compile(
     # A line may only have been wrapped.
     r"|\n\s*+(?!\p{Ll})|\n[^\S\n]*+\n\s*+"
 )
+_NUMBERING = regex.compile(r"(?:\d++\.)++")
 
 
 class Passage(NamedTuple):
@@ -78,7 +79,10 @@ def find_sentences(passage: Passage) -> Iterator[Stretch]:
     text, start = passage.text, 0
     ends = (gap.end() for gap in _SENTENCE_GAP.finditer(text))
     for end in [*ends, len(text)]:
-        if own := text[start:end].strip():
+        own = text[start:end].strip()
+        if end < len(text) and _NUMBERING.fullmatch(own):
+            continue
+        if own:
             first = text.index(own[0], start)
             yield Stretch(passage, first, first + len(own))
         start = end

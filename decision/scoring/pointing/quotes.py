@@ -63,6 +63,13 @@ class Head(NamedTuple):
         for start in self.starts[:_MAX_PLACES]:
             yield from map(start.reach, range(self.num_units, start.count_units(max_words) + 1))
 
+    def list_overruns(self, max_words: int) -> Iterator[Stretch]:
+        """Each a unit too long. A model that would go on has not chosen the longest span."""
+        for start in () if self.is_closed else self.starts[:_MAX_PLACES]:
+            if start.first + (count := start.count_units(max_words)) < len(start.units):
+                overrun = start.reach(count + 1)
+                yield overrun._replace(end=min(overrun.end, start.reach(count).end + 16))
+
 
 def list_heads(passages: Sequence[Passage], max_words: int) -> list[Head]:
     """Every span belongs to one of them."""

@@ -77,16 +77,22 @@ class SpanSearch:
 
         reply, groups = self._ask_for_heads(heads)
         [first] = yield from weigh([reply])
-        chances, nothing = np.split(first.probabilities, [len(groups)])
+        # A model that would rather write other words than the text's has found nothing there.
+        chances = (first.masses if self._nothing else first.probabilities)[: len(groups)]
+        nothing = max(0.0, 1 - float(chances.sum())) if self._nothing else 0.0
         read = np.argsort(-chances, kind="stable")[
             : _MAX_READ_FOR_LIST if span.is_list else _MAX_READ
         ]
         if not span.is_list:
-            read = read[chances[read] >= _MIN_SHARE * first.probabilities.max()]
+            read = read[chances[read] >= _MIN_SHARE * max(nothing, chances.max())]
         spans = [self._list_spans(groups[index]) for index in read]
         found = yield from self._weigh_spans(spans, chances[read].tolist(), [])
         num_nodes = first.num_nodes + found.num_nodes
-        return SpanFindings(found.candidates, float(nothing.sum()), first.label_mass, num_nodes)
+        allowed = {
+            s.text for n in read for head in groups[n] for s in head.list_spans(self._max_words)
+        }
+        candidates = [own for own in found.candidates if own.stretch.text in allowed]
+        return SpanFindings(candidates, nothing, first.label_mass, num_nodes)
 
     def _ask(self, texts: Sequence[str], others: Sequence[str]) -> Reply:
         """With a path for each text and ending, and then for each of the others."""
@@ -112,9 +118,10 @@ class SpanSearch:
         return Reply(stem, [*groups, *nothing]), list(groups.values())
 
     def _list_spans(self, heads: list[Head]) -> list[Stretch]:
-        """The first place of each text."""
-        spans = (span for head in heads for span in head.list_spans(self._max_words))
-        return list({span.text: span for span in reversed([*spans])}.values())
+        """The first place of each text, with the overruns."""
+        spans = [span for head in heads for span in head.list_spans(self._max_words)]
+        spans += (span for head in heads for span in head.list_overruns(self._max_words))
+        return list({span.text: span for span in reversed(spans)}.values())
 
     def _weigh_spans(
         self, groups: list[list[Stretch]], chances: list[float], nothing: list[str]

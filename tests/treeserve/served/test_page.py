@@ -77,6 +77,23 @@ def expect_mistake(page, box, message):
     expect(box).to_be_focused()
 
 
+def test_spans_and_evidence_are_marked_in_texts_and_records(page, server):
+    order = {"type": "span", "pattern": "[A-Z]{2}-[0-9]+"}
+    fill(page, {"order": order}, [f"👩‍👩‍👧 Hi. {MARKUP} is XY-99 😀 here."])
+    page.locator("#help").evaluate("help => help.open = true")
+    page.get_by_label("Evidence").check()
+    click(page, "Decide")
+    expect(page.locator("mark.span")).to_have_text("XY-99")
+    sentence = "".join(page.locator("mark.evidence").all_text_contents())
+    assert sentence == page.locator("q").text_content() == f"{MARKUP} is XY-99 😀 here."
+
+    schema = {"order": order | {"source": "body"}, "pet": {"choices_from": "pets"}}
+    fill(page, schema, [json.dumps({"title": "AB-1", "body": "See AB-2", "pets": ["Cow"]})])
+    click(page, "Decide")
+    expect(page.locator("mark.span")).to_have_text("AB-2")
+    expect(page.get_by_role("heading", name="pet: Cow")).to_be_visible()
+
+
 def test_by_keyboard_the_bars_show_the_servers_probabilities(page, server):
     schema = {"kind": {"choices": ["a", "b"]}}
     # Past the preset to the schema, to the first text, and past each "Remove" to the others.
@@ -146,7 +163,7 @@ def test_mistakes_are_explained_where_a_phone_shows_them(page):
 
 def test_a_bad_number_in_a_closed_section_is_shown(page):
     page.set_viewport_size(PHONE)
-    section, box = page.get_by_text("Examples and reasoning"), page.get_by_label("Reasoning tokens")
+    section, box = page.get_by_text("Examples, reasoning"), page.get_by_label("Reasoning tokens")
     section.click()
     for typed, message in [("-1", "whole number"), ("1e", "whole number"), ("9999", "8,?192")]:
         box.fill(typed)

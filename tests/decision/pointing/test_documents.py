@@ -1,0 +1,103 @@
+"""Contexts that are read in pieces."""
+
+from itertools import pairwise
+
+import pytest
+
+from decision.documents.pieces import Document
+from decision.prompt.encoder import Encoder
+from tests.support.scorer import make_model
+from tests.support.wishes import decide_wishing
+from treeserve_client.wire.errors import InvalidRequestError
+
+FILLER = [f"My card {n} was charged twice 😀." for n in range(200)]
+CLAUSE = "Either side may end it in March."
+TEXT = " ".join([*FILLER[:150], CLAUSE, *FILLER[150:]])
+SCHEMA = {
+    "can_end": {"type": "boolean"},
+    "has_fee": {"type": "boolean"},
+    "is_plain": {"type": "boolean", "combine": "all"},
+    "month": {"type": "span", "nullable": True},
+    "season": {"choices": ["spring", "winter"], "nullable": True},
+    "kind": {"choices": ["billing", "legal"]},
+}
+SHAPES = {
+    "text": (TEXT, None),
+    "record": ({"title": "A contract", "body": TEXT}, "body"),
+    "chat": ([{"role": "user", "content": text} for text in (*FILLER[:90], CLAUSE)], 90),
+}
+
+
+def read_clause(message):
+    is_there = CLAUSE in message
+    return {
+        "can_end": is_there,
+        "has_fee": False,
+        "is_plain": not is_there,
+        "month": "March" if is_there else None,
+        "season": "spring" if is_there else None,
+        "kind": "legal" if is_there else "billing",
+        "sentence": CLAUSE,
+    }
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+async def test_one_sentence_decides_and_is_placed_in_the_whole(shape):
+    context, source = SHAPES[shape]
+    keys = {"chunk_tokens": 600, "evidence": 1}
+    response, _ = await decide_wishing(read_clause, SCHEMA, [context, "Hello."], **keys)
+    long, short = response.results
+    expected = {"can_end": True, "has_fee": False, "is_plain": False, "month": "March"}
+    assert long.decision == expected | {"season": "spring", "kind": "billing"}
+    assert short.decision["month"] is None
+
+    text = {"chat": CLAUSE}.get(shape, TEXT)
+    month, [evidence] = long.fields["month"], long.fields["can_end"].evidence
+    assert (month.source, text[month.start : month.end]) == (source, "March")
+    assert (evidence.source, text[evidence.start : evidence.end]) == (source, CLAUSE)
+
+
+async def test_any_does_not_come_true_by_length_alone(decide):
+    """The hash gives each piece a random answer, so some piece of a long text says yes."""
+    schema = {f"f{n}": {"type": "boolean"} for n in range(6)}
+    texts = [" ".join(FILLER[:count]) for count in (30, 200)]
+    results = (await decide(schema, texts, chunk_tokens=128))["results"]
+    medium, long = (sum(f["probabilities"]["true"] for f in r["fields"].values()) for r in results)
+    assert long < medium + 1
+
+
+async def test_a_short_context_is_answered_as_without_pieces(decide):
+    whole, cut = await decide(SCHEMA), await decide(SCHEMA, chunk_tokens="auto")
+    assert whole["results"] == cut["results"]
+
+
+async def test_a_list_gathers_the_spans_of_all_pieces():
+    text = " ".join(["See AB-1.", *FILLER[:60], "And XY-2."])
+    schema = {"orders": {"type": "span", "multi": True, "pattern": "[A-Z]{2}-[0-9]"}}
+
+    def wish(message):
+        return {"orders": [order for order in ("AB-1", "XY-2") if order in message]}
+
+    response, _ = await decide_wishing(wish, schema, [text], chunk_tokens=400)
+    answer = response.results[0].fields["orders"]
+    assert (answer.value, answer.start) == (["AB-1", "XY-2"], [4, text.index("XY-2")])
+
+
+@pytest.mark.parametrize("text", [TEXT, "word " * 2000, "字" * 3000])
+def test_pieces_fit_overlap_and_leave_nothing_out(text):
+    encoder = Encoder(make_model().compiler.spec)
+    pieces = Document.read(text, encoder, 160, set()).cut(500)
+    places = [piece.place(None, 0, len(piece.write())) for piece in pieces]
+    assert max(len(encoder.encode(piece.write())) for piece in pieces) <= 500
+    assert (places[0].start, places[-1].end) == (0, len(text.rstrip()))
+    assert all(a.start < b.start < a.end for a, b in pairwise(places))
+
+
+async def test_errors_point_to_pieces_and_name_the_context(decide, scorer):
+    with pytest.raises(InvalidRequestError, match="set chunk_tokens or truncate"):
+        await decide(SCHEMA, [TEXT])
+    with pytest.raises(InvalidRequestError, match=r"contexts\[1\] has about .* outside 'b'"):
+        await decide(SCHEMA, ["a", {"a": TEXT, "b": TEXT + "!"}], chunk_tokens=500)
+    assert not any(query.forks and len(tokens) > 1500 for tokens, query, _ in scorer.calls)
+    with pytest.raises(ValueError, match="chunk_tokens cannot go with truncate"):
+        await decide(SCHEMA, chunk_tokens=500, truncate="head")
