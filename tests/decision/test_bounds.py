@@ -116,7 +116,8 @@ TOO_MUCH = {
     "long questions with many values": (
         {
             "schema": {
-                f"f{n}": {"choices": [f"{n} {value}" for value in range(1024)]} for n in range(24)
+                f"f{n}": {"choices": [f"{n} {value}" for value in range(1024)], "shortlist": 0}
+                for n in range(24)
             },
             "layout": "question",
         },

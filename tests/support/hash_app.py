@@ -67,7 +67,8 @@ class HashModel:
 class HashEngine(HashScorer):
     """Also its own scorer."""
 
-    step_tokens, step_s, dtype, adapters, state_shape = 2048, None, "hash", {}, None
+    step_tokens, step_s, dtype, adapters = 2048, None, "hash", {}
+    state_shape = format = None
 
     def __init__(self, model):
         super().__init__()

@@ -132,7 +132,7 @@ async def test_reranking(bench):
     [request] = asked
     keys = {"instructions": request.instructions, "layout": "question"}
     question = (
-        "Question: answers_query (Whether the text answers the search query)\n"
+        "Question: answers_query (Whether the text answers the search query.)\n"
         "Allowed values: Yes, No\n\nWhich allowed value matches this text best?"
     )
     expected = [

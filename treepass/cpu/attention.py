@@ -20,7 +20,7 @@ from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from treepass.cpu.products import multiply_in_onednn
-from treepass.cpu.spans import Batch, Span, find_spans
+from treepass.cpu.spans import Batch, KeySpan, find_spans
 from treepass.worker.batch import TreeChunk
 from treepass.worker.layers.attention import TreeAttention
 from treepass.worker.layers.settings import FP8_DTYPES, AttentionSettings
@@ -33,7 +33,7 @@ _MIN_SCORES_BY_HEAD = 2**16
 
 @dataclass
 class TorchMetadata(Batch, AttentionMetadata):
-    spans_by_window: dict[int | None, list[Span]] = field(default_factory=dict)
+    spans_by_window: dict[int | None, list[KeySpan]] = field(default_factory=dict)
     """Filled by the first layer that needs them, for all the others."""
 
 
@@ -130,7 +130,7 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         return output
 
     def _attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, span: Span
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, span: KeySpan
     ) -> torch.Tensor:
         """All tensors are [heads, tokens, head]."""
         bias = span.mask

@@ -23,7 +23,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Span:
+class KeySpan:
     """Neighbouring queries, and the cached keys that they may see."""
 
     rows: slice
@@ -38,7 +38,7 @@ class Span:
         return torch.tensor(self.blocks, dtype=torch.int32)
 
 
-def find_spans(batch: Batch, block_size: int, window: int | None) -> list[Span]:
+def find_spans(batch: Batch, block_size: int, window: int | None) -> list[KeySpan]:
     chunks = {chunk.batch_index: chunk for chunk in batch.tree_chunks}
     spans = []
     for index, seq_len in enumerate(batch.seq_lens):
@@ -63,13 +63,13 @@ def find_spans(batch: Batch, block_size: int, window: int | None) -> list[Span]:
             tree_mask = tree.mask(chunk.start, chunk.stop)
             sees[chunk.start - chunk.stop :, -chunk.stop :] &= torch.from_numpy(tree_mask)
         blocks = batch.block_table[index, first_block : -(-seq_len // block_size)].tolist()
-        spans.append(Span(rows, blocks, distances, torch.where(sees, 0.0, -torch.inf)))
+        spans.append(KeySpan(rows, blocks, distances, torch.where(sees, 0.0, -torch.inf)))
     return [_join(group, block_size) for group in _group(spans)]
 
 
-def _group(spans: list[Span]) -> list[list[Span]]:
+def _group(spans: list[KeySpan]) -> list[list[KeySpan]]:
     """A group fetches its shared keys once, but each of its rows also passes over the others'."""
-    groups: list[list[Span]] = []
+    groups: list[list[KeySpan]] = []
     num_rows = num_blocks = 0
     for span in spans:
         shared = _count_shared(groups[-1][0], span) if groups else 0
@@ -84,7 +84,7 @@ def _group(spans: list[Span]) -> list[list[Span]]:
     return groups
 
 
-def _join(group: list[Span], block_size: int) -> Span:
+def _join(group: list[KeySpan], block_size: int) -> KeySpan:
     first, *others = group
     if not others:
         return first
@@ -101,8 +101,8 @@ def _join(group: list[Span], block_size: int) -> Span:
         keys = keys[: span.mask.shape[1]]
         queries = slice(span.rows.start - rows.start, span.rows.stop - rows.start)
         mask[queries, keys], distances[queries, keys] = span.mask, span.distances
-    return Span(rows, blocks, distances, mask)
+    return KeySpan(rows, blocks, distances, mask)
 
 
-def _count_shared(one: Span, other: Span) -> int:
+def _count_shared(one: KeySpan, other: KeySpan) -> int:
     return ilen(longest_common_prefix([one.blocks, other.blocks]))

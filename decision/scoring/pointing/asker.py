@@ -21,7 +21,7 @@ Search: TypeAlias = Generator[list[Fork], Floats, Found]
 _QUESTION_START = "\n\nQuestion:"
 
 
-class Reply(NamedTuple):
+class ReplyTree(NamedTuple):
     """The ways in which one branch can go on."""
 
     stem: Path
@@ -68,15 +68,15 @@ class Asker:
         tokens, tail = context.tokens[:cut], tuple(context.tokens[cut:])
         return cls(tokens, tail, prompt.encoder, ending, num_shared, closing)
 
-    def ask(self, question: str, opening: str, replies: Sequence[str]) -> Reply:
+    def ask(self, question: str, opening: str, replies: Sequence[str]) -> ReplyTree:
         """Every reply follows `opening`, which holds a word. With no question, the prompt asks."""
         paths, num_dropped = encode_branches(self._encoder, opening, replies)
         message = self._ending + (f"{_QUESTION_START} {question}" if question else "")
         stem = self._encoder.encode(message + self._closing + opening)
-        return Reply(tuple(stem[self._num_shared : -num_dropped]), paths)
+        return ReplyTree(tuple(stem[self._num_shared : -num_dropped]), paths)
 
 
-def weigh(replies: Sequence[Reply]) -> Search[list[Weighed]]:
+def weigh(replies: Sequence[ReplyTree]) -> Search[list[Weighed]]:
     """In one pass, or in none if no reply has a choice."""
     tries = [reply.make_trie() for reply in replies]
     forest = Forest(tries)

@@ -13,7 +13,7 @@ from decision.prompt.wordings.wording import bracket
 from decision.schema.field import Field, RowChoices
 from decision.schema.order import scramble
 from decision.schema.values import ValueSpec
-from decision.scoring.pointing.asker import Asker, Reply, Search, open_member, weigh, write_json
+from decision.scoring.pointing.asker import Asker, ReplyTree, Search, open_member, weigh, write_json
 from treeserve_client.wire.contexts import Context, ContextError, mend_surrogates, write_value
 from treeserve_client.wire.errors import explain, quote
 from treeserve_client.wire.limits import MAX_VALUES
@@ -118,13 +118,13 @@ def _write_title(field: Field) -> str:
     return f"{write_json(field.name)}: {field.question or field.description}".strip()
 
 
-def _ask_by_value(asker: Asker, field: Field, options: Sequence[Option]) -> Reply:
+def _ask_by_value(asker: Asker, field: Field, options: Sequence[Option]) -> ReplyTree:
     listed = ", ".join(write_json(own.value) + bracket(own.note) for own in options)
     replies = [f'": {write_json(own.value)}}}' for own in options]
     return asker.ask(f"{_write_title(field)} One of: {listed}", open_member(field.name), replies)
 
 
-def _ask_by_label(asker: Asker, field: Field, options: Sequence[Option]) -> Reply:
+def _ask_by_label(asker: Asker, field: Field, options: Sequence[Option]) -> ReplyTree:
     fits_letters = len(options) <= len(ascii_uppercase)
     labels = ascii_uppercase if fits_letters else map(str, range(1, len(options) + 1))
     pairs = list(zip(labels, options, strict=False))

@@ -14,7 +14,7 @@ from decision.prompt.wordings.spans import write_span_entry
 from decision.schema.field import Field, SpanSpec
 from decision.scoring.pointing.asker import (
     Asker,
-    Reply,
+    ReplyTree,
     Search,
     Weighed,
     open_member,
@@ -94,13 +94,13 @@ class SpanSearch:
         candidates = [own for own in found.candidates if own.stretch.text in allowed]
         return SpanFindings(candidates, nothing, first.label_mass, num_nodes)
 
-    def _ask(self, texts: Sequence[str], others: Sequence[str]) -> Reply:
+    def _ask(self, texts: Sequence[str], others: Sequence[str]) -> ReplyTree:
         """With a path for each text and ending, and then for each of the others."""
         quoted = (self._quote + write_json(text)[1:-1] for text in texts)
         replies = [start + ending for start in quoted for ending in self._endings]
         return self._asker.ask(self._question, open_member(self._name), [*replies, *others])
 
-    def _ask_for_heads(self, heads: list[Head]) -> tuple[Reply, list[list[Head]]]:
+    def _ask_for_heads(self, heads: list[Head]) -> tuple[ReplyTree, list[list[Head]]]:
         """Each path is cut where it leaves the common heads. Heads that then agree are a group."""
         texts = [head.stretch.text for head in heads]
         stem, paths = self._ask(texts, [*self._nothing, self._quote])
@@ -115,7 +115,7 @@ class SpanSearch:
         for head, own in zip(heads, by_head, strict=True):
             for path in dict.fromkeys(_cut(path, trunk) for path in own[: 1 + head.is_closed]):
                 groups[path].append(head)
-        return Reply(stem, [*groups, *nothing]), list(groups.values())
+        return ReplyTree(stem, [*groups, *nothing]), list(groups.values())
 
     def _list_spans(self, heads: list[Head]) -> list[Stretch]:
         """The first place of each text, with the overruns."""
@@ -153,7 +153,7 @@ class SpanSearch:
             sum(own.num_nodes for own in weighed),
         )
 
-    def _ask_for_next(self, span: Stretch, groups: list[list[Stretch]]) -> Reply:
+    def _ask_for_next(self, span: Stretch, groups: list[list[Stretch]]) -> ReplyTree:
         """Which group follows it in a list. Each group's shortest span stands for it."""
         heads = dict.fromkeys(map(_find_shortest, groups))
         replies = [f'": [{write_json(span.text)}, {write_json(head)}]' for head in heads]

@@ -81,7 +81,7 @@ def test_compact_fields_may_have_the_names_of_keywords(names):
         ({"type": "text"}, "type: 'text' is none of string, boolean"),
         ({"type": "boolean", "descripton": "x"}, "descripton: unknown key"),
         ({"type": "string", "enum": ["a"], "pattern": "b"}, "pattern is not supported"),
-        ({"choices": []}, "has 0 values; it needs 1 to 1,024"),
+        ({"choices": []}, "has 0 values; it needs 1 to 100,000"),
         ({"choices": list(range(1025))}, "has 1,025 values"),
         ({"choices": [1, "1"]}, "1 and '1' are the same value"),
         ({"choices": [1, 1.0]}, "1 and 1.0 are the same value"),

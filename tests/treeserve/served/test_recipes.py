@@ -18,6 +18,7 @@ def send(server, path, body):
 @pytest.mark.parametrize("name", ["guardrail", "extraction", "contract"])
 def test_every_quote_is_at_its_offsets(server, name):
     body = load(name)
+    body["schema"] = {name: spec | {"nullable": False} for name, spec in body["schema"].items()}
     [text], [result] = body["contexts"], send(server, "/v1/decision", body | {"evidence": 1})
     fields = result["fields"].values()
     quotes = [(own["value"], own) for own in fields if "start" in own]
