@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
+from deployments.formats.rerank import RerankRequest
 from speculative.request import VerifyRequest
 from treeserve_client.wire.embeddings import EmbeddingRequest
 from treeserve_client.wire.request import DecisionRequest, Task
@@ -25,6 +26,7 @@ KEYS = {
     "/v1/completions": [*CompletionRequest.model_fields, *OURS],
     "/v1/chat/completions": [*ChatCompletionRequest.model_fields, *OURS],
     "/v1/embeddings": list(EmbeddingRequest.model_fields),
+    "/v1/rerank": list(RerankRequest.model_fields),
     "/v1/verify": list(VerifyRequest.model_fields),
 }
 DEEP = reduce(lambda inner, _: [inner], range(500), [])
