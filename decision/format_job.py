@@ -7,7 +7,6 @@ from decision.calibration.compatibility import check_setup
 from decision.images import ImageError
 from decision.job import Cost
 from decision.prompt.formats import Questionnaire, Rendering, State
-from decision.prompt.slices import tokenize_contexts
 from decision.prompt.tokenize import TokenizedContext
 from decision.prompt.typed_questions import VerbatimRequest
 from decision.scoring.executor import Executor, JobProgress, Model, QueueSlot
@@ -45,13 +44,7 @@ class FormatJob(ScoringJob):
 
     async def prepare(self, limits: Limits, slot: QueueSlot | None = None) -> None:
         request, plan = self.request, self._plan
-        async for index, own in tokenize_contexts(request, plan.ruler, plan.max_state_tokens):
-            if index in self._results:
-                continue
-            if isinstance(own, DecisionError):
-                self._fail(index, own)
-            else:
-                self._contexts[index] = own
+        self._contexts = await self._tokenize(request, plan.ruler, plan.max_state_tokens)
         num_tokens = sum(map(self._cost, self._contexts))
         limits.check_scored_tokens(num_tokens)
         per_context = count_returned_values(plan.fields, request)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from decision.job import Job
+from decision.prompt.slices import tokenize_contexts
+from decision.prompt.tokenize import Prompt, TokenizedContext
 from decision.schema.field import Field
 from decision.scoring.executor import Model
 from decision.scoring.scores import ContextScores, EvidenceByField
@@ -35,6 +37,20 @@ class ScoringJob(Job):
     ) -> dict[int, EvidenceByField | DecisionError]:
         """For each of these contexts' answers that has none."""
         raise InvalidRequestError("evidence: this model cannot give any")
+
+    async def _tokenize(
+        self, request: DecisionRequest, prompt: Prompt, max_tokens: int
+    ) -> dict[int, TokenizedContext]:
+        """The contexts that have no result yet. One that cannot be read fails."""
+        contexts = {}
+        async for index, own in tokenize_contexts(request, prompt, max_tokens):
+            if index in self._results:
+                continue
+            if isinstance(own, DecisionError):
+                self._fail(index, own)
+            else:
+                contexts[index] = own
+        return contexts
 
     def _answer(self, index: int, scores: ContextScores) -> None:
         if self._kept is None:

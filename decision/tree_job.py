@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from decision.calibration.compatibility import check_setup
 from decision.embedding import Embedder
 from decision.job import Cost
-from decision.prompt.slices import tokenize_contexts
 from decision.scoring.compiler import settle
 from decision.scoring.executor import Executor, JobProgress, Model, QueueSlot
 from decision.scoring.pointing.searches import RowInput
@@ -45,12 +44,8 @@ class TreeJob(ScoringJob):
         # Every order of the options, and both models, are to have the same kind of prompt.
         own = own.model_copy(update={"demonstrations": plan.has_demonstrations})
         super().__init__(own, plan.fields, role, model)
-        self._executor, self._embedder, self._plan, self._started = (
-            executor,
-            embedder,
-            plan,
-            started,
-        )
+        self._executor, self._embedder = executor, embedder
+        self._plan, self._started = plan, started
         self.max_context_tokens = plan.max_prompt_tokens - plan.prompt.min_tokens
         self.num_rows = plan.max_rows
         self._batches: list[TokenizedBatch] = []
@@ -67,14 +62,7 @@ class TreeJob(ScoringJob):
         for order in range(request.permutations if plan.has_scores else 1):
             if order:
                 plan = await run_in_thread(self.model.compiler.compile, request, order)
-            contexts = {}
-            async for index, own in tokenize_contexts(request, plan.prompt, plan.max_prompt_tokens):
-                if index in self._results:
-                    continue
-                if isinstance(own, DecisionError):
-                    self._fail(index, own)
-                else:
-                    contexts[index] = own
+            contexts = await self._tokenize(request, plan.prompt, plan.max_prompt_tokens)
             batch = TokenizedBatch(plan, request, contexts, cache_salt, {} if order else rows)
             self._batches.append(batch)
             self._check(batch, limits)
