@@ -72,8 +72,7 @@ class Plan:
         first_depth = self.first_query.depth if self.first_query else 0
         self.pointers = None
         if request.evidence or any(field.pointer for field in fields):
-            has_catalogue = request.layout == "catalogue"
-            self.pointers = Pointers(fields, self.prompt, builder.closing, has_catalogue)
+            self.pointers = Pointers(request, fields, self.prompt, builder.closing)
             first_depth = max(first_depth, self.pointers.depth)
         depth = thought_room + max([first_depth, *map(_depth, self.tries.values())])
         self._window = builder.spec.max_tokens

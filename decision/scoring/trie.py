@@ -117,7 +117,7 @@ class Forest:
         """
         log_masses = np.logaddexp.reduceat(logprobs, self._fork_starts)
         choices = logprobs if self._is_whole else logprobs - log_masses.repeat(self._widths)
-        totals = np.bincount(self._step_values, choices[self._step_reads], self._value_bounds[-1])
+        totals = self.sum_paths(choices)
         if self._is_whole:
             sizes = np.diff(self._value_bounds)
             totals = totals - np.logaddexp.reduceat(totals, self._value_bounds[:-1]).repeat(sizes)
@@ -129,6 +129,11 @@ class Forest:
                 pairwise(self._value_bounds), self._first_forks, strict=False
             )
         ]
+
+    def sum_paths(self, by_read: Floats) -> Floats:
+        """For each value, the sum over the choices that lead to it."""
+        sums = np.bincount(self._step_values, by_read[self._step_reads], self._value_bounds[-1])
+        return sums.astype(np.float64, copy=False)
 
 
 @dataclass

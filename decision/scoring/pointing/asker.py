@@ -2,13 +2,11 @@
 
 import json
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from decision.prompt.encoder import Encoder
-from decision.prompt.tokenize import Prompt, TokenizedContext, encode_branches
+from decision.prompt.tokenize import Prompt, TokenizedContext
 from decision.scoring.trie import Floats, Forest, IndistinctValuesError, ValueTrie
 from tokentree.query import Fork
 from tokentree.tree import Path, count_shared
@@ -19,19 +17,8 @@ Search: TypeAlias = Generator[list[Fork], Floats, Found]
 """It yields the forks that it needs in each pass, and is sent their log-probabilities."""
 
 _QUESTION_START = "\n\nQuestion:"
-
-
-class ReplyTree(NamedTuple):
-    """The ways in which one branch can go on."""
-
-    stem: Path
-    paths: list[Path]
-
-    def make_trie(self) -> ValueTrie:
-        try:
-            return ValueTrie(self.paths, stem=self.stem)
-        except IndistinctValuesError:
-            raise ContextError("has texts that the model's tokenizer cannot tell apart") from None
+# Some tokenizers treat the start of a text apart, so a piece of one is tokenised after a word.
+_WORD = "a"
 
 
 class Weighed(NamedTuple):
@@ -42,57 +29,78 @@ class Weighed(NamedTuple):
     """The same, if the model could also choose tokens that no reply has."""
 
 
-@dataclass(frozen=True)
+class Replies:
+    """The ways in which a branch can go on. Several branches may share them."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        try:
+            self._trie = ValueTrie(paths)
+        except IndistinctValuesError:
+            raise ContextError("has texts that the model's tokenizer cannot tell apart") from None
+        self._forest = Forest([self._trie])
+        self.forks, self.num_reads = self._forest.forks, self._forest.num_reads
+
+    def weigh(self, logprobs: Floats) -> Weighed:
+        [(probabilities, label_mass)] = self._forest.weigh(logprobs)
+        masses = np.exp(self._forest.sum_paths(logprobs))
+        return Weighed(np.array(probabilities), label_mass, self._trie.num_choice_points, masses)
+
+
+class Branch(NamedTuple):
+    stem: Path
+    replies: Replies
+
+
 class Asker:
-    """A question goes into the user's message, so the tree begins before that message ends."""
+    def __init__(
+        self, prompt: Prompt, context: TokenizedContext, closing: str, has_questions: bool
+    ) -> None:
+        """`closing` ends the user's message, and begins the reply.
 
-    tokens: list[int]
-    """The context's, up to there."""
-    tail: Path
-    """The rest of them, which now leads to the schema's own tree."""
-    _encoder: Encoder
-    _ending: str
-    _num_shared: int
-    _closing: str
+        A question goes into that message, so a tree that has one begins before the message ends.
+        """
+        self._encoder, self._closing = prompt.encoder, closing
+        self._ending = f'{_WORD}{context.ending}"'
+        self._stems: dict[tuple[str, str], Path] = {}
+        usual = prompt.encode_ending(context)
+        self._num_shared = len(usual)
+        if has_questions:
+            asking = self._encoder.encode(self._ending + _QUESTION_START)
+            self._num_shared = count_shared(usual, asking)
+        cut = len(context.tokens) - (len(usual) - self._num_shared)
+        self.tokens = context.tokens[:cut]
+        """The context's, up to the tree."""
+        self.tail = tuple(context.tokens[cut:])
+        """The rest of them, which now leads to the schema's own tree."""
 
-    @classmethod
-    def of(cls, prompt: Prompt, context: TokenizedContext, closing: str) -> "Asker":
-        """`closing` ends the user's message, and begins the reply."""
-        ending = f'a{context.ending}"'
-        usual, asking = (
-            prompt.encode_ending(context),
-            prompt.encoder.encode(ending + _QUESTION_START),
-        )
-        num_shared = count_shared(usual, asking)
-        cut = len(context.tokens) - (len(usual) - num_shared)
-        tokens, tail = context.tokens[:cut], tuple(context.tokens[cut:])
-        return cls(tokens, tail, prompt.encoder, ending, num_shared, closing)
+    def begin(self, question: str, key: str) -> Path:
+        """Up to the colon after the reply's first key. With no question, the prompt asks."""
+        if (question, key) not in self._stems:
+            message = self._ending + (f"{_QUESTION_START} {question}" if question else "")
+            tokens = self._encoder.encode(f"{message}{self._closing}{{{write_json(key)}:")
+            self._stems[question, key] = tuple(tokens[self._num_shared :])
+        return self._stems[question, key]
 
-    def ask(self, question: str, opening: str, replies: Sequence[str]) -> ReplyTree:
-        """Every reply follows `opening`, which holds a word. With no question, the prompt asks."""
-        paths, num_dropped = encode_branches(self._encoder, opening, replies)
-        message = self._ending + (f"{_QUESTION_START} {question}" if question else "")
-        stem = self._encoder.encode(message + self._closing + opening)
-        return ReplyTree(tuple(stem[self._num_shared : -num_dropped]), paths)
+    def spell(self, texts: Sequence[str]) -> list[Path]:
+        """As each would follow a colon. The space between them begins a token, whatever the key."""
+        word, *spelt = self._encoder.encode_all([_WORD, *(f"{_WORD} {text}" for text in texts)])
+        return [tuple(tokens[len(word) :]) for tokens in spelt]
+
+    def ask(self, question: str, key: str, values: Sequence[object]) -> Branch:
+        """Each reply is an object with that key and one of the values."""
+        paths = self.spell([write_json(value) + "}" for value in values])
+        return Branch(self.begin(question, key), Replies(paths))
 
 
-def weigh(replies: Sequence[ReplyTree]) -> Search[list[Weighed]]:
-    """In one pass, or in none if no reply has a choice."""
-    tries = [reply.make_trie() for reply in replies]
-    forest = Forest(tries)
-    logprobs = (yield forest.forks) if forest.forks else np.empty(0)
+def weigh(branches: Sequence[Branch]) -> Search[list[Weighed]]:
+    """In one pass, or in none if no branch has a choice."""
+    forks = [Fork(stem + path, choices) for stem, own in branches for path, choices in own.forks]
+    logprobs = (yield forks) if forks else np.empty(0)
     weighed = []
-    for trie, (probabilities, label_mass) in zip(tries, forest.weigh(logprobs), strict=True):
-        own, logprobs = np.split(logprobs, [trie.num_reads])
-        masses = np.exp([own[reads].sum() for reads in trie.reads])
-        weighed.append(Weighed(np.array(probabilities), label_mass, trie.num_choice_points, masses))
+    for _, replies in branches:
+        weighed.append(replies.weigh(logprobs[: replies.num_reads]))
+        logprobs = logprobs[replies.num_reads :]
     return weighed
 
 
-def write_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def open_member(name: str) -> str:
-    """The start of a JSON object, up to the quote that ends its first key."""
-    return "{" + write_json(name)[:-1]
+write_json = json.JSONEncoder(ensure_ascii=False).encode

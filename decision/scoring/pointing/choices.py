@@ -13,7 +13,7 @@ from decision.prompt.wordings.wording import bracket
 from decision.schema.field import Field, RowChoices
 from decision.schema.order import scramble
 from decision.schema.values import ValueSpec
-from decision.scoring.pointing.asker import Asker, ReplyTree, Search, open_member, weigh, write_json
+from decision.scoring.pointing.asker import Asker, Branch, Search, weigh, write_json
 from treeserve_client.wire.contexts import Context, ContextError, mend_surrogates, write_value
 from treeserve_client.wire.errors import explain, quote
 from treeserve_client.wire.limits import MAX_VALUES
@@ -88,10 +88,10 @@ def choose(asker: Asker, field: Field, options: Sequence[Option]) -> Search[Fiel
         shifts = range(count_orders(offered))
         nulls = [own for own in options if own.value is None]
         orders = [[*offered[shift:], *offered[:shift], *nulls] for shift in shifts]
-        replies = [_ask_by_label(asker, field, order) for order in orders]
+        branches = [_ask_by_label(asker, field, order) for order in orders]
     else:
-        orders, replies = [[*options]], [_ask_by_value(asker, field, options)]
-    by_order = yield from weigh(replies)
+        orders, branches = [[*options]], [_ask_by_value(asker, field, options)]
+    by_order = yield from weigh(branches)
 
     totals = {own.key: 0.0 for own in options}
     for order, weighed in zip(orders, by_order, strict=True):
@@ -118,13 +118,13 @@ def _write_title(field: Field) -> str:
     return f"{write_json(field.name)}: {field.question or field.description}".strip()
 
 
-def _ask_by_value(asker: Asker, field: Field, options: Sequence[Option]) -> ReplyTree:
+def _ask_by_value(asker: Asker, field: Field, options: Sequence[Option]) -> Branch:
     listed = ", ".join(write_json(own.value) + bracket(own.note) for own in options)
-    replies = [f'": {write_json(own.value)}}}' for own in options]
-    return asker.ask(f"{_write_title(field)} One of: {listed}", open_member(field.name), replies)
+    question = f"{_write_title(field)} One of: {listed}"
+    return asker.ask(question, field.name, [own.value for own in options])
 
 
-def _ask_by_label(asker: Asker, field: Field, options: Sequence[Option]) -> ReplyTree:
+def _ask_by_label(asker: Asker, field: Field, options: Sequence[Option]) -> Branch:
     fits_letters = len(options) <= len(ascii_uppercase)
     labels = ascii_uppercase if fits_letters else map(str, range(1, len(options) + 1))
     pairs = list(zip(labels, options, strict=False))
@@ -135,4 +135,4 @@ def _ask_by_label(asker: Asker, field: Field, options: Sequence[Option]) -> Repl
     title = _write_title(field)
     allowed = ", ".join(f'"{label}"' for label, _ in pairs)
     question = "\n\n".join([title, *texts, f"{title} One of: {allowed}"])
-    return asker.ask(question, open_member(field.name), [f'": "{label}"}}' for label, _ in pairs])
+    return asker.ask(question, field.name, [label for label, _ in pairs])

@@ -28,8 +28,7 @@ def find_evidence(
     subject = write_json(field.name) + bracket(field.question or describe(field))
     value = write_json(answer.value)[:_MAX_VALUE_CHARACTERS]
     question = f"The answer for {subject} is {value}. {_QUESTION}"
-    replies = [f'": {write_json(head)}}}' for head in by_head]
-    [weighed] = yield from weigh([asker.ask(question, '{"sentence', replies)])
+    [weighed] = yield from weigh([asker.ask(question, "sentence", [*by_head])])
     pairs = zip(by_head.values(), weighed.probabilities.tolist(), strict=True)
     return _list_best({own: chance / len(same) for same, chance in pairs for own in same}, count)
 

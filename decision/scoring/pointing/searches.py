@@ -1,20 +1,22 @@
 """All that a request asks of each context beside the schema's own tree."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Generic, NamedTuple
 
 import numpy as np
 from more_itertools import map_reduce
 
 from decision.prompt.tokenize import Prompt, TokenizedContext
+from decision.prompt.wordings.spans import write_span_entry
 from decision.schema.field import Field, RowChoices, Shortlist, SpanSpec, find_root
 from decision.schema.parse import field_error
 from decision.scoring.pointing.asker import Asker, Found, Search
 from decision.scoring.pointing.choices import Option, choose_in_row, count_orders, read_options
 from decision.scoring.pointing.evidence import find_evidence, locate_spans
-from decision.scoring.pointing.passages import Passage, list_passages
+from decision.scoring.pointing.passages import list_passages
 from decision.scoring.pointing.shortlists import ValueIndex, choose_in_family
-from decision.scoring.pointing.spans import DEFAULT_WORDS, SpanSearch, answer_span
+from decision.scoring.pointing.spans import DEFAULT_WORDS, SpanFindings, SpanSearch, answer_span
 from decision.scoring.trie import Floats
 from tokentree.query import Fork
 from treeserve_client.wire.contexts import Context, ContextError
@@ -43,11 +45,14 @@ class Pointers:
     """A plan's fields whose values come from each context."""
 
     def __init__(
-        self, fields: Sequence[Field], prompt: Prompt, closing: str, has_catalogue: bool
+        self, request: Task, fields: Sequence[Field], prompt: Prompt, closing: str
     ) -> None:
         self.fields = [field for field in fields if field.pointer]
         self.index = ValueIndex(fields)
-        self._prompt, self._closing, self._has_catalogue = prompt, closing, has_catalogue
+        self._prompt, self._closing = prompt, closing
+        self._has_catalogue = request.layout == "catalogue"
+        all_spans = all(isinstance(field.pointer, SpanSpec) for field in self.fields)
+        self._has_questions = bool(request.evidence) or not (self._has_catalogue and all_spans)
         shortlisted = (field for field in fields if isinstance(field.pointer, Shortlist))
         self._families = list(map_reduce(shortlisted, find_root).values())
         self._keys = {f.pointer.key for f in fields if isinstance(f.pointer, RowChoices)}
@@ -75,32 +80,22 @@ class Pointers:
         return RowInput(context, options, num_tokens)
 
     def make_asker(self, context: TokenizedContext) -> Asker:
-        return Asker.of(self._prompt, context, self._closing)
+        return Asker(self._prompt, context, self._closing, self._has_questions)
 
     def search(
         self, asker: Asker, row: RowInput, num_evidence: int
     ) -> "Searches[Mapping[str, FieldAnswer]]":
         searches = [choose_in_family(asker, own, self.index, row.vector) for own in self._families]
         passages = list_passages(row.shown)
+        search_for = cache(lambda span: SpanSearch(asker, span, passages))
         for field in self.fields:
             if isinstance(field.pointer, SpanSpec):
-                searches.append(self._find_span(asker, field, passages, num_evidence))
+                question = "" if self._has_catalogue else write_span_entry(field)
+                search = search_for(field.pointer).find(asker.begin(question, field.name))
+                searches.append(_find_span(search, field, num_evidence))
             elif isinstance(field.pointer, RowChoices):
                 searches.append(_choose(asker, field, row.options[field.pointer.key]))
         return Searches(searches)
-
-    def _find_span(
-        self, asker: Asker, field: Field, passages: list[Passage], num_evidence: int
-    ) -> Search[Mapping[str, FieldAnswer]]:
-        span = field.pointer
-        assert isinstance(span, SpanSpec)
-        passages = [own for own in passages if span.source in (None, own.source)]
-        found = yield from SpanSearch(asker, field, self._has_catalogue).find(passages)
-        answer = answer_span(span, found)
-        if num_evidence:
-            evidence = locate_spans(found.candidates, num_evidence) if answer.value else []
-            answer = answer.model_copy(update={"evidence": evidence})
-        return {field.name: answer}
 
 
 class Searches(Generic[Found]):
@@ -120,8 +115,9 @@ class Searches(Generic[Found]):
     def record(self, logprobs: Floats) -> None:
         waiting, self._waiting = self._waiting, {}
         for search, forks in waiting.items():
-            own, logprobs = np.split(logprobs, [sum(len(fork.choices) for fork in forks)])
-            self._advance(search, own)
+            num_reads = sum(len(fork.choices) for fork in forks)
+            self._advance(search, logprobs[:num_reads])
+            logprobs = logprobs[num_reads:]
 
     def _advance(self, search: Search[Found], logprobs: Floats | None) -> None:
         try:
@@ -153,6 +149,18 @@ def search_evidence(
         return {field.name: (yield from find_evidence(asker, field, answer, passages, count))}
 
     return Searches([search(*pair) for pair in answered])
+
+
+def _find_span(
+    search: Search[SpanFindings], field: Field, num_evidence: int
+) -> Search[Mapping[str, FieldAnswer]]:
+    assert isinstance(field.pointer, SpanSpec)
+    found = yield from search
+    answer = answer_span(field.pointer, found)
+    if num_evidence:
+        evidence = locate_spans(found.candidates, num_evidence) if answer.value else []
+        answer = answer.model_copy(update={"evidence": evidence})
+    return {field.name: answer}
 
 
 def _choose(asker: Asker, field: Field, options: list[Option]) -> Search[Mapping[str, FieldAnswer]]:

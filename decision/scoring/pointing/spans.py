@@ -6,18 +6,18 @@ weighs ending the quote at each word.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from decision.prompt.wordings.spans import write_span_entry
-from decision.schema.field import Field, SpanSpec
+from decision.schema.field import SpanSpec
 from decision.scoring.pointing.asker import (
     Asker,
-    ReplyTree,
+    Branch,
+    Replies,
     Search,
     Weighed,
-    open_member,
     weigh,
     write_json,
 )
@@ -51,90 +51,101 @@ class SpanFindings(NamedTuple):
 
 
 class SpanSearch:
-    def __init__(self, asker: Asker, field: Field, is_in_catalogue: bool) -> None:
-        assert isinstance(field.pointer, SpanSpec)
-        self._asker, self._span, self._name = asker, field.pointer, field.name
-        self._question = "" if is_in_catalogue else write_span_entry(field)
-        is_list = self._span.is_list
-        self._max_words = self._span.max_words or (
-            _DEFAULT_LIST_WORDS if is_list else DEFAULT_WORDS
-        )
-        self._quote = '": ["' if is_list else '": "'
-        # A reply may end there, or go on to another member.
-        self._endings = ['"]', '",'] if is_list else ['"}', '",']
-        self._nothing = ['": []'] if is_list else ['": null'] if self._span.is_nullable else []
+    """In one context. Fields with equal specs share one, so their quotes are tokenised once."""
 
-    def find(self, passages: Sequence[Passage]) -> Search[SpanFindings]:
-        span = self._span
-        if span.pattern:
-            limit = _MAX_LISTED_MATCHES if span.is_list else MAX_VALUES
-            matches = list_matches(passages, span.pattern, span.max_words or MAX_SPAN_WORDS, limit)
-            if not matches:
+    def __init__(self, asker: Asker, span: SpanSpec, passages: Sequence[Passage]) -> None:
+        self._asker, self._span = asker, span
+        self._passages = [own for own in passages if span.source in (None, own.source)]
+        self._max_words = span.max_words or (_DEFAULT_LIST_WORDS if span.is_list else DEFAULT_WORDS)
+        self._quote = '["' if span.is_list else '"'
+        # A reply may end there, or go on to another member.
+        self._endings = ['"]', '",'] if span.is_list else ['"}', '",']
+        self._nothing = ["[]"] if span.is_list else ["null"] if span.is_nullable else []
+
+    def find(self, stem: Path) -> Search[SpanFindings]:
+        """`stem` asks for the field."""
+        if self._span.pattern:
+            if not self._matches:
                 return SpanFindings([], 1)
-            return (yield from self._weigh_spans([matches], [1], self._nothing))
-        if not (heads := list_heads(passages, self._max_words)):
+            return (yield from self._weigh_spans(stem, [self._matches], [1], self._nothing))
+        if not self._beginnings:
             return SpanFindings([], 1)
 
-        reply, groups = self._ask_for_heads(heads)
-        [first] = yield from weigh([reply])
+        replies, groups = self._beginnings
+        [first] = yield from weigh([Branch(stem, replies)])
         # A model that would rather write other words than the text's has found nothing there.
         chances = (first.masses if self._nothing else first.probabilities)[: len(groups)]
         nothing = max(0.0, 1 - float(chances.sum())) if self._nothing else 0.0
-        read = np.argsort(-chances, kind="stable")[
-            : _MAX_READ_FOR_LIST if span.is_list else _MAX_READ
-        ]
-        if not span.is_list:
-            read = read[chances[read] >= _MIN_SHARE * max(nothing, chances.max())]
-        spans = [self._list_spans(groups[index]) for index in read]
-        found = yield from self._weigh_spans(spans, chances[read].tolist(), [])
-        num_nodes = first.num_nodes + found.num_nodes
-        allowed = {
-            s.text for n in read for head in groups[n] for s in head.list_spans(self._max_words)
-        }
+        read = self._choose_beginnings(chances, nothing)
+        heads = [groups[index] for index in read]
+        spans = [self._list_spans(own, with_overruns=True) for own in heads]
+        found = yield from self._weigh_spans(stem, spans, chances[read].tolist(), [])
+        allowed = {span.text for own in heads for span in self._list_spans(own)}
         candidates = [own for own in found.candidates if own.stretch.text in allowed]
+        num_nodes = first.num_nodes + found.num_nodes
         return SpanFindings(candidates, nothing, first.label_mass, num_nodes)
 
-    def _ask(self, texts: Sequence[str], others: Sequence[str]) -> ReplyTree:
-        """With a path for each text and ending, and then for each of the others."""
-        quoted = (self._quote + write_json(text)[1:-1] for text in texts)
-        replies = [start + ending for start in quoted for ending in self._endings]
-        return self._asker.ask(self._question, open_member(self._name), [*replies, *others])
+    @cached_property
+    def _matches(self) -> list[Stretch]:
+        span = self._span
+        assert span.pattern
+        limit = _MAX_LISTED_MATCHES if span.is_list else MAX_VALUES
+        return list_matches(self._passages, span.pattern, span.max_words or MAX_SPAN_WORDS, limit)
 
-    def _ask_for_heads(self, heads: list[Head]) -> tuple[ReplyTree, list[list[Head]]]:
+    @cached_property
+    def _beginnings(self) -> tuple[Replies, list[list[Head]]] | None:
         """Each path is cut where it leaves the common heads. Heads that then agree are a group."""
-        texts = [head.stretch.text for head in heads]
-        stem, paths = self._ask(texts, [*self._nothing, self._quote])
-        *paths, opening = paths
-        by_head = [paths[2 * n : 2 * n + 2] for n in range(len(heads))]
-        nothing = paths[2 * len(heads) :]
-        common = [own for head, own in zip(heads, by_head, strict=True) if head.is_closed]
-        trunks = [opening, *(path[:-1] for own in [nothing, *common] for path in own)]
+        if not (heads := list_heads(self._passages, self._max_words)):
+            return None
+        ended = [(head, end) for head in heads for end in self._endings[: 1 + head.is_closed]]
+        replies = [self._write(head.stretch.text) + ending for head, ending in ended]
+        opening, *paths = self._asker.spell([self._quote, *replies, *self._nothing])
+        paths, nothing = paths[: len(ended)], paths[len(ended) :]
+        by_head = [(head, path) for (head, _), path in zip(ended, paths, strict=True)]
+        common = [path for head, path in by_head if head.is_closed]
+        trunks = [opening, *(path[:-1] for path in [*nothing, *common])]
         trunk = {path[:length] for path in trunks for length in range(1, len(path) + 1)}
 
         groups: dict[Path, list[Head]] = defaultdict(list)
-        for head, own in zip(heads, by_head, strict=True):
-            for path in dict.fromkeys(_cut(path, trunk) for path in own[: 1 + head.is_closed]):
-                groups[path].append(head)
-        return ReplyTree(stem, [*groups, *nothing]), list(groups.values())
+        for head, path in by_head:
+            groups[_cut(path, trunk)].append(head)
+        return Replies([*groups, *nothing]), list(groups.values())
 
-    def _list_spans(self, heads: list[Head]) -> list[Stretch]:
-        """The first place of each text, with the overruns."""
+    def _choose_beginnings(self, chances: Floats, nothing: float) -> list[int]:
+        likeliest: list[int] = np.argsort(-chances, kind="stable").tolist()
+        if self._span.is_list:
+            return likeliest[:_MAX_READ_FOR_LIST]
+        least = _MIN_SHARE * max(nothing, chances.max())
+        return [index for index in likeliest[:_MAX_READ] if chances[index] >= least]
+
+    def _write(self, text: str) -> str:
+        return self._quote + write_json(text)[1:-1]
+
+    def _list_spans(self, heads: list[Head], with_overruns: bool = False) -> list[Stretch]:
+        """The first place of each text."""
         spans = [span for head in heads for span in head.list_spans(self._max_words)]
-        spans += (span for head in heads for span in head.list_overruns(self._max_words))
+        if with_overruns:
+            spans += (span for head in heads for span in head.list_overruns(self._max_words))
         return list({span.text: span for span in reversed(spans)}.values())
 
+    def _spell_spans(self, spans: Sequence[Stretch], nothing: Sequence[str]) -> Replies:
+        """With a path for each span and ending, and then for `nothing`."""
+        quoted = (self._write(span.text) for span in spans)
+        replies = [start + ending for start in quoted for ending in self._endings]
+        return Replies(self._asker.spell([*replies, *nothing]))
+
     def _weigh_spans(
-        self, groups: list[list[Stretch]], chances: list[float], nothing: list[str]
+        self, stem: Path, groups: list[list[Stretch]], chances: list[float], nothing: list[str]
     ) -> Search[SpanFindings]:
         """`chances` are those of the groups."""
         spans = [span for group in groups for span in group]
         if not spans:
             return SpanFindings([], 0)
-        replies = [self._ask([span.text for span in group], nothing) for group in groups]
+        replies = [self._spell_spans(group, nothing) for group in groups]
         # A list's spans are all one group if they match a pattern.
         followers = [[span] for span in spans] if self._span.pattern else groups
-        sequels = [self._ask_for_next(s, followers) for s in spans] if self._span.is_list else []
-        weighed = yield from weigh([*replies, *sequels])
+        sequels = [self._spell_next(s, followers) for s in spans] if self._span.is_list else []
+        weighed = yield from weigh([Branch(stem, own) for own in [*replies, *sequels]])
 
         pairs = zip(groups, chances, weighed, strict=False)
         by_ending = [chance * own.probabilities[: 2 * len(group)] for group, chance, own in pairs]
@@ -153,11 +164,10 @@ class SpanSearch:
             sum(own.num_nodes for own in weighed),
         )
 
-    def _ask_for_next(self, span: Stretch, groups: list[list[Stretch]]) -> ReplyTree:
+    def _spell_next(self, span: Stretch, groups: list[list[Stretch]]) -> Replies:
         """Which group follows it in a list. Each group's shortest span stands for it."""
         heads = dict.fromkeys(map(_find_shortest, groups))
-        replies = [f'": [{write_json(span.text)}, {write_json(head)}]' for head in heads]
-        return self._asker.ask(self._question, open_member(self._name), replies)
+        return Replies(self._asker.spell([write_json([span.text, head]) for head in heads]))
 
 
 def _cut(path: Path, trunk: set[Path]) -> Path:
