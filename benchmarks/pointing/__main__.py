@@ -6,7 +6,6 @@ The folder holds articles.jsonl, pairs.jsonl, weather-train.jsonl and weather-te
 import asyncio
 import json
 from collections.abc import Awaitable
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -23,14 +22,11 @@ SCENARIOS = {
     own.__name__: own
     for own in (slots, answers, options, pairs, taxonomy, rerank, documents, lengths)
 }
-_NUM_IN_FLIGHT = 256
 
 
 async def run(engine_start: Awaitable[Engine], names: list[str], **settings: Any) -> None:
     engine = await engine_start
-    executor = engine.as_executor("")
-    executor = replace(executor, model=replace(executor.model, max_shards_in_flight=_NUM_IN_FLIGHT))
-    bench = Bench(executor, **settings)
+    bench = Bench(engine.as_executor(""), **settings)
     try:
         for name in names:
             figures = {key: round(own, 3) for key, own in (await SCENARIOS[name](bench)).items()}
