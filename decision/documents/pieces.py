@@ -14,6 +14,8 @@ from treeserve_client.wire.response import Source
 
 # A piece begins with this share of its size from the end of the last.
 _OVERLAP = 1 / 8
+# A shorter paragraph, such as a heading, stays with the next.
+_MIN_WINDOW_TOKENS = 80
 # Of a longer sentence, so much is tokenised at once.
 _BATCH_CHARACTERS = 2**16
 # For a line's indent, a speaker's name, and tokens that differ where two sentences meet.
@@ -23,6 +25,7 @@ _TOKENS_PER_SENTENCE, _TOKENS_PER_LINE, _TOKENS_PER_MESSAGE = 1, 2, 6
 class Sentence(NamedTuple):
     stretch: Stretch
     num_tokens: int
+    begins_line: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,17 @@ class Piece:
             size += sentence.num_tokens
         return [*pieces, Piece(self.document, own)]
 
+    def list_windows(self, max_tokens: int) -> list["Piece"]:
+        """Its paragraphs, as a model is surest of a text that has one subject."""
+        groups, size = [list[Sentence]()], 0
+        for sentence in self.sentences:
+            if sentence.begins_line and size >= _MIN_WINDOW_TOKENS:
+                groups.append([])
+                size = 0
+            groups[-1].append(sentence)
+            size += sentence.num_tokens
+        return [own for group in groups for own in Piece(self.document, group).cut(max_tokens)]
+
     def write(self) -> Context:
         context = self.document.context
         if self.is_whole:
@@ -137,9 +151,12 @@ def _measure(passage: Passage, encoder: Encoder, max_tokens: int) -> Iterator[Se
         for own, text, tokens in zip(batch, texts, encoder.encode_all(texts), strict=True):
             size = len(tokens) + _TOKENS_PER_SENTENCE + extra
             size += 0 if passage.source is None else _TOKENS_PER_LINE * text.count("\n")
-            yield from (
+            gap = text[: len(text) - len(own.text)]
+            first, *others = (
                 [Sentence(own, size)] if size <= max_tokens else _break_up(own, size, max_tokens)
             )
+            yield first._replace(begins_line="\n" in gap or own.start == 0)
+            yield from others
             extra = 0
         previous_end = batch[-1].end
 

@@ -12,6 +12,7 @@ from decision.prompt.wordings import DEFAULT_VERSION, WORDINGS
 from decision.schema.field import SpanSpec, list_fixed
 from decision.schema.order import Order
 from decision.schema.parse import read_fields
+from decision.schema.screening import Screening
 from decision.scoring.plan import Plan
 from decision.scoring.states import Reading
 from treeserve_client.wire.errors import InvalidRequestError, quote
@@ -41,8 +42,15 @@ class Compiler:
         assert isinstance(request.prompt_version, int)
         kind = WORDINGS[request.prompt_version][request.layout]
         fields = read_fields(request)
+        if isinstance(request, Screening):
+            fields = request.choose_fields(fields)
         spans = [field for field in fields if isinstance(field.pointer, SpanSpec)]
-        wording = kind(list_fixed(fields), Order(order_number, request.permutations), spans=spans)
+        wording = kind(
+            list_fixed(fields),
+            Order(order_number, request.permutations),
+            spans=spans,
+            has_examples=bool(request.examples),
+        )
         spec = self.spec.for_version(request.prompt_version)
         encoder = self.encoder if spec is self.spec else self._earlier_encoder
         assert encoder
@@ -68,6 +76,7 @@ def _fingerprint(request: Task, order_number: int, reading: Reading) -> bytes:
     inputs += [request.demonstrations, request.reasoning_tokens, request.scoring]
     inputs += [request.mode, request.tree_max, bool(request.calibration)]
     inputs += [bool(request.evidence), bool(request.truncate), request.is_cascade]
+    inputs += [sorted(request.roots or ()) if isinstance(request, Screening) else None]
     inputs += [order_number, request.permutations, reading]
     inputs += [request.model]  # a plan keeps the lean that it measured, which an adapter changes
     inputs += [request.prompt_cache_key]  # or its speed would tell of another partition's schemas

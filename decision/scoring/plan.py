@@ -6,7 +6,7 @@ from decision.prompt.layout import Branch, PromptBuilder
 from decision.prompt.wordings.wording import Wording
 from decision.schema.examples import Shot, read_examples, shuffle
 from decision.schema.field import Field, list_variables
-from decision.schema.parse import field_error
+from decision.schema.parse import field_error, read_fields
 from decision.scoring.lean.fixed_texts import FixedTextLean
 from decision.scoring.lean.lean import Lean
 from decision.scoring.lean.own_texts import OwnTextLean
@@ -44,7 +44,7 @@ class Plan:
         scored = questions if self.has_scores else []
         self.tree_questions = [q for q in scored if _is_tree(q, request, parents)]
 
-        shots, builder = _choose_shots(request, fields, builder)
+        shots, builder = _choose_shots(request, builder)
         self.has_demonstrations = bool(builder.wording.demonstrated)
         self.prompt, branches = builder.build(shots)
         self.reasoning = builder.plan_reasoning(self.prompt)
@@ -122,12 +122,11 @@ def count_returned_values(
     return count + (sum(sizes) if request.coverage else 0)
 
 
-def _choose_shots(
-    request: Task, fields: Sequence[Field], builder: PromptBuilder
-) -> tuple[list[Shot], PromptBuilder]:
+def _choose_shots(request: Task, builder: PromptBuilder) -> tuple[list[Shot], PromptBuilder]:
     """All that the model is shown, and a builder whose wording knows what is demonstrated."""
     wording = builder.wording
-    examples = read_examples(request.examples, fields)
+    # They may answer fields that a screening leaves out.
+    examples = read_examples(request.examples, read_fields(request)) if request.examples else []
     asked = request.demonstrations
     is_wanted = wording.demonstrates_by_default if asked is None else asked
     if is_wanted and (by_field := wording.list_demonstrations()):

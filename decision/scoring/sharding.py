@@ -26,6 +26,8 @@ from treeserve_client.wire.request import Task
 from treeserve_client.wire.response import FieldAnswer
 
 _Rounds = TypeVar("_Rounds", ContextRounds, EvidenceRound)
+# A few milliseconds of work.
+_MAX_INLINE_TOKENS = 512
 
 
 class TokenizedBatch:
@@ -134,9 +136,9 @@ class TokenizedBatch:
                     ongoing.pop(index, None)
 
         outcomes: Mapping[int, Scores | DecisionError | None] = dict.fromkeys(indices)
-        reasoning = self.plan.reasoning
+        reasoning, is_slow = self.plan.reasoning, self._is_slow_to_ask(indices)
         while True:
-            if self._rows:  # their branches are tokenised between the rounds
+            if is_slow:
                 await run_in_thread(advance, outcomes)
             else:
                 advance(outcomes)
@@ -159,6 +161,14 @@ class TokenizedBatch:
                 }
             except DecisionError as error:
                 outcomes = dict.fromkeys(queries, error)
+
+    def _is_slow_to_ask(self, indices: Sequence[int]) -> bool:
+        """Their own branches are tokenised between rounds. A thread costs more than a few do."""
+        if not (self._rows and self.plan.pointers):
+            return False
+        size = sum(self.contexts[i].num_tokens for i in indices) * len(self.plan.fields)
+        size += sum(self._rows[index].num_tokens for index in indices) // 4
+        return size > _MAX_INLINE_TOKENS or self.plan.pointers.has_slow_searches
 
     async def _score_probes(self, executor: Executor, job: JobProgress) -> Biases:
         """With reasoning, each has an empty thought."""

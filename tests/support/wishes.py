@@ -36,9 +36,9 @@ class WishScorer(HashScorer):
         for name, value in _list(decision):
             reply = json.dumps({name: value}, ensure_ascii=False)
             if f"Question: {name}" in prompt:  # the question layout
-                reply = {True: "Yes.", False: "No."}.get(
-                    value
-                ) or f"The best match is {json.dumps(value)}."
+                reply = f"The best match is {json.dumps(value)}."
+                if "Allowed values: Yes, No" in prompt:
+                    reply = "Yes." if value else "No."
             wanted = self._spell(self._encode(reply))
             if fits := [own for own in spelt if wanted.startswith(begun + own)]:
                 return np.where([own == max(fits, key=len) for own in spelt], -1e-3, -12.0)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from decision import pipeline
+from decision.documents.pieces import Document
 from deployments.formats.rerank import answer_rerank
 from tests.support.engines import running
 from tests.support.hashes import HashEmbedder
@@ -69,9 +70,10 @@ async def test_a_rows_choices_and_a_shortlist(bench):
     schema = {"a": {"choices": [f"kind {n}" for n in range(30)], "shortlist": 3}}
     chances = (await bench.ask(schema, "kind 7"))["a"].probabilities
     message = f'Text: "kind 7"\n\nQuestion: "a": One of: {", ".join(map(json.dumps, chances))}'
-    assert_close(
-        chances.values(), bench.weigh(schema, message, [json.dumps({"a": k}) for k in chances])
-    )
+    vectors = (await HashEmbedder().embed(["kind 7", *chances])).vectors
+    expected = bench.weigh(schema, message, [json.dumps({"a": key}) for key in chances])
+    expected *= np.exp(10 * vectors[1:] @ vectors[0])
+    assert_close(chances.values(), expected / expected.sum())
 
 
 async def test_long_options_in_both_orders(bench):
@@ -90,7 +92,8 @@ async def test_long_options_in_both_orders(bench):
 async def test_spans_with_and_without_a_pattern(bench):
     def weigh(schema, text, spans):
         replies = [f'{{"a": "{span}"{end}' for span in spans for end in "},"]
-        return bench.weigh(schema, f'Text: "{text}"', replies).reshape(-1, 2).sum(1)
+        question = "" if len(schema) > 1 else '\n\nQuestion: "a": A short quote from the text'
+        return bench.weigh(schema, f'Text: "{text}"{question}', replies).reshape(-1, 2).sum(1)
 
     schema = {"a": {"type": "span", "pattern": "[0-9]+"}}
     chances = (await bench.ask(schema, "10 or 100 or 7"))["a"].probabilities
@@ -98,14 +101,48 @@ async def test_spans_with_and_without_a_pattern(bench):
         map(chances.get, ["10", "100", "7"]), weigh(schema, "10 or 100 or 7", ["10", "100", "7"])
     )
 
-    schema, spans = (
-        {"a": {"type": "span"}},
-        ["low", "low medium", "low medium high", "medium", "medium high", "high"],
-    )
+    # So many spans of so short a text are asked by the catalogue alone.
+    schema = {key: {"type": "span"} for key in "abcd"}
+    spans = ["low", "low medium", "low medium high", "medium", "medium high", "high"]
     answer = (await bench.ask(schema, "low medium high"))["a"]
     expected = dict(zip(spans, weigh(schema, "low medium high", spans), strict=True))
     assert answer.value == max(expected, key=expected.get)
     assert_close(answer.probabilities.values(), [expected[span] for span in answer.probabilities])
+
+
+async def test_a_list_of_spans_opens_with_one_or_goes_on_to_it(bench):
+    schema = {"a": {"type": "span", "multi": True, "pattern": "[0-9]+"}}
+    chances = (await bench.ask(schema, "10 or 7"))["a"].probabilities
+    message = 'Text: "10 or 7"\n\nQuestion: "a": A list of short quotes from the text'
+    openings = ['["10"]', '["10",', '["7"]', '["7",', "[]"]
+    first = bench.weigh(schema, message, ['{"a": ' + own for own in openings])
+    second = bench.weigh(schema, message, ['{"a": ["10", "10"]', '{"a": ["10", "7"]'])
+    expected = [first[0] + first[1], first[2] + first[3] + first[1] * second[1]]
+    assert_close(map(chances.get, ["10", "7"]), expected)
+
+
+async def test_pieces_are_averaged_and_the_best_window_answers(bench):
+    lines = [f"The {word} card was charged {n} times. " * 4 for n, word in enumerate("abc")]
+    lines, spec = [line.strip() for line in lines], {"choices": ["low", "high"]}
+    schema = {"a": spec | {"combine": "mean"}, "b": {"choices": [1, 2], "combine": "best"}}
+    text, size = "\n".join(lines), 160
+    found = await bench.ask(schema, text, chunk_tokens=size)
+
+    pieces = Document.read(text, bench.executor.model.compiler.encoder, size // 2, set()).cut(size)
+    question = 'Question: a\nAllowed values: "low", "high"\n\n'
+    question += "Which allowed value matches this text best?"
+    replies = ['The best match is "low".', 'The best match is "high".']
+    by_piece = [
+        bench.weigh(schema, f'Text: "{own.write()}"\n\n{question}', replies, layout="question")
+        for own in pieces
+    ]
+    assert len(pieces) > 1
+    sizes = [piece.num_tokens for piece in pieces]
+    assert_close(found["a"].probabilities.values(), np.average(by_piece, 0, sizes))
+
+    windows = [window.write() for piece in pieces for window in piece.list_windows(320)]
+    ones = [bench.weigh(schema, f'Text: "{own}"', ['{"b": 1}', '{"b": 2}'])[0] for own in windows]
+    assert min(abs(found["b"].probabilities["1"] - one) for one in ones) < 1e-4
 
 
 async def test_evidence(bench):

@@ -24,8 +24,11 @@ _PLAIN_WORDS = re.compile(r'"\w+([ -]\w+)*"')
 class ObjectWording(Wording):
     """Version 2's catalogue layout, in which each answer begins a JSON object."""
 
-    message = 'Text: "{context}"'
     lean_probes: ClassVar[LeanProbes] = "fixed texts"
+
+    @property
+    def message(self) -> str:
+        return 'Text: "{context}"'
 
     def write_system(self, instructions: str) -> str:
         catalogue = "\n".join(

@@ -25,14 +25,7 @@ class SentenceWording(Wording):
         return join_paragraphs(instructions, TASK, catalogue)
 
     def write_replies(self, question: Field) -> list[str]:
-        name = escape(question.name)
-        start = f"The best match for {name} is "
-        if question.label is not None:
-            start = f"For {name}, with true or false: {question.label} = "
-        elif question.is_boolean:
-            start = f"With true or false: {name} = "
-        given = [f"The best match for {escape(n)} is {text}. " for n, text in question.conditions]
-        return end_sentences("".join(given) + start, question.texts)
+        return write_sentences(question)
 
     def write_turns(self, shot: Shot) -> list[tuple[str, str]]:
         replies = [self.write_replies(question)[n] for question, n in self.list_answered(shot)]
@@ -43,3 +36,15 @@ class SentenceWording(Wording):
         kind = "Any number of these can apply" if field.label_counts else "Allowed values"
         values = self.list_values(field if any(field.notes) else reword(field, _BOOLEANS))
         return f"Field {title}{describe_conditions(field)}. {kind}: {values}"
+
+
+def write_sentences(question: Field) -> list[str]:
+    """One for each value."""
+    name = escape(question.name)
+    start = f"The best match for {name} is "
+    if question.label is not None:
+        start = f"For {name}, with true or false: {question.label} = "
+    elif question.is_boolean:
+        start = f"With true or false: {name} = "
+    given = [f"The best match for {escape(n)} is {text}. " for n, text in question.conditions]
+    return end_sentences("".join(given) + start, question.texts)

@@ -4,8 +4,8 @@ from decision.prompt.wordings.wording import escape
 from decision.schema.field import Field, SpanSpec
 
 SPAN_TASK = (
-    "A quote has only the few words that give the answer, exactly as the text has them. Many"
-    " fields are not in the text: those are null."
+    "A quote has only the few words that give the answer, exactly as the text has them, in the"
+    " text's own language. Never translate it. Many fields are not in the text: those are null."
 )
 
 

@@ -29,13 +29,17 @@ class Wording(ABC):
     """The fields whose demonstrations are in the prompt."""
     spans: Sequence[Field] = ()
     """They are not among `fields`, and only a catalogue of version 4 lists them."""
+    has_examples: bool = False
 
-    message: ClassVar[str]
-    """The user's message, as a format string of `context`."""
     lean_probes: ClassVar[LeanProbes] = None
     """What the model's lean is measured on, if it is corrected."""
     demonstrates_by_default: ClassVar[bool] = True
     reads_into_phrases: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def message(self) -> str:
+        """The user's message, as a format string of `context`."""
 
     @abstractmethod
     def write_system(self, instructions: str) -> str: ...

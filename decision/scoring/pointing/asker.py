@@ -59,7 +59,7 @@ class Asker:
 
         A question goes into that message, so a tree that has one begins before the message ends.
         """
-        self._encoder, self._closing = prompt.encoder, closing
+        self.context, self._encoder, self._closing = context, prompt.encoder, closing
         self._ending = f'{_WORD}{context.ending}"'
         self._stems: dict[tuple[str, str], Path] = {}
         usual = prompt.encode_ending(context)

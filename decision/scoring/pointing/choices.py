@@ -28,6 +28,8 @@ _MAX_ROTATED = 3
 class Option(NamedTuple):
     value: Value
     note: str = ""
+    bias: float = 0
+    """Added to its log-probability."""
 
     @property
     def key(self) -> str:
@@ -93,7 +95,7 @@ def choose(asker: Asker, field: Field, options: Sequence[Option]) -> Search[Fiel
         orders, branches = [[*options]], [_ask_by_value(asker, field, options)]
     by_order = yield from weigh(branches)
 
-    totals = {own.key: 0.0 for own in options}
+    totals = {own.key: own.bias for own in options}
     for order, weighed in zip(orders, by_order, strict=True):
         for option, logprob in zip(order, np.log(weighed.probabilities + 1e-30), strict=True):
             totals[option.key] += logprob / len(orders)

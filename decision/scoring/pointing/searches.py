@@ -27,6 +27,8 @@ from treeserve_client.wire.response import Evidence, FieldAnswer
 # Estimates, for sizing shards and keeping room in the window.
 _QUESTION_TOKENS, _TOKENS_PER_WORD, _TOKENS_PER_OPTION = 48, 4, 12
 _CHAINS_PER_SPAN = 3
+# Part of prompt version 4.
+_SPAN_QUESTION_TOKENS = 24
 
 
 class RowInput(NamedTuple):
@@ -51,11 +53,14 @@ class Pointers:
         self.index = ValueIndex(fields)
         self._prompt, self._closing = prompt, closing
         self._has_catalogue = request.layout == "catalogue"
-        all_spans = all(isinstance(field.pointer, SpanSpec) for field in self.fields)
-        self._has_questions = bool(request.evidence) or not (self._has_catalogue and all_spans)
+        self._num_spans = sum(isinstance(field.pointer, SpanSpec) for field in fields)
+        self._has_other_questions = bool(request.evidence) or self._num_spans < len(self.fields)
         shortlisted = (field for field in fields if isinstance(field.pointer, Shortlist))
         self._families = list(map_reduce(shortlisted, find_root).values())
         self._keys = {f.pointer.key for f in fields if isinstance(f.pointer, RowChoices)}
+        spans = [field.pointer for field in fields if isinstance(field.pointer, SpanSpec)]
+        self.has_slow_searches = bool(self._families) or any(s.pattern or s.is_list for s in spans)
+        """Whether even a short context may take long."""
         depths = [_estimate_depth(field) for field in self.fields]
         self.depth = max(depths, default=_QUESTION_TOKENS)
         self._num_tokens = sum(depths) * _CHAINS_PER_SPAN
@@ -80,7 +85,16 @@ class Pointers:
         return RowInput(context, options, num_tokens)
 
     def make_asker(self, context: TokenizedContext) -> Asker:
-        return Asker(self._prompt, context, self._closing, self._has_questions)
+        has_questions = self._has_other_questions or self._asks_for_spans(context)
+        return Asker(self._prompt, context, self._closing, has_questions)
+
+    def _asks_for_spans(self, context: TokenizedContext) -> bool:
+        """Asked after the text, a model sees far better that a span is not there.
+
+        The catalogue alone asks only where the questions would cost more than the context does.
+        """
+        num_tokens = _SPAN_QUESTION_TOKENS * (self._num_spans - 1)
+        return not self._has_catalogue or num_tokens <= len(context.tokens)
 
     def search(
         self, asker: Asker, row: RowInput, num_evidence: int
@@ -90,7 +104,7 @@ class Pointers:
         search_for = cache(lambda span: SpanSearch(asker, span, passages))
         for field in self.fields:
             if isinstance(field.pointer, SpanSpec):
-                question = "" if self._has_catalogue else write_span_entry(field)
+                question = write_span_entry(field) if self._asks_for_spans(asker.context) else ""
                 search = search_for(field.pointer).find(asker.begin(question, field.name))
                 searches.append(_find_span(search, field, num_evidence))
             elif isinstance(field.pointer, RowChoices):

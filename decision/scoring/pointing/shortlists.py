@@ -15,6 +15,8 @@ from treeserve_client.wire.response import FieldAnswer
 
 # Embedded between two chances to keep the work, as a deadline may end a request first.
 _BATCH_TEXTS = 4096
+# In log-probability, for a unit of cosine. Together, the two models beat either alone.
+_SIMILARITY_WEIGHT = 10
 
 
 class ValueIndex:
@@ -49,15 +51,18 @@ class ValueIndex:
             raise DecisionError.of(error.code, f"{need}: {error.message}") from None
         return found.vectors
 
-    def find_nearest(self, case: Field, vector: np.ndarray | None, count: int) -> list[int]:
-        """Indices of its values, nearest first. Null is always among them."""
+    def find_nearest(self, case: Field, vector: np.ndarray | None, count: int) -> list[Option]:
+        """Nearest first. Null is always among them."""
         if len(case.texts) <= count:
-            return sorted(range(len(case.texts)), key=lambda n: case.keys[n].casefold())
+            order = sorted(range(len(case.texts)), key=lambda n: case.keys[n].casefold())
+            return [_make_option(case, index) for index in order]
         similarities = np.concatenate([part @ vector for part in self._parts[case.id]])
         nearest = np.argpartition(-similarities, count)[:count].tolist()
         nearest.sort(key=lambda n: (-similarities[n], case.keys[n]))
-        nulls = [case.find(None)] if case.allows_null else []
-        return list(dict.fromkeys(nearest + nulls))
+        gaps = (similarities[nearest] - similarities[nearest[0]]).tolist()
+        biases = {n: _SIMILARITY_WEIGHT * gap for n, gap in zip(nearest, gaps, strict=True)}
+        biases |= {case.find(None): 0} if case.allows_null else {}
+        return [_make_option(case, index)._replace(bias=bias) for index, bias in biases.items()]
 
     async def _embed_values(self, embedder: Embedder, case: Field) -> None:
         parts = self._parts.setdefault(case.id, [])
@@ -76,8 +81,7 @@ def choose_in_family(
         assert isinstance(field.pointer, Shortlist)
         chosen = {name: answer.value for name, answer in answers.items()}
         case = next((case for case in list_cases([field]) if case.holds(chosen)), None)
-        indices = index.find_nearest(case, vector, field.pointer.size) if case else []
-        options = [_make_option(case, n) for n in indices] if case else [Option(None)]
+        options = index.find_nearest(case, vector, field.pointer.size) if case else [Option(None)]
         answer = yield from choose(asker, case or field, options)
         answers[field.name] = answer.model_copy(update={"shortlist": len(options), "tree": False})
     return answers

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import pytest
+from more_itertools import unique_justseen
 
 from decision.documents.pieces import Document
 from decision.prompt.encoder import Encoder
@@ -59,11 +60,40 @@ async def test_one_sentence_decides_and_is_placed_in_the_whole(shape):
 
 async def test_any_does_not_come_true_by_length_alone(decide):
     """The hash gives each piece a random answer, so some piece of a long text says yes."""
-    schema = {f"f{n}": {"type": "boolean"} for n in range(6)}
+    schema = {f"f{n}": {"type": "boolean"} for n in range(24)}
     texts = [" ".join(FILLER[:count]) for count in (30, 200)]
     results = (await decide(schema, texts, chunk_tokens=128))["results"]
     medium, long = (sum(f["probabilities"]["true"] for f in r["fields"].values()) for r in results)
-    assert long < medium + 1
+    assert long < min(medium + 1, len(schema) / 3)
+
+
+async def test_the_best_window_is_asked_as_a_short_context_is(decide):
+    lines = [" ".join(FILLER[first : first + 5]) for first in range(0, 60, 5)]
+    schema = {"kind": {"choices": ["billing", "legal"], "combine": "best"}}
+    [whole] = (await decide(schema, ["\n".join(lines)], chunk_tokens=600))["results"]
+    alone = (await decide(schema, lines))["results"]
+    assert whole["fields"] in [own["fields"] for own in alone]
+
+
+async def test_windows_are_screened_only_for_the_fields_that_chose_their_piece():
+    def wish(message):
+        return {"early": FILLER[3] in message, "late": FILLER[196] in message}
+
+    schema = {key: {"type": "boolean"} for key in ["early", "late"]}
+    response, scorer = await decide_wishing(wish, schema, [TEXT], chunk_tokens="auto")
+    assert response.results[0].decision == {"early": True, "late": True}
+    num_questions = [len(query.forks) for _, query, _ in scorer.calls]
+    assert [*unique_justseen(num_questions)] == [2, 1, 2]
+
+
+async def test_examples_may_answer_a_span_that_is_screened():
+    schema, examples = (
+        {"month": SCHEMA["month"]},
+        [{"context": "May", "decision": {"month": "May"}}],
+    )
+    keys = {"chunk_tokens": 600, "examples": examples}
+    response, _ = await decide_wishing(read_clause, schema, [TEXT], **keys)
+    assert response.results[0].decision == {"month": "March"}
 
 
 async def test_a_short_context_is_answered_as_without_pieces(decide):
