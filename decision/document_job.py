@@ -1,8 +1,8 @@
 """A job whose contexts may be longer than the model's window.
 
 It screens every piece of a context, and then the short windows of each field's best pieces. Both
-are asked in the question layout, which ranks them far better. But that layout says no too readily,
-so each field's answer comes from its best windows, asked just as a short context is.
+are asked in the question layout, which ranks them far better. That layout often says no too
+readily, so each field's best windows are also asked just as a short context is.
 """
 
 import time

@@ -57,11 +57,13 @@ class Trail:
             elif combining.choose_rule(variable) == "mean":
                 scores.by_variable[variable.id] = combining.average(variable, self.pieces)
         for variable in followed:
-            support, best = self._find_winner(variable)
+            luck = combining.measure_luck(
+                screen(variable), self.pieces + self._list_windows(variable)
+            )
+            support, best = self._find_winner(variable, trusts_screening=luck == 1)
             supports.append((support, variable.name, best.piece))
-            states |= {k: s for k, s in (best.scores.states or {}).items() if k[0] == variable.id}
-            screened = self.pieces + self._list_windows(variable)
-            luck = combining.measure_luck(screen(variable), screened)
+            asked = next(own.scores for own in self.finalists if own.piece is best.piece)
+            states |= {k: s for k, s in (asked.states or {}).items() if k[0] == variable.id}
             if variable.pointer:
                 scores.known_answers[variable.name] = combining.place_answer(variable, best, luck)
             elif combining.choose_rule(variable) != "mean":
@@ -70,9 +72,13 @@ class Trail:
         sources = {name: piece for _, name, piece in sorted(supports, key=lambda own: own[0])}
         return scores._replace(states=states or None), sources
 
-    def _find_winner(self, variable: Field) -> tuple[float, PieceScores]:
+    def _find_winner(self, variable: Field, trusts_screening: bool) -> tuple[float, PieceScores]:
+        """Each way of asking misses some answers, so the surer one counts."""
         windows = self.choose_windows(variable)
-        return self._rank(variable, [own for own in self.finalists if own.piece in windows])[0]
+        readings = self.finalists
+        if trusts_screening and not variable.pointer:
+            readings = readings + self._list_windows(variable)
+        return self._rank(variable, [own for own in readings if own.piece in windows])[0]
 
     def _list_windows(self, variable: Field) -> list[PieceScores]:
         return [

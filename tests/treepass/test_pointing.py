@@ -92,7 +92,11 @@ async def test_long_options_in_both_orders(bench):
 async def test_spans_with_and_without_a_pattern(bench):
     def weigh(schema, text, spans):
         replies = [f'{{"a": "{span}"{end}' for span in spans for end in "},"]
-        question = "" if len(schema) > 1 else '\n\nQuestion: "a": A short quote from the text'
+        question = (
+            ""
+            if len(schema) > 1
+            else '\n\nQuestion: "a": A name, number or short phrase from the text'
+        )
         return bench.weigh(schema, f'Text: "{text}"{question}', replies).reshape(-1, 2).sum(1)
 
     schema = {"a": {"type": "span", "pattern": "[0-9]+"}}
@@ -113,7 +117,9 @@ async def test_spans_with_and_without_a_pattern(bench):
 async def test_a_list_of_spans_opens_with_one_or_goes_on_to_it(bench):
     schema = {"a": {"type": "span", "multi": True, "pattern": "[0-9]+"}}
     chances = (await bench.ask(schema, "10 or 7"))["a"].probabilities
-    message = 'Text: "10 or 7"\n\nQuestion: "a": A list of short quotes from the text'
+    message = (
+        'Text: "10 or 7"\n\nQuestion: "a": A list of names, numbers or short phrases from the text'
+    )
     openings = ['["10"]', '["10",', '["7"]', '["7",', "[]"]
     first = bench.weigh(schema, message, ['{"a": ' + own for own in openings])
     second = bench.weigh(schema, message, ['{"a": ["10", "10"]', '{"a": ["10", "7"]'])
@@ -142,6 +148,12 @@ async def test_pieces_are_averaged_and_the_best_window_answers(bench):
 
     windows = [window.write() for piece in pieces for window in piece.list_windows(320)]
     ones = [bench.weigh(schema, f'Text: "{own}"', ['{"b": 1}', '{"b": 2}'])[0] for own in windows]
+    question = question.replace('a\nAllowed values: "low", "high"', "b\nAllowed values: 1, 2")
+    replies = ["The best match is 1.", "The best match is 2."]
+    ones += [
+        bench.weigh(schema, f'Text: "{own}"\n\n{question}', replies, layout="question")[0]
+        for own in windows
+    ]
     assert min(abs(found["b"].probabilities["1"] - one) for one in ones) < 1e-4
 
 

@@ -1,6 +1,6 @@
 from decision.prompt.wordings.objects import ObjectWording
 from decision.prompt.wordings.sentences import SentenceWording, write_sentences
-from decision.prompt.wordings.spans import SPAN_TASK
+from decision.prompt.wordings.spans import write_span_task
 from decision.prompt.wordings.wording import TASK, join_paragraphs
 from decision.schema.field import Field, is_phrase, list_cases
 
@@ -42,5 +42,6 @@ class PlainObjectWording(ObjectWording):
 
     def write_task(self) -> str:
         has_phrase = any(is_phrase(value) for field in self.fields for value in field.values)
-        task = (TASK if self.fields else _ASKED_TASK) + (f" {SPAN_TASK}" if self.spans else "")
+        task = TASK if self.fields else _ASKED_TASK
+        task += f" {write_span_task(self.spans)}" if self.spans else ""
         return join_paragraphs(task, _PHRASE_EXAMPLE if has_phrase else "")

@@ -67,12 +67,17 @@ async def test_any_does_not_come_true_by_length_alone(decide):
     assert long < min(medium + 1, len(schema) / 3)
 
 
-async def test_the_best_window_is_asked_as_a_short_context_is(decide):
+async def test_the_best_paragraph_is_asked_as_a_short_context_is():
     lines = [" ".join(FILLER[first : first + 5]) for first in range(0, 60, 5)]
-    schema = {"kind": {"choices": ["billing", "legal"], "combine": "best"}}
-    [whole] = (await decide(schema, ["\n".join(lines)], chunk_tokens=600))["results"]
-    alone = (await decide(schema, lines))["results"]
-    assert whole["fields"] in [own["fields"] for own in alone]
+
+    def wish(message):
+        """The screening finds the paragraph, and only the plain question gets its number."""
+        is_alone = message.startswith(f'Text: "{lines[7]}"') and "Allowed values" not in message
+        return {"card": "37" if is_alone else FILLER[37] in message or None}
+
+    schema = {"card": {"type": "span", "nullable": True}}
+    response, _ = await decide_wishing(wish, schema, ["\n".join(lines)], chunk_tokens=600)
+    assert response.results[0].decision == {"card": "37"}
 
 
 async def test_windows_are_screened_only_for_the_fields_that_chose_their_piece():

@@ -24,6 +24,25 @@ async def test_a_question_depends_on_neither_its_name_nor_the_others(decide):
     assert alone["a"] == among["b"] == among["c"]
 
 
+@pytest.mark.parametrize(
+    ("num_values", "keys", "reply"),
+    [
+        (32, {}, '{"kind": "'),
+        (33, {}, 'The best match for kind is "'),
+        (33, {"examples": [{"context": "a", "decision": {"kind": "a0"}}]}, '{"kind": "'),
+        (33, {"prompt_version": 3}, '{"kind": "'),
+    ],
+)
+async def test_one_of_many_values_is_named_in_a_sentence(decide, scorer, num_values, keys, reply):
+    schema = {"kind": {"choices": [f"{'ab'[n % 2]}{n}" for n in range(num_values)]}, "a": REFUND}
+    response = await decide(schema, trace=True, demonstrations=False, **keys)
+    assert_replays(response, scorer.next_logprobs)
+    traces = response["results"][0]["trace"].values()
+    kind, flag = (byte_level().decode(own["prompt_token_ids"]) for own in traces)
+    assert kind.endswith(reply)
+    assert '{"a":' in flag[-8:]
+
+
 async def test_in_a_catalogue_it_does(decide):
     alone = first_fields(await decide({"a": REFUND}))
     assert alone["a"] != first_fields(await decide(AWKWARD | {"a": REFUND}))["a"]

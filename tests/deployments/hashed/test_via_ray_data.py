@@ -59,6 +59,19 @@ def test_a_handle_takes_records_and_a_pydantic_model(app):
     assert [row["team"] for row in rows] == [result["decision"]["team"] for result in results]
 
 
+def test_spans_and_a_rows_choices_get_their_columns(app):
+    schema = {"quote": {"type": "span", "source": "text"}, "pick": {"choices_from": "options"}}
+    records = [{"text": text, "options": ["a", f"b{n}"]} for n, text in enumerate(TEXTS[:6])]
+    keys = {"url": app.url, "api_key": API_KEY, "concurrency": 1, "evidence": 1}
+    dataset = ray.data.from_arrow(pa.Table.from_pylist(records))
+    rows = decide(dataset, schema, column=["text", "options"], **keys).take_all()
+    assert len(rows) == len(records)
+    for row in rows:
+        assert row["text"][row["quote_start"] : row["quote_end"]] == row["quote"]
+        assert row["options"][row["pick_index"]] == row["pick"]
+        assert row["pick_evidence"]
+
+
 @pytest.mark.parametrize(
     ("keys", "error", "cause"),
     [
