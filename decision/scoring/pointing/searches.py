@@ -27,6 +27,8 @@ from treeserve_client.wire.response import Evidence, FieldAnswer
 # Estimates, for sizing shards and keeping room in the window.
 _QUESTION_TOKENS, _TOKENS_PER_WORD, _TOKENS_PER_OPTION = 48, 4, 12
 _CHAINS_PER_SPAN = 3
+# Searching so many embeddings takes about a millisecond.
+_MAX_QUICK_VALUES = 16_384
 # Part of prompt version 4.
 _SPAN_QUESTION_TOKENS = 24
 
@@ -59,7 +61,8 @@ class Pointers:
         self._families = list(map_reduce(shortlisted, find_root).values())
         self._keys = {f.pointer.key for f in fields if isinstance(f.pointer, RowChoices)}
         spans = [field.pointer for field in fields if isinstance(field.pointer, SpanSpec)]
-        self.has_slow_searches = bool(self._families) or any(s.pattern or s.is_list for s in spans)
+        has_slow_spans = any(span.pattern or span.is_list for span in spans)
+        self.has_slow_searches = has_slow_spans or self.index.num_values > _MAX_QUICK_VALUES
         """Whether even a short context may take long."""
         depths = [_estimate_depth(field) for field in self.fields]
         self.depth = max(depths, default=_QUESTION_TOKENS)
