@@ -30,7 +30,7 @@ _CHAINS_PER_SPAN = 3
 # Searching so many embeddings takes about a millisecond.
 _MAX_QUICK_VALUES = 16_384
 # Part of prompt version 4.
-_SPAN_QUESTION_TOKENS = 24
+_SPAN_QUESTION_TOKENS, _MAX_FOREIGN_SHARE = 24, 0.1
 
 
 class RowInput(NamedTuple):
@@ -92,22 +92,23 @@ class Pointers:
         return Asker(self._prompt, context, self._closing, has_questions)
 
     def _asks_for_spans(self, context: TokenizedContext) -> bool:
-        """Asked after the text, a model sees far better that a span is not there.
+        """Asked after the text, a model sees better that a span is missing, and translates less.
 
         The catalogue alone asks only where the questions would cost more than the context does.
         """
-        num_tokens = _SPAN_QUESTION_TOKENS * (self._num_spans - 1)
-        return not self._has_catalogue or num_tokens <= len(context.tokens)
+        is_cheap = _SPAN_QUESTION_TOKENS * (self._num_spans - 1) <= len(context.tokens)
+        return is_cheap or not self._has_catalogue or _is_unlike_english(context.text)
 
     def search(
         self, asker: Asker, row: RowInput, num_evidence: int
     ) -> "Searches[Mapping[str, FieldAnswer]]":
         searches = [choose_in_family(asker, own, self.index, row.vector) for own in self._families]
         passages = list_passages(row.shown)
+        asks_for_spans = self._asks_for_spans(asker.context)
         search_for = cache(lambda span: SpanSearch(asker, span, passages))
         for field in self.fields:
             if isinstance(field.pointer, SpanSpec):
-                question = write_span_entry(field) if self._asks_for_spans(asker.context) else ""
+                question = write_span_entry(field) if asks_for_spans else ""
                 search = search_for(field.pointer).find(asker.begin(question, field.name))
                 searches.append(_find_span(search, field, num_evidence))
             elif isinstance(field.pointer, RowChoices):
@@ -182,6 +183,11 @@ def _find_span(
 
 def _choose(asker: Asker, field: Field, options: list[Option]) -> Search[Mapping[str, FieldAnswer]]:
     return {field.name: (yield from choose_in_row(asker, field, options))}
+
+
+def _is_unlike_english(text: str) -> bool:
+    letters = [*filter(str.isalpha, text)]
+    return sum(not letter.isascii() for letter in letters) > _MAX_FOREIGN_SHARE * len(letters)
 
 
 def _estimate_depth(field: Field) -> int:

@@ -164,3 +164,16 @@ async def test_an_example_shows_its_quotes():
     examples = [{"context": "To Oslo", "decision": {"x": "Oslo"}}]
     _, scorer = await decide_wishing({}, {"x": SPAN}, ["To Rome"], examples=examples)
     assert '{"x": "Oslo"}' in byte_level().decode(scorer.calls[0][0])
+
+
+@pytest.mark.parametrize(
+    ("num_spans", "text", "is_asked"),
+    [(1, "Rain?", True), (9, "Rain?", False), (9, "Rain? " * 99, True), (9, "Дождь?", True)],
+)
+async def test_the_question_follows_the_text_unless_that_is_short_and_plain(
+    num_spans, text, is_asked
+):
+    messages = []
+    schema = {f"f{n}": {"type": "span", "nullable": True} for n in range(num_spans)}
+    await decide_wishing(lambda message: messages.append(message) or {}, schema, [text])
+    assert {"Question:" in message for message in messages} == {is_asked}
