@@ -78,7 +78,8 @@ class DocumentJob(Job):
     @classmethod
     async def start(cls, start: StartPart, request: DecisionRequest) -> Self:
         plain = request.inherit_from_profile().model_copy(update=_PLAIN_KEYS | {"cascade": False})
-        plain = plain.model_copy(update={"contexts": [], "on_error": "item"})
+        # Pieces are compared by all their probabilities, so no field is greedy.
+        plain = plain.model_copy(update={"contexts": [], "on_error": "item", "mode": "tree"})
         screening = Screening.model_construct(**dict(plain) | _SCREENING_KEYS)
         return await run_in_thread(cls, start, await start(plain), await start(screening), request)
 

@@ -15,7 +15,7 @@ from treeserve_client.wire.response import FieldAnswer
 
 # Embedded between two chances to keep the work, as a deadline may end a request first.
 _BATCH_TEXTS = 4096
-# In log-probability, for a unit of cosine. Together, the two models beat either alone.
+# In log-probability, for a unit of cosine. It is more often right than the model alone.
 _SIMILARITY_WEIGHT = 10
 
 

@@ -7,6 +7,7 @@ from more_itertools import unique_justseen
 
 from decision.documents.pieces import Document
 from decision.prompt.encoder import Encoder
+from tests.support.schemas import AWKWARD
 from tests.support.scorer import make_model
 from tests.support.wishes import decide_wishing
 from treeserve_client.wire.errors import InvalidRequestError
@@ -99,6 +100,26 @@ async def test_examples_may_answer_a_span_that_is_screened():
     keys = {"chunk_tokens": 600, "examples": examples}
     response, _ = await decide_wishing(read_clause, schema, [TEXT], **keys)
     assert response.results[0].decision == {"month": "March"}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"evidence": 1},
+        {"permutations": 2},
+        {"tree_max": 2},
+        {"mode": "greedy"},
+        {"layout": "question", "prompt_version": 2},
+    ],
+)
+async def test_every_kind_of_field_is_answered_from_pieces(decide, keys):
+    schema = AWKWARD | {"season": SCHEMA["season"]}
+    if keys.get("mode") != "greedy":
+        months = {"spring": ["March", "May"], "winter": ["January"]}
+        schema["month"] = {"depends_on": "season", "choices": months, "nullable": True}
+    long, short = (await decide(schema, [TEXT[:3000], "Hi"], chunk_tokens=400, **keys))["results"]
+    assert long["fields"].keys() == short["fields"].keys() >= {"season"}
 
 
 async def test_a_short_context_is_answered_as_without_pieces(decide):
