@@ -46,7 +46,7 @@ class Replies:
         return Weighed(np.array(probabilities), label_mass, self._trie.num_choice_points, masses)
 
 
-class Branch(NamedTuple):
+class OwnBranch(NamedTuple):
     stem: Path
     replies: Replies
 
@@ -86,13 +86,13 @@ class Asker:
         word, *spelt = self._encoder.encode_all([_WORD, *(f"{_WORD} {text}" for text in texts)])
         return [tuple(tokens[len(word) :]) for tokens in spelt]
 
-    def ask(self, question: str, key: str, values: Sequence[object]) -> Branch:
+    def ask(self, question: str, key: str, values: Sequence[object]) -> OwnBranch:
         """Each reply is an object with that key and one of the values."""
         paths = self.spell([write_json(value) + "}" for value in values])
-        return Branch(self.begin(question, key), Replies(paths))
+        return OwnBranch(self.begin(question, key), Replies(paths))
 
 
-def weigh(branches: Sequence[Branch]) -> Search[list[Weighed]]:
+def weigh(branches: Sequence[OwnBranch]) -> Search[list[Weighed]]:
     """In one pass, or in none if no branch has a choice."""
     forks = [Fork(stem + path, choices) for stem, own in branches for path, choices in own.forks]
     logprobs = (yield forks) if forks else np.empty(0)

@@ -13,7 +13,7 @@ from decision.prompt.wordings.wording import bracket
 from decision.schema.field import Field, RowChoices
 from decision.schema.order import scramble
 from decision.schema.values import ValueSpec
-from decision.scoring.pointing.asker import Asker, Branch, Search, weigh, write_json
+from decision.scoring.pointing.asker import Asker, OwnBranch, Search, weigh, write_json
 from treeserve_client.wire.contexts import Context, ContextError, mend_surrogates, write_value
 from treeserve_client.wire.errors import explain, quote
 from treeserve_client.wire.limits import MAX_VALUES
@@ -120,13 +120,13 @@ def _write_title(field: Field) -> str:
     return f"{write_json(field.name)}: {field.question or field.description}".strip()
 
 
-def _ask_by_value(asker: Asker, field: Field, options: Sequence[Option]) -> Branch:
+def _ask_by_value(asker: Asker, field: Field, options: Sequence[Option]) -> OwnBranch:
     listed = ", ".join(write_json(own.value) + bracket(own.note) for own in options)
     question = f"{_write_title(field)} One of: {listed}"
     return asker.ask(question, field.name, [own.value for own in options])
 
 
-def _ask_by_label(asker: Asker, field: Field, options: Sequence[Option]) -> Branch:
+def _ask_by_label(asker: Asker, field: Field, options: Sequence[Option]) -> OwnBranch:
     fits_letters = len(options) <= len(ascii_uppercase)
     labels = ascii_uppercase if fits_letters else map(str, range(1, len(options) + 1))
     pairs = list(zip(labels, options, strict=False))

@@ -14,7 +14,7 @@ import numpy as np
 from decision.schema.field import SpanSpec
 from decision.scoring.pointing.asker import (
     Asker,
-    Branch,
+    OwnBranch,
     Replies,
     Search,
     Weighed,
@@ -72,7 +72,7 @@ class SpanSearch:
             return SpanFindings([], 1)
 
         replies, groups = self._beginnings
-        [first] = yield from weigh([Branch(stem, replies)])
+        [first] = yield from weigh([OwnBranch(stem, replies)])
         # A model that would rather write other words than the text's has found nothing there.
         chances = (first.masses if self._nothing else first.probabilities)[: len(groups)]
         nothing = max(0.0, 1 - float(chances.sum())) if self._nothing else 0.0
@@ -145,7 +145,7 @@ class SpanSearch:
         # A list's spans are all one group if they match a pattern.
         followers = [[span] for span in spans] if self._span.pattern else groups
         sequels = [self._spell_next(s, followers) for s in spans] if self._span.is_list else []
-        weighed = yield from weigh([Branch(stem, own) for own in [*replies, *sequels]])
+        weighed = yield from weigh([OwnBranch(stem, own) for own in [*replies, *sequels]])
 
         pairs = zip(groups, chances, weighed, strict=False)
         by_ending = [chance * own.probabilities[: 2 * len(group)] for group, chance, own in pairs]
