@@ -3,7 +3,7 @@
 import json
 import random
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -68,7 +68,7 @@ class Bench:
         return (await self.send(DecisionRequest(schema=schema, contexts=contexts, **keys))).results
 
     async def generate(self, schema: dict[str, Any], contexts: list[Any]) -> list[dict[str, Any]]:
-        """The model writes JSON under a grammar, after the same prompt."""
+        """The model writes JSON under a grammar, after the catalogue and the text alone."""
         compiler = self.executor.model.compiler
         plan = compiler.compile(DecisionRequest(schema=schema, contexts=contexts))
         kinds = {
@@ -85,6 +85,10 @@ class Bench:
 
         tokenized = plan.prompt.encode_contexts(contexts, plan.max_prompt_tokens, None)
         return await map_concurrently(write, tokenized, self.executor.model.max_shards_in_flight)
+
+
+def list_paragraphs(articles: Sequence[dict[str, Any]]) -> list[str]:
+    return [paragraph["text"] for article in articles for paragraph in article["paragraphs"]]
 
 
 async def time_work(work: Awaitable[Any]) -> tuple[Any, float]:

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from benchmarks.banking77 import intent_schema, load_messages
-from benchmarks.pointing.bench import ArticleQuestion, Bench, Figures, time_work
+from benchmarks.pointing.bench import ArticleQuestion, Bench, Figures, list_paragraphs, time_work
 from deployments.formats.rerank import answer_rerank
 from tokentree.tasks import map_concurrently
 from treeserve_client.wire.response import Result
@@ -72,7 +72,7 @@ async def taxonomy(bench: Bench) -> Figures:
     messages = load_messages(bench.banking77)
     rows = bench.take_half(random.Random(0).sample(messages, 2000))[: bench.num_rows]
     [(name, spec)] = (small := intent_schema(messages)).items()
-    texts = (p["text"] for own in bench.load("articles") for p in own["paragraphs"])
+    texts = list_paragraphs(bench.load("articles"))
     words = sorted({w for text in texts for w in text.split() if w.isalpha() and w.islower()})
     rng = random.Random(0)
     pairs = ("_".join(rng.sample(words, 2)) for _ in itertools.count())
@@ -104,7 +104,7 @@ async def rerank(bench: Bench) -> Figures:
 
     cross, firsts = CrossEncoder(_CROSS_ENCODER, device="cpu"), []
     for q in bench.questions:
-        texts = [p["text"] for p in q.article["paragraphs"]]
+        texts = list_paragraphs([q.article])
         reply = await answer_rerank({"query": q.text, "documents": texts}, bench.send)
         vectors = (await bench.embedder.embed([q.text, *texts])).vectors
         scores = cross.predict([(q.text, text) for text in texts])

@@ -2,11 +2,10 @@
 
 import random
 import resource
-from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from benchmarks.pointing.bench import ArticleQuestion, Bench, Figures, time_work
+from benchmarks.pointing.bench import ArticleQuestion, Bench, Figures, list_paragraphs, time_work
 from tokentree.tasks import map_concurrently
 
 _CHUNK_TOKENS = 2048
@@ -30,7 +29,7 @@ async def documents(bench: Bench) -> Figures:
 
 async def lengths(bench: Bench) -> Figures:
     """One clause among shuffled paragraphs. The memory is that of the process that cuts them."""
-    rng, paragraphs = random.Random(0), _list_paragraphs(bench.load("articles"))
+    rng, paragraphs = random.Random(0), list_paragraphs(bench.load("articles"))
     sizes = map(len, bench.executor.model.compiler.encoder.encode_all(paragraphs))
     tokens_per_paragraph = fmean(sizes)
     clause = "Either party may terminate this agreement with 90 days' written notice."
@@ -52,7 +51,7 @@ async def _mark_questions(bench: Bench, kind: str, place: str) -> list[tuple[boo
 
     async def mark(question: ArticleQuestion) -> tuple[bool, bool]:
         rng = random.Random(question.paragraph)
-        others = _list_paragraphs([own for own in articles if own != question.article])
+        others = list_paragraphs([own for own in articles if own != question.article])
         texts = [question.paragraph, rng.choice(others)]
         if place == "document":
             cut = rng.randrange(len(others))
@@ -70,7 +69,3 @@ def _ask(kind: str, question: str) -> dict[str, Any]:
     if kind == "span":
         return {"type": "span", "nullable": True, "description": question}
     return {"type": "boolean", "description": f'Whether the text answers the question "{question}"'}
-
-
-def _list_paragraphs(articles: Sequence[dict[str, Any]]) -> list[str]:
-    return [paragraph["text"] for article in articles for paragraph in article["paragraphs"]]

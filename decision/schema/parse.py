@@ -11,7 +11,13 @@ from pydantic.alias_generators import to_camel
 from decision.schema.dependence import find_tag, merge_cases, order_by_parent
 from decision.schema.dialects import Spec, unwrap
 from decision.schema.field import BOOLEAN_TEXTS, Combine, Condition, Field
-from decision.schema.pointers import check_size, choose_shortlists, is_pointer, read_pointer
+from decision.schema.pointers import (
+    VERSIONS_WITHOUT_POINTERS,
+    check_size,
+    choose_shortlists,
+    is_pointer,
+    read_pointer,
+)
 from decision.schema.refs import Resolver, is_null
 from decision.schema.shapes import get_properties, is_json_schema, is_object, spell_out
 from decision.schema.values import Choice, ValueSpec, check_count, check_distinct
@@ -80,7 +86,7 @@ def parse_schema(
     for cases in with_checkpoints(reader.cases.values()):
         with _blaming(cases[0].path):
             fields.append(merge_cases(cases, reader.sizes))
-    fields = choose_shortlists(fields, is_automatic=prompt_version not in (1, 2, 3))
+    fields = choose_shortlists(fields, is_automatic=prompt_version not in VERSIONS_WITHOUT_POINTERS)
     for field in fields:
         with _blaming(field.path):
             check_size(field)

@@ -15,6 +15,8 @@ from decision.schema.field import Field, RowChoices, Shortlist, SpanSpec, find_r
 from treeserve_client.wire.json_input import Integer
 from treeserve_client.wire.limits import MAX_PATTERN_LENGTH, MAX_SPAN_WORDS, MAX_VALUES
 
+VERSIONS_WITHOUT_POINTERS = 1, 2, 3
+"""Of the prompt."""
 # A field with more would fill most models' windows.
 _MAX_LISTED_VALUES = 512
 DEFAULT_SHORTLIST = 12

@@ -61,7 +61,6 @@ class Asker:
         """
         self.context, self._encoder, self._closing = context, prompt.encoder, closing
         self._ending = f'{_WORD}{context.ending}"'
-        self._stems: dict[tuple[str, str], Path] = {}
         usual = prompt.encode_ending(context)
         self._num_shared = len(usual)
         if has_questions:
@@ -75,11 +74,9 @@ class Asker:
 
     def begin(self, question: str, key: str) -> Path:
         """Up to the colon after the reply's first key. With no question, the prompt asks."""
-        if (question, key) not in self._stems:
-            message = self._ending + (f"{_QUESTION_START} {question}" if question else "")
-            tokens = self._encoder.encode(f"{message}{self._closing}{{{write_json(key)}:")
-            self._stems[question, key] = tuple(tokens[self._num_shared :])
-        return self._stems[question, key]
+        message = self._ending + (f"{_QUESTION_START} {question}" if question else "")
+        tokens = self._encoder.encode(f"{message}{self._closing}{{{write_json(key)}:")
+        return tuple(tokens[self._num_shared :])
 
     def spell(self, texts: Sequence[str]) -> list[Path]:
         """As each would follow a colon. The space between them begins a token, whatever the key."""

@@ -11,6 +11,7 @@ from decision.prompt.tokenize import Prompt, TokenizedContext
 from decision.prompt.wordings.spans import write_span_entry
 from decision.schema.field import Field, RowChoices, Shortlist, SpanSpec, find_root
 from decision.schema.parse import field_error
+from decision.schema.pointers import VERSIONS_WITHOUT_POINTERS
 from decision.scoring.pointing.asker import Asker, Found, Search
 from decision.scoring.pointing.choices import Option, choose_in_row, count_orders, read_options
 from decision.scoring.pointing.evidence import find_evidence, locate_spans
@@ -55,12 +56,12 @@ class Pointers:
         self.index = ValueIndex(fields)
         self._prompt, self._closing = prompt, closing
         self._has_catalogue = request.layout == "catalogue"
-        self._num_spans = sum(isinstance(field.pointer, SpanSpec) for field in fields)
+        spans = [field.pointer for field in fields if isinstance(field.pointer, SpanSpec)]
+        self._num_spans = len(spans)
         self._has_other_questions = bool(request.evidence) or self._num_spans < len(self.fields)
         shortlisted = (field for field in fields if isinstance(field.pointer, Shortlist))
         self._families = list(map_reduce(shortlisted, find_root).values())
         self._keys = {f.pointer.key for f in fields if isinstance(f.pointer, RowChoices)}
-        spans = [field.pointer for field in fields if isinstance(field.pointer, SpanSpec)]
         has_slow_spans = any(span.pattern or span.is_list for span in spans)
         self.has_slow_searches = has_slow_spans or self.index.num_values > _MAX_QUICK_VALUES
         """Whether even a short context may take long."""
@@ -148,7 +149,8 @@ def check_pointing(request: Task, fields: Sequence[Field]) -> None:
     """Raises `InvalidRequestError` for keys that cannot go with an answer that points."""
     for field in (field for field in fields if field.pointer):
         obstacles = {
-            f"prompt_version {request.prompt_version}": request.prompt_version in (1, 2, 3),
+            f"prompt_version {request.prompt_version}": request.prompt_version
+            in VERSIONS_WITHOUT_POINTERS,
             "reasoning_tokens": request.reasoning_tokens,
             "cascade": request.is_cascade,
             "truncate, but with chunk_tokens": request.truncate
