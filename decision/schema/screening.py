@@ -21,6 +21,8 @@ def screen(field: Field) -> Field:
     """A span becomes a boolean, which ranks long texts better and costs less."""
     if not isinstance(field.pointer, SpanSpec) or field.is_list:
         return field
+    if field.pointer.pattern and not field.allows_null:
+        return field  # it must end in a window that has a match, whatever the model thinks
     subject = field.question or field.description or field.name
     verb = "answers the question" if subject.endswith(("?", "？")) else "gives"  # noqa: RUF001
     description = f'Whether the text {verb} "{subject}"'

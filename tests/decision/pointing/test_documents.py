@@ -157,3 +157,10 @@ async def test_errors_point_to_pieces_and_name_the_context(decide, scorer):
     assert not any(query.forks and len(tokens) > 1500 for tokens, query, _ in scorer.calls)
     with pytest.raises(ValueError, match="chunk_tokens cannot go with truncate"):
         await decide(SCHEMA, chunk_tokens=500, truncate="head")
+
+
+async def test_a_required_pattern_is_found_where_the_model_sees_nothing():
+    text = " ".join([*FILLER[:150], "See AB-1.", *FILLER[150:]])
+    schema = {"order": {"type": "span", "pattern": "[A-Z]{2}-[0-9]"}}
+    response, _ = await decide_wishing({"order": None}, schema, [text], chunk_tokens=600)
+    assert response.results[0].fields["order"].start == text.index("AB-1")
