@@ -26,7 +26,7 @@ from treepass.frontend.formats import make_writer
 from treepass.frontend.head_start import has_head_start
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.launch import launch_engine
-from treepass.frontend.load import EngineLoad
+from treepass.frontend.load import EngineLoad, NoPrometheus
 from treepass.frontend.reasoner import EngineReasoner
 from treepass.frontend.scorer_choice import choose_scorer
 from treepass.frontend.scorers import BranchScorer, TreeScorer
@@ -89,11 +89,10 @@ class Engine:
         llm = await launch_engine(
             lambda: _QuietLLM.from_vllm_config(
                 config,
-                stat_loggers=[lambda *_: load],
+                stat_loggers=[lambda *_: load, NoPrometheus],
                 disable_log_stats=engine_args.get("disable_log_stats", True),
             )
         )
-        load.replace_prometheus(llm)
         try:
             inputs = await EngineInputs.load(llm, features.adapters)
             chosen = await choose_scorer(inputs, scorer, tokenizer)

@@ -1,7 +1,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerBase
 from vllm.v1.metrics.stats import SchedulerStats
 
@@ -15,12 +14,6 @@ class EngineLoad(StatLoggerBase):
     cache_use: float = 0.0
     """The share of the KV cache that requests hold. Cached prefixes that none holds are free."""
 
-    def replace_prometheus(self, llm: AsyncLLM) -> None:
-        """vLLM's own metrics are served nowhere, and take a tenth of a replica's time."""
-        assert llm.logger_manager
-        loggers = llm.logger_manager.stat_loggers
-        loggers[:] = [logger for logger in loggers if not isinstance(logger, PrometheusStatLogger)]
-
     def record(self, scheduler_stats: SchedulerStats | None, *_: Any, **__: Any) -> None:
         if scheduler_stats:
             self.num_running = scheduler_stats.num_running_reqs + scheduler_stats.num_waiting_reqs
@@ -28,3 +21,16 @@ class EngineLoad(StatLoggerBase):
 
     def log_engine_initialized(self) -> None:
         pass
+
+
+class NoPrometheus(PrometheusStatLogger):
+    """Stands in for vLLM's own metrics, which are served nowhere and take a tenth of our time.
+
+    They also share one registry in a process, so two engines that start at once would clash.
+    """
+
+    def _ignore(self, *_: Any, **__: Any) -> None:
+        pass
+
+    __init__ = record = record_admission_rejection = record_sleep_state = _ignore
+    log_engine_initialized = _ignore

@@ -3,6 +3,7 @@ from importlib import metadata
 from unittest.mock import patch
 
 import pytest
+from prometheus_client import REGISTRY
 from transformers import GraniteMoeHybridConfig
 from vllm.platforms import builtin_platform_plugins
 
@@ -43,6 +44,11 @@ async def test_a_core_that_cannot_start_fails_as_the_server_expects(tiny_model):
     with pytest.raises(RuntimeError, match=CORE_FAILURE):
         async with running(tiny_model("qwen3"), kv_cache_memory_bytes=4096, max_model_len=2048):
             pass
+
+
+async def test_an_engine_registers_no_metrics_that_another_would_clash_with(tiny_model):
+    async with running(tiny_model("qwen3")):
+        assert "vllm:num_requests_running" not in {metric.name for metric in REGISTRY.collect()}
 
 
 async def test_the_window_is_fitted_to_the_cache_and_reported(tiny_model, caplog):
