@@ -69,7 +69,9 @@ class Guarantee:
         needed = count_rows_for_error(max_error, confidence)
         self._count(promise, needed, outcomes, "it always abstains")
         for title, own in outcomes.items():
-            floor = find_answer_floor(own.probabilities, own.are_right, max_error, confidence)
+            floor = find_answer_floor(
+                own.probabilities, own.are_right, max_error, confidence, own.forecast
+            )
             self._answer_floors[title] = floor
             if floor == ANSWER_NONE and len(own.are_right) >= needed:
                 self.warnings.append(
@@ -98,6 +100,7 @@ def _keep_familiar(outcomes: Outcomes) -> Outcomes:
     return Outcomes.model_construct(
         probabilities=[outcomes.probabilities[n] for n in kept],
         are_right=[outcomes.are_right[n] for n in kept],
+        forecast=outcomes.forecast,
     )
 
 

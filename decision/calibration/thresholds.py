@@ -10,6 +10,7 @@ ANSWER_ALL, ANSWER_NONE = -1.0, 1.0
 # Each search begins where this many errors are allowed. One that began with none alone would end
 # at the first unlucky row.
 _FIRST_ERRORS = (0, 4, 16, 64, 256, 1024)
+_FORECAST_POINTS = 20
 
 
 def count_rows_for_coverage(coverage: float) -> int:
@@ -27,24 +28,34 @@ def find_set_floor(truths: Sequence[float], coverage: float) -> float:
     return sorted(truths)[min(rank, len(truths)) - 1] if rank and truths else 0.0
 
 
+def forecast_errors(probabilities: Sequence[float], are_right: Sequence[bool]) -> list[float]:
+    """The error that new rows should have: the surest twentieth, the surest two, and so on."""
+    num_errors = _count_errors(np.argsort(probabilities)[::-1], are_right)
+    counts = np.ceil(_list_shares(_FORECAST_POINTS) * len(are_right)).astype(int)
+    # Laplace's rule, as a few rows without an error promise little.
+    return [round(float(rate), 4) for rate in (num_errors[counts] + 1) / (counts + 2)]
+
+
 def find_answer_floor(
-    probabilities: Sequence[float], are_right: Sequence[bool], max_error: float, confidence: float
+    probabilities: Sequence[float],
+    are_right: Sequence[bool],
+    max_error: float,
+    confidence: float,
+    forecast: Sequence[float] = (),
 ) -> float:
     """Answers likelier than this err at most `max_error` of the time, with that confidence.
 
     Exact binomial tests run down the rows, surest first, and stop at the first that fails, so they
-    share one risk. Several such searches divide it.
+    share one risk. A `forecast` from other rows says where to begin. Without one, several such
+    searches divide the risk.
     """
     order = np.argsort(probabilities)[::-1]
     doubts = -np.array(probabilities)[order]
-    num_errors = np.cumsum([0, *~np.array(are_right, bool)[order]])
-    needed = bdtrin(_FIRST_ERRORS, 1 - confidence, max_error)
-    # A search that begins near the last row would take risk from the others for nothing.
-    starts = _FIRST_ERRORS[: max(1, int(np.sum(2 * needed <= len(order))))]
+    num_errors = _count_errors(order, are_right)
+    starts = _choose_starts(len(order), max_error, 1 - confidence, forecast)
     risk = (1 - confidence) / len(starts)
 
-    # The fewest rows at which 0, 1, 2... errors would pass, and then all of them.
-    sizes = np.ceil(bdtrin(np.arange(int(max_error * len(order)) + 1), risk, max_error))
+    sizes = _list_test_sizes(len(order), max_error, risk)
     floors = np.append(-doubts[sizes[sizes < len(order)].astype(int)], ANSWER_ALL)
     counts = np.searchsorted(doubts, -floors)
     passes = bdtr(num_errors[counts], counts, max_error) <= risk
@@ -62,3 +73,32 @@ def find_cascade_floor(
     chances = bdtr(np.arange(len(differing) + 1), len(agree), 1 - agreement)
     num_allowed = int(np.sum(chances <= 1 - confidence)) - 1
     return float(np.append(differing, 0)[num_allowed]) if num_allowed >= 0 else ANSWER_NONE
+
+
+def _choose_starts(
+    num_rows: int, max_error: float, risk: float, forecast: Sequence[float]
+) -> Sequence[int]:
+    """The errors that each search's first test allows."""
+    if not forecast:
+        needed = bdtrin(_FIRST_ERRORS, risk, max_error)
+        # A search that begins near the last row would take risk from the others for nothing.
+        return _FIRST_ERRORS[: max(1, int(np.sum(2 * needed <= num_rows)))]
+    sizes = _list_test_sizes(num_rows, max_error, risk)
+    sizes = sizes[sizes <= num_rows].astype(int)
+    rates = np.interp(sizes, _list_shares(len(forecast)) * num_rows, forecast)
+    chances_to_pass = bdtr(np.arange(len(sizes)), sizes, rates)
+    return [int(chances_to_pass.argmax()) if len(sizes) else 0]
+
+
+def _list_test_sizes(num_rows: int, max_error: float, risk: float) -> np.ndarray:
+    """The fewest rows at which 0, 1, 2... errors would pass."""
+    return np.asarray(np.ceil(bdtrin(np.arange(int(max_error * num_rows) + 1), risk, max_error)))
+
+
+def _count_errors(order: np.ndarray, are_right: Sequence[bool]) -> np.ndarray:
+    """Among the first 0, 1, 2... rows of `order`."""
+    return np.cumsum([0, *~np.array(are_right, bool)[order]])
+
+
+def _list_shares(count: int) -> np.ndarray:
+    return np.arange(1, count + 1) / count

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from decision.answers.fields import weigh_decision
+from decision.calibration.thresholds import forecast_errors
 from decision.schema.field import Field
 from treeserve.calibration.rows.dataset import Record
 from treeserve.calibration.rows.labels import Label, Labels, as_label
@@ -47,15 +48,18 @@ class Marks:
             self.decisions.append(Mark(weigh_decision(answers), is_right, abstain, row=row))
             self.decision_labels.append(frozenset(labels.by_field.items()))
 
-    def to_holdout(self, unfamiliar: Container[int] = ()) -> Holdout:
-        """`unfamiliar` holds numbers of rows."""
+    def to_holdout(self, fitted: "Marks | None" = None, unfamiliar: Container[int] = ()) -> Holdout:
+        """`fitted` are other rows' marks, and `unfamiliar` holds numbers of rows."""
+        fitted = fitted or Marks(self.fields)
         fields = {
             name: FieldOutcomes(
-                **dict(_list_outcomes(marks, unfamiliar)), truths=[m.truth for m in marks]
+                **dict(_list_outcomes(marks, fitted.by_field[name], unfamiliar)),
+                truths=[m.truth for m in marks],
             )
             for name, marks in self.by_field.items()
         }
-        return Holdout(fields=fields, decision=_list_outcomes(self.decisions, unfamiliar))
+        decision = _list_outcomes(self.decisions, fitted.decisions, unfamiliar)
+        return Holdout(fields=fields, decision=decision)
 
 
 def mark_rows(
@@ -85,9 +89,14 @@ def _mark(field: Field, answer: FieldAnswer, label: Label, row: int) -> Mark:
     )
 
 
-def _list_outcomes(marks: list[Mark], unfamiliar: Container[int]) -> Outcomes:
+def _list_outcomes(marks: list[Mark], fitted: list[Mark], unfamiliar: Container[int]) -> Outcomes:
+    forecast = []
+    # Far fewer rows would mislead the search.
+    if 0 < len(marks) <= 2 * len(fitted):
+        forecast = forecast_errors([m.probability for m in fitted], [m.is_right for m in fitted])
     return Outcomes(
         probabilities=[mark.probability for mark in marks],
         are_right=[mark.is_right for mark in marks],
         unfamiliar=[index for index, mark in enumerate(marks) if mark.row in unfamiliar],
+        forecast=forecast,
     )

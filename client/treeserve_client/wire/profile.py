@@ -131,10 +131,12 @@ class Outcomes(_Model):
     are_right: list[bool]
     unfamiliar: list[int] = _added_later([])
     """The indices of the rows that would abstain whatever their probability."""
+    forecast: Annotated[list[Probability], Field(max_length=100)] = _added_later([])
+    """From the fitted rows: the error of evenly growing shares of the answers, surest first."""
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        if len({len(column) for key, column in self if key != "unfamiliar"}) > 1:
+        if len({len(column) for key, column in self if key not in ("unfamiliar", "forecast")}) > 1:
             raise ValueError("its lists must be equally long")
         return self
 

@@ -14,26 +14,35 @@ from decision.calibration.thresholds import (
     count_rows_for_error,
     find_answer_floor,
     find_set_floor,
+    forecast_errors,
 )
 
 NUM_TRIALS, MAX_ERROR, CONFIDENCE, COVERAGE = 400, 0.05, 0.95, 0.9
 # Two standard errors over the risk that the confidence allows.
 MAX_BROKEN = 0.05 + 2 * (0.05 * 0.95 / NUM_TRIALS) ** 0.5
+SHARES = st.floats(1e-6, 1 - 1e-6)
 
 
 def draw_sureness(rng, size, decimals=9):
     return rng.beta(4, 0.7, size).round(decimals)
 
 
-def simulate_abstention(find_floor, num_rows, decimals=9):
-    """How often the promise was broken, and the share answered over the best that there is."""
+def draw_outcomes(rng, size, decimals=9, noise=0):
+    sureness = draw_sureness(rng, size, decimals)
+    return sureness, rng.random(size) < sureness * (1 - noise)
+
+
+def simulate_abstention(find_floor, num_rows, decimals=9, noise=0):
+    """How often the promise was broken, and the share answered over the best that there is.
+
+    `noise` is the share of labels that are wrong.
+    """
     rng = np.random.default_rng(0)
     population = np.sort(draw_sureness(rng, 50_000, decimals))[::-1]
-    risks = np.cumsum(1 - population) / np.arange(1, len(population) + 1)
+    risks = np.cumsum(1 - population * (1 - noise)) / np.arange(1, len(population) + 1)
     counts = []
     for _ in range(NUM_TRIALS):
-        sureness = draw_sureness(rng, num_rows, decimals)
-        floor = find_floor(sureness, rng.random(num_rows) < sureness, MAX_ERROR, CONFIDENCE)
+        floor = find_floor(*draw_outcomes(rng, num_rows, decimals, noise), MAX_ERROR, CONFIDENCE)
         counts.append(np.sum(population > floor))
     broken = fmean(count > 0 and risks[count - 1] > MAX_ERROR for count in counts)
     return broken, fmean(counts) / np.sum(risks <= MAX_ERROR)
@@ -50,15 +59,36 @@ def test_answers_keep_the_error_and_near_the_best_share_as_rows_grow(
     assert of_best >= least_of_best
 
 
+@pytest.mark.parametrize(("num_rows", "noise"), [(400, 0), (1000, 0), (1000, 0.01)])
+def test_a_forecast_answers_more_and_keeps_the_error(num_rows, noise):
+    rng = np.random.default_rng(1)
+
+    def find_floor(*keys):
+        fitted = draw_outcomes(rng, num_rows * 3 // 2, noise=noise)
+        return find_answer_floor(*keys, forecast_errors(*fitted))
+
+    broken, of_best = simulate_abstention(find_floor, num_rows, noise=noise)
+    assert broken <= MAX_BROKEN
+    assert of_best > 1.05 * simulate_abstention(find_answer_floor, num_rows, noise=noise)[1]
+
+
+@pytest.mark.parametrize("forecast", [[0], [1], [0.5, 0.001, 0.5], [0.04] * 20])
+def test_a_false_forecast_does_not_break_the_promise(forecast):
+    broken, _ = simulate_abstention(lambda *keys: find_answer_floor(*keys, forecast), 1000)
+    assert broken <= MAX_BROKEN
+
+
 def test_a_slightly_lower_floor_would_break_the_promise():
     assert simulate_abstention(lambda *keys: find_answer_floor(*keys) - 0.05, 2000)[0] > MAX_BROKEN
 
 
-@given(st.integers(0, 400), st.floats(1e-6, 1 - 1e-6), st.floats(1e-6, 1 - 1e-6))
-@example(80, 0.1, 0.001)
-def test_any_error_and_confidence_give_a_floor_that_a_row_has(num_rows, max_error, confidence):
-    sureness = draw_sureness(rng := np.random.default_rng(0), num_rows)
-    floor = find_answer_floor(sureness, rng.random(num_rows) < sureness, max_error, confidence)
+@given(st.integers(0, 400), SHARES, SHARES, st.lists(st.floats(0, 1), max_size=3))
+@example(80, 0.1, 0.001, [])
+def test_any_error_and_confidence_give_a_floor_that_a_row_has(
+    num_rows, max_error, confidence, forecast
+):
+    sureness, are_right = draw_outcomes(np.random.default_rng(0), num_rows)
+    floor = find_answer_floor(sureness, are_right, max_error, confidence, forecast)
     assert floor in (ANSWER_ALL, ANSWER_NONE, *sureness)
 
 
@@ -71,11 +101,14 @@ def test_a_model_that_is_sure_and_wrong_is_not_believed():
     assert fmean(floor != ANSWER_NONE for floor in floors) <= MAX_BROKEN
 
 
-def test_the_stated_number_of_right_rows_is_just_enough():
+@pytest.mark.parametrize("forecast", [[], [0.01]])
+def test_the_stated_number_of_right_rows_is_just_enough(forecast):
     assert count_rows_for_error(MAX_ERROR, CONFIDENCE) == 59
     for num_rows, floor in [(0, ANSWER_NONE), (58, ANSWER_NONE), (59, ANSWER_ALL)]:
         sureness = np.linspace(0.5, 0.9, num_rows)
-        assert find_answer_floor(sureness, [True] * num_rows, MAX_ERROR, CONFIDENCE) == floor
+        assert (
+            find_answer_floor(sureness, [True] * num_rows, MAX_ERROR, CONFIDENCE, forecast) == floor
+        )
 
 
 def simulate_sets(find_floor, num_rows):

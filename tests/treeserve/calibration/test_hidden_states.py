@@ -172,4 +172,12 @@ def test_a_heads_unseen_logits_are_close_to_those_of_a_fit_without_the_row(width
         np.mean((own - refitted)[truths])
         for own in (expert.unseen[:9], predict(expert.linear, states[:9]))
     )
-    assert abs(gap) < 0.05 < flattery
+    assert -0.05 < gap < 0.01
+    assert flattery > gap + 0.05
+
+
+def test_a_head_is_as_sure_of_a_rare_value_as_of_a_common_one():
+    labels = np.repeat(range(4), [60, 60, 60, 8])
+    states = np.random.default_rng(0).standard_normal((188, 64)) + 3 * np.eye(64)[labels]
+    own = fit_state_head(1, states, labels, 4).unseen[range(188), labels]
+    assert own[labels == 3].mean() > 0.8 * own[labels < 3].mean()

@@ -35,6 +35,7 @@ from treeserve_client.wire.profile import (
     EmbeddingSpace,
     Familiarity,
     Fit,
+    Holdout,
     Profile,
     Reference,
     Setup,
@@ -100,15 +101,16 @@ class Calibrator:
     ) -> Trial:
         labels = {n: self.records[n].labels.by_field for n in fitted}
         (corrections, _, depths), answers = self._learn(self.target, labels, reserved + held_out)
-        marks, floors = self._mark(answers, held_out), None
+        floors = None
         if held_out:
             has_masses = any(correction.uses_scores for correction in corrections.values())
             scored = self.target if has_masses else None
             floors = find_floors(list_fixed(self.fields), fitted + reserved, scored, self.embedded)
+        unfamiliar = self._find_unfamiliar(floors, held_out, mean)
         stage = Stage(
             weights=self.target.weights,
             corrections=corrections,
-            holdout=marks.to_holdout(self._find_unfamiliar(floors, held_out, mean)),
+            holdout=self._make_holdout(answers, fitted, held_out, unfamiliar),
             reference=self._make_reference(answers, mean),
             familiarity=floors,
             has_pointers=any(field.pointer for field in self.fields),
@@ -116,7 +118,7 @@ class Calibrator:
         cascade, escalated = None, 1.0
         if self.goal:
             cascade, escalated = self._fit_cascade(stage, answers, fitted, reserved, held_out, mean)
-        marks = marks if held_out else self._mark(answers, fitted)
+        marks = self._mark(answers, held_out or fitted)
         return Trial(Fit(target=stage, cascade=cascade), marks, escalated, depths)
 
     def _fit_cascade(
@@ -162,7 +164,7 @@ class Calibrator:
             role="draft" if draft else "embedder",
             weights=first.weights,
             corrections=corrections,
-            holdout=self._mark({**wanted, **kept}, held_out).to_holdout(unfamiliar),
+            holdout=self._make_holdout({**wanted, **kept}, fitted, held_out, unfamiliar),
             reference=self._make_reference({**wanted, **kept}, mean),
             familiarity=floors,
             threshold=threshold,
@@ -206,6 +208,17 @@ class Calibrator:
             n: answer_fields(self.fields, own, pointed.get(n, {})) for n, own in scores.items()
         }
         return learned, answers
+
+    def _make_holdout(
+        self,
+        answers: Mapping[int, Answers],
+        fitted: list[int],
+        held_out: list[int],
+        unfamiliar: set[int],
+    ) -> Holdout:
+        # Suggested rows are harder than those to come.
+        drawn = [n for n in fitted if held_out and not self.records[n].is_suggested]
+        return self._mark(answers, held_out).to_holdout(self._mark(answers, drawn), unfamiliar)
 
     def _make_reference(self, answers: Mapping[int, Answers], mean: np.ndarray) -> Reference | None:
         rows = [n for n in answers if not self.records[n].is_suggested]

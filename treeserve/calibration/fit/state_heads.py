@@ -19,8 +19,9 @@ def fit_state_head(layer: int, states: np.ndarray, labels: np.ndarray, size: int
     mean, spreads = states.mean(0), states.std(0)
     spreads += _MIN_SPREAD * spreads.mean() + 1e-6
     features, answers = (states - mean) / spreads, np.eye(size)[labels]
-    shares = answers.mean(0)
-    targets = answers - shares
+    # The penalty shrinks a rare value most, so the head would be too sure of the common ones.
+    answers *= np.sqrt(len(labels) / size / answers.sum(0).clip(1))
+    targets = answers - answers.mean(0)
     variances, axes = _decompose(features)
     projected = axes.T @ targets
 

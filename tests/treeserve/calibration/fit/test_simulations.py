@@ -75,7 +75,9 @@ def cascade(fit, shift=0.0):
 
 def is_error_broken(answers, holdout, shift=0.0):
     outcomes = holdout.fields["team"]
-    floor = find_answer_floor(outcomes.probabilities, outcomes.are_right, MAX_ERROR, CONFIDENCE)
+    floor = find_answer_floor(
+        outcomes.probabilities, outcomes.are_right, MAX_ERROR, CONFIDENCE, outcomes.forecast
+    )
     are_wrong = (answers.argmax(1) != TRUTHS)[answers.max(1) > floor + shift]
     return are_wrong.sum() > MAX_ERROR * len(are_wrong)
 
@@ -93,6 +95,16 @@ def test_the_error_holds_with_the_embedding_and_not_with_a_lower_floor(shift, ho
 def test_the_error_holds_for_the_whole_cascade_and_not_by_the_targets_own_outcomes():
     assert simulate(lambda p: is_error_broken(cascade(p), p.cascade.holdout)) <= MAX_BROKEN
     assert simulate(lambda p: is_error_broken(cascade(p), p.target.holdout)) > MAX_BROKEN
+
+
+def test_each_stage_forecasts_the_errors_of_its_own_answers_from_random_rows():
+    def miss(stage, answers):
+        return stage.holdout.fields["team"].forecast[-1] - np.mean(answers.argmax(1) != TRUTHS)
+
+    for marks in (None, True):
+        missed = simulate(lambda p: miss(p.target, predict(p.target)), marks_suggestions=marks)
+        assert abs(missed) < 0.02
+    assert abs(simulate(lambda p: miss(p.cascade, cascade(p)))) < 0.02
 
 
 def test_sets_cover_for_the_whole_cascade_and_not_by_the_targets_own_outcomes():
