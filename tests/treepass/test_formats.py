@@ -1,6 +1,7 @@
 """Trained decision formats in the tree pass, against vLLM's own serving code."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ from decision import pipeline
 from decision.calibration.correction import unpack
 from deployments.formats.openai_decisions import answer_openai
 from deployments.formats.systemone import answer_system_one
-from tests.support.engines import running
+from tests.support.engines import assert_exact, random_tokens, running
 from tests.support.images import as_parts, draw_noise
+from tests.support.mixes import draw_long_branches
 from tests.support.models import TinyModel
 from tests.support.stock_decisions import StockDecisions
 from treepass.frontend.scorers import TreeScorer
@@ -36,6 +38,7 @@ class Format:
     def __init__(self, name, model, engine):
         self.name, self.model, self.executor = name, model, engine.as_executor("tiny")
         self.stock, self.prompts = StockDecisions(engine.llm), []
+        self.scorer = engine.scorer
 
     async def trace(self, request):
         response = await pipeline.decide(request.model_copy(update={"trace": True}), self.executor)
@@ -221,3 +224,17 @@ async def test_a_slot_model_is_refused_by_name(tiny_model, tmp_path):
     with pytest.raises(ValueError, match="Qwen3_5ForSlotDecision is a decision model that needs"):
         async with running(TinyModel(str(tmp_path), None), language_model_only=True):
             pass
+
+
+async def test_a_hybrid_takes_more_rows_of_long_branches_in_one_prompt(trained, monkeypatch):
+    context, query, prompts = random_tokens("long", 40), draw_long_branches(0), []
+    run = type(trained.scorer.inputs).run
+
+    def note(inputs, prompt, *args):
+        prompts.append(prompt)
+        return run(inputs, prompt, *args)
+
+    monkeypatch.setattr(type(trained.scorer.inputs), "run", note)
+    scores = await replace(trained.scorer, max_rows=256).score(context, query)
+    assert len(prompts) == 1
+    assert_exact(scores, trained.model, context, query)

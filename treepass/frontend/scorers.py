@@ -53,7 +53,9 @@ class TreeScorer(_EngineScorer):
             params = tree_params(part, prefix_len, self._count_layers(query))
             return await self.inputs.run(prompt, params, attachments)
 
-        parts = query.split(min(query.depth + self.max_rows, self.max_tokens - len(context)))
+        parts = query.split(
+            min(query.depth + self._limit_rows(query), self.max_tokens - len(context))
+        )
         outputs = await map_concurrently(score_part, parts, _MAX_REQUESTS_PER_CONTEXT)
         numbers = np.concatenate([output.prompt_token_id_logprobs for output in outputs])
         logprobs, states = np.split(numbers, [len(query.choices)])
@@ -63,6 +65,14 @@ class TreeScorer(_EngineScorer):
             num_rows=sum(len(part.tree) for part in parts),
             states=states.astype(np.float16).reshape(len(query.taps), -1) if query.taps else None,
         )
+
+    def _limit_rows(self, query: TreeQuery) -> int:
+        """In a hybrid, each part reads a short context again, and few layers scan earlier rows.
+
+        Only long branches gain by being whole, as other trees are walked a row at a time.
+        """
+        is_hybrid = self.inputs.llm.model_config.is_hybrid
+        return self.max_rows * (4 if is_hybrid and query.tree.has_long_branches else 1)
 
     def _count_layers(self, query: TreeQuery) -> int | None:
         """None if it is to run them all, and so shares the cache of other requests."""

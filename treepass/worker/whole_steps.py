@@ -11,7 +11,6 @@ from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.utils import AttentionGroup
 
 from treepass.worker.batch import TreeChunk, TreeRequest
-from treepass.worker.layers.long_branches import has_long_branches
 from treepass.worker.layers.recurrence import RECURRENT_LAYERS, TreeRecurrence
 from treepass.worker.layers.walk import WholeWalks, measure_stack
 from treepass.worker.obstacles import list_layers
@@ -64,7 +63,7 @@ class WholeSteps:
             if not (is_short and start + size == request.context_len + len(request.tree)):
                 return
             depth = max(depth, measure_stack(request.tree))
-            is_long |= has_long_branches(request.tree)
+            is_long |= request.tree.has_long_branches
         self.step = WholeStep(state.num_tokens, len(state.req_ids), depth, is_long)
 
     def prepare(self, chunks: list[TreeChunk]) -> None:

@@ -14,20 +14,10 @@ from vllm.third_party.flash_linear_attention.ops import fused_post_conv_prep, in
 from vllm.third_party.flash_linear_attention.ops.utils import FLA_CHUNK_SIZE
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from tokentree.tree import TokenTree
-
-_MIN_TREE_ROWS, _MIN_BRANCH_ROWS = 1024, 64
 # Bounds the scan's memory, which vLLM's profile does not see.
 _MAX_READS_PER_NODE = 2
 # The others need metadata of their own.
 _BACKENDS = "triton", "flashinfer"
-
-
-def has_long_branches(tree: TokenTree) -> bool:
-    if len(tree) < _MIN_TREE_ROWS:
-        return False
-    num_leaves = np.count_nonzero(tree.subtree_ends == np.arange(len(tree)) + 1)
-    return bool(len(tree) >= _MIN_BRANCH_ROWS * num_leaves)
 
 
 class Paths(NamedTuple):

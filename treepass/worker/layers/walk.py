@@ -16,7 +16,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from tokentree.tree import TokenTree
 from treepass.worker.batch import TreeChunk, TreeRequest
-from treepass.worker.layers.long_branches import Paths, has_long_branches
+from treepass.worker.layers.long_branches import Paths
 
 Indices = NDArray[np.int64]
 
@@ -166,7 +166,7 @@ def measure_stack(tree: TokenTree) -> int:
 def _find_paths(
     chunks: list[TreeChunk], moves: Indices, starts: Indices, device: torch.device
 ) -> Paths | None:
-    is_wanted = any(has_long_branches(chunk.request.tree) for chunk in chunks)
+    is_wanted = any(chunk.request.tree.has_long_branches for chunk in chunks)
     return Paths.of(moves, starts, device) if is_wanted else None
 
 
