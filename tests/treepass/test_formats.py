@@ -226,8 +226,11 @@ async def test_a_slot_model_is_refused_by_name(tiny_model, tmp_path):
             pass
 
 
-async def test_a_hybrid_takes_more_rows_of_long_branches_in_one_prompt(trained, monkeypatch):
-    context, query, prompts = random_tokens("long", 40), draw_long_branches(0), []
+@pytest.mark.parametrize("length", [40, 300])
+async def test_a_delta_net_takes_long_branches_whole_after_a_short_context(
+    trained, monkeypatch, length
+):
+    context, query, prompts = random_tokens("long", length), draw_long_branches(0), []
     run = type(trained.scorer.inputs).run
 
     def note(inputs, prompt, *args):
@@ -236,5 +239,5 @@ async def test_a_hybrid_takes_more_rows_of_long_branches_in_one_prompt(trained, 
 
     monkeypatch.setattr(type(trained.scorer.inputs), "run", note)
     scores = await replace(trained.scorer, max_rows=256).score(context, query)
-    assert len(prompts) == 1
+    assert (len(prompts) == 1) == (trained.name != "liquid" and length == 40)
     assert_exact(scores, trained.model, context, query)

@@ -53,9 +53,8 @@ class TreeScorer(_EngineScorer):
             params = tree_params(part, prefix_len, self._count_layers(query))
             return await self.inputs.run(prompt, params, attachments)
 
-        parts = query.split(
-            min(query.depth + self._limit_rows(query), self.max_tokens - len(context))
-        )
+        max_rows = self.max_rows * (4 if self._gains_whole(context, query) else 1)
+        parts = query.split(min(query.depth + max_rows, self.max_tokens - len(context)))
         outputs = await map_concurrently(score_part, parts, _MAX_REQUESTS_PER_CONTEXT)
         numbers = np.concatenate([output.prompt_token_id_logprobs for output in outputs])
         logprobs, states = np.split(numbers, [len(query.choices)])
@@ -66,13 +65,16 @@ class TreeScorer(_EngineScorer):
             states=states.astype(np.float16).reshape(len(query.taps), -1) if query.taps else None,
         )
 
-    def _limit_rows(self, query: TreeQuery) -> int:
-        """In a hybrid, each part reads a short context again, and few layers scan earlier rows.
+    def _gains_whole(self, context: list[int], query: TreeQuery) -> bool:
+        """A delta net would read a short context again for each part of a split tree.
 
-        Only long branches gain by being whole, as other trees are walked a row at a time.
+        It scans branches that are longer than the context side by side. It walks other trees a row
+        at a time, so those are quicker in parts.
         """
-        is_hybrid = self.inputs.llm.model_config.is_hybrid
-        return self.max_rows * (4 if is_hybrid and query.tree.has_long_branches else 1)
+        config = self.inputs.llm.model_config.hf_text_config
+        is_delta_net = hasattr(config, "linear_num_value_heads")
+        is_context_short = len(context) * len(query.forks) <= len(query.tree)
+        return is_delta_net and is_context_short and query.tree.has_long_branches
 
     def _count_layers(self, query: TreeQuery) -> int | None:
         """None if it is to run them all, and so shares the cache of other requests."""
