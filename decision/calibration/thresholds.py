@@ -9,7 +9,7 @@ from scipy.special import bdtr, bdtrin
 ANSWER_ALL, ANSWER_NONE = -1.0, 1.0
 # Each search begins where this many errors are allowed. One that began with none alone would end
 # at the first unlucky row.
-_FIRST_ERRORS = (0, 4, 16, 64, 256, 1024)
+_FIRST_ERRORS: tuple[int, ...] = (0, 4, 16, 64, 256, 1024)
 _FORECAST_POINTS = 20
 
 
@@ -52,13 +52,17 @@ def find_answer_floor(
     order = np.argsort(probabilities)[::-1]
     doubts = -np.array(probabilities)[order]
     num_errors = _count_errors(order, are_right)
-    starts = _choose_starts(len(order), max_error, 1 - confidence, forecast)
-    risk = (1 - confidence) / len(starts)
+    num_searches = 1 if forecast else _count_searches(len(order), max_error, confidence)
+    risk = (1 - confidence) / num_searches
 
-    sizes = _list_test_sizes(len(order), max_error, risk)
+    # The fewest rows at which 0, 1, 2... errors would pass, and then all of them.
+    sizes = np.ceil(bdtrin(np.arange(int(max_error * len(order)) + 1), risk, max_error))
     floors = np.append(-doubts[sizes[sizes < len(order)].astype(int)], ANSWER_ALL)
     counts = np.searchsorted(doubts, -floors)
     passes = bdtr(num_errors[counts], counts, max_error) <= risk
+    starts = _FIRST_ERRORS[:num_searches]
+    if forecast:
+        starts = (_choose_start(sizes, len(order), forecast),)
     # Ties can leave a floor with too few rows above it to pass, so a search begins below those.
     searches = [counts >= sizes[start] for start in starts if start < len(sizes)]
     passed = [floors[own][np.logical_and.accumulate(passes[own])] for own in searches]
@@ -75,24 +79,18 @@ def find_cascade_floor(
     return float(np.append(differing, 0)[num_allowed]) if num_allowed >= 0 else ANSWER_NONE
 
 
-def _choose_starts(
-    num_rows: int, max_error: float, risk: float, forecast: Sequence[float]
-) -> Sequence[int]:
-    """The errors that each search's first test allows."""
-    if not forecast:
-        needed = bdtrin(_FIRST_ERRORS, risk, max_error)
-        # A search that begins near the last row would take risk from the others for nothing.
-        return _FIRST_ERRORS[: max(1, int(np.sum(2 * needed <= num_rows)))]
-    sizes = _list_test_sizes(num_rows, max_error, risk)
+def _count_searches(num_rows: int, max_error: float, confidence: float) -> int:
+    """A search that begins near the last row would take risk from the others for nothing."""
+    needed = bdtrin(_FIRST_ERRORS, 1 - confidence, max_error)
+    return max(1, int(np.sum(2 * needed <= num_rows)))
+
+
+def _choose_start(sizes: np.ndarray, num_rows: int, forecast: Sequence[float]) -> int:
+    """The errors allowed by the test that is likeliest to pass."""
     sizes = sizes[sizes <= num_rows].astype(int)
     rates = np.interp(sizes, _list_shares(len(forecast)) * num_rows, forecast)
     chances_to_pass = bdtr(np.arange(len(sizes)), sizes, rates)
-    return [int(chances_to_pass.argmax()) if len(sizes) else 0]
-
-
-def _list_test_sizes(num_rows: int, max_error: float, risk: float) -> np.ndarray:
-    """The fewest rows at which 0, 1, 2... errors would pass."""
-    return np.asarray(np.ceil(bdtrin(np.arange(int(max_error * num_rows) + 1), risk, max_error)))
+    return int(chances_to_pass.argmax()) if len(sizes) else 0
 
 
 def _count_errors(order: np.ndarray, are_right: Sequence[bool]) -> np.ndarray:

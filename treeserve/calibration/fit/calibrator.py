@@ -35,7 +35,6 @@ from treeserve_client.wire.profile import (
     EmbeddingSpace,
     Familiarity,
     Fit,
-    Holdout,
     Profile,
     Reference,
     Setup,
@@ -101,16 +100,17 @@ class Calibrator:
     ) -> Trial:
         labels = {n: self.records[n].labels.by_field for n in fitted}
         (corrections, _, depths), answers = self._learn(self.target, labels, reserved + held_out)
-        floors = None
+        marks, floors = self._mark(answers, held_out), None
         if held_out:
             has_masses = any(correction.uses_scores for correction in corrections.values())
             scored = self.target if has_masses else None
             floors = find_floors(list_fixed(self.fields), fitted + reserved, scored, self.embedded)
         unfamiliar = self._find_unfamiliar(floors, held_out, mean)
+        forecasting = self._choose_forecasting(fitted, held_out)
         stage = Stage(
             weights=self.target.weights,
             corrections=corrections,
-            holdout=self._make_holdout(answers, fitted, held_out, unfamiliar),
+            holdout=marks.to_holdout(self._mark(answers, forecasting), unfamiliar),
             reference=self._make_reference(answers, mean),
             familiarity=floors,
             has_pointers=any(field.pointer for field in self.fields),
@@ -118,7 +118,7 @@ class Calibrator:
         cascade, escalated = None, 1.0
         if self.goal:
             cascade, escalated = self._fit_cascade(stage, answers, fitted, reserved, held_out, mean)
-        marks = self._mark(answers, held_out or fitted)
+        marks = marks if held_out else self._mark(answers, fitted)
         return Trial(Fit(target=stage, cascade=cascade), marks, escalated, depths)
 
     def _fit_cascade(
@@ -160,12 +160,15 @@ class Calibrator:
         unfamiliar = self._find_unfamiliar(floors, held_out, mean)
         escalated = [n for n in held_out if n not in kept]
         unfamiliar |= self._find_unfamiliar(target.familiarity, escalated, mean)
+        served, forecasting = {**wanted, **kept}, self._choose_forecasting(fitted, held_out)
         cascade = Cascade(
             role="draft" if draft else "embedder",
             weights=first.weights,
             corrections=corrections,
-            holdout=self._make_holdout({**wanted, **kept}, fitted, held_out, unfamiliar),
-            reference=self._make_reference({**wanted, **kept}, mean),
+            holdout=self._mark(served, held_out).to_holdout(
+                self._mark(served, forecasting), unfamiliar
+            ),
+            reference=self._make_reference(served, mean),
             familiarity=floors,
             threshold=threshold,
             agreement=agreement,
@@ -209,16 +212,9 @@ class Calibrator:
         }
         return learned, answers
 
-    def _make_holdout(
-        self,
-        answers: Mapping[int, Answers],
-        fitted: list[int],
-        held_out: list[int],
-        unfamiliar: set[int],
-    ) -> Holdout:
-        # Suggested rows are harder than those to come.
-        drawn = [n for n in fitted if held_out and not self.records[n].is_suggested]
-        return self._mark(answers, held_out).to_holdout(self._mark(answers, drawn), unfamiliar)
+    def _choose_forecasting(self, fitted: list[int], held_out: list[int]) -> list[int]:
+        """The rows whose errors forecast the held-out rows'. Suggested rows are harder."""
+        return [n for n in fitted if not self.records[n].is_suggested] if held_out else []
 
     def _make_reference(self, answers: Mapping[int, Answers], mean: np.ndarray) -> Reference | None:
         rows = [n for n in answers if not self.records[n].is_suggested]
