@@ -168,12 +168,15 @@ def test_a_heads_unseen_logits_are_close_to_those_of_a_fit_without_the_row(width
     ]
     refitted = np.vstack([predict(own.linear, states[[n]]) for n, own in enumerate(without)])
     truths = np.arange(9), labels[:9]
+    assert -0.05 < np.mean((expert.unseen[:9] - refitted)[truths]) < 0.01
+    # A fit weighs a value by its rarity, which leaving a row out changes.
+    counts = np.bincount(labels)[labels[:9]]
+    weights, weights_without = np.sqrt(40 / 3 / counts), np.sqrt(39 / 3 / (counts - 1))
     gap, flattery = (
-        np.mean((own - refitted)[truths])
+        np.mean(own[truths] / weights - refitted[truths] / weights_without)
         for own in (expert.unseen[:9], predict(expert.linear, states[:9]))
     )
-    assert -0.05 < gap < 0.01
-    assert flattery > gap + 0.05
+    assert abs(gap) < 0.05 < flattery
 
 
 def test_a_head_is_as_sure_of_a_rare_value_as_of_a_common_one():
