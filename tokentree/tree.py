@@ -10,8 +10,6 @@ from tokentree.threads import with_checkpoints
 Path: TypeAlias = tuple[int, ...]
 Ints: TypeAlias = NDArray[np.int32]
 
-_LARGE_TREE_ROWS, _LONG_BRANCH_ROWS = 1024, 64
-
 
 def count_shared(first: Sequence[int], second: Sequence[int]) -> int:
     """The length of the longest common prefix."""
@@ -68,14 +66,6 @@ class TokenTree:
     def is_chain(self) -> bool:
         """Whether it has one path, and so is plain text."""
         return not len(self) or int(self.depths[-1]) == len(self) - 1
-
-    @property
-    def has_long_branches(self) -> bool:
-        """Whether it is large but has few paths, as a trained format's questions are."""
-        if len(self) < _LARGE_TREE_ROWS:
-            return False
-        num_leaves = np.count_nonzero(self.subtree_ends == np.arange(len(self)) + 1)
-        return bool(len(self) >= _LONG_BRANCH_ROWS * num_leaves)
 
     def mask(self, start: int = 0, stop: int | None = None) -> NDArray[np.bool_]:
         """Whether each of rows `start:stop` sees each of rows `:stop`: itself and its ancestors."""

@@ -11,6 +11,8 @@ from typing import NamedTuple
 _SMALL_SHARE = 3
 # Bulk jobs leave the rest free, so that a small one joins the very next step.
 _BULK_FILL = 7 / 8
+# One runs, one is queued behind it, and the last one's results are on their way.
+_CONTEXTS_IN_FLIGHT = 3
 
 
 class _Waiter(NamedTuple):
@@ -27,10 +29,15 @@ class Budget:
     context, by a clock that counts admitted tokens, so that none starves.
 
     With `step_s`, bulk jobs get in only about as much as the engine does in two such steps.
+    Unless it `is_strict`, it holds a few long contexts at once, as fewer would leave a GPU idle.
     """
 
-    def __init__(self, max_tokens: int, step_s: float | None = None) -> None:
+    def __init__(
+        self, max_tokens: int, step_s: float | None = None, is_strict: bool = True
+    ) -> None:
         self.max_tokens, self._step_s = max_tokens, step_s
+        share = 1 if is_strict else _BULK_FILL / _CONTEXTS_IN_FLIGHT
+        self._max_charge = int(share * max_tokens)
         self._timely_tokens = 0.0 if step_s else math.inf
         self._num_done = 0
         self.num_held = 0
@@ -71,7 +78,7 @@ class Budget:
             if not admitted.cancelled():
                 bulk_limit = min(self.max_tokens * _BULK_FILL, self._timely_tokens)
                 limit = bulk_limit if lane is self._bulk else self.max_tokens
-                if self.num_held and self.num_held + cost > limit:
+                if self.num_held and self.num_held + self._charge(cost) > limit:
                     return
                 self._take(cost)
                 self._clock += cost
@@ -80,17 +87,20 @@ class Budget:
                     self._bulk_waits_since = self._clock
             heapq.heappop(lane)
 
+    def _charge(self, cost: int) -> int:
+        return cost if cost > self.max_tokens else min(cost, self._max_charge)
+
     def _take(self, cost: int) -> None:
         if cost > self.max_tokens:
             self._has_oversize = True
         else:
-            self.num_held += cost
+            self.num_held += self._charge(cost)
 
     def _release(self, cost: int) -> None:
         if cost > self.max_tokens:
             self._has_oversize = False
         else:
-            self.num_held -= cost
+            self.num_held -= self._charge(cost)
 
     def _next_lane(self) -> list[_Waiter]:
         if self._has_oversize:

@@ -55,7 +55,8 @@ class ModelReplica:
         from treepass.frontend.engine import Engine
 
         self._engine = engine = await Engine.start(own.config.model, own.engine_args, **options)
-        self._budget = Budget(budget_tokens or engine.step_tokens, engine.step_s)
+        is_strict = bool(budget_tokens or engine.step_s)
+        self._budget = Budget(budget_tokens or engine.step_tokens, engine.step_s, is_strict)
         weights, tokenizer_spec = engine.weights, engine.tokenizer_spec
         settings = [own.engine_args.get(key) for key in (*_WINDOW_ARGS, *_SCORE_ARGS)]
         identity = [name, weights, replace(tokenizer_spec, max_tokens=0), settings, engine.dtype]

@@ -14,7 +14,7 @@ from vllm.utils import torch_utils
 
 from tokentree.tree import TokenTree
 from treepass.worker.batch import TreeChunk, TreeRequest
-from treepass.worker.layers import attention_kernel, recurrence_kernels
+from treepass.worker.layers import attention_kernel, convolution_kernel, scan_kernel
 from treepass.worker.layers.recurrence import ScanInputs
 from treepass.worker.layers.settings import AttentionSettings
 from treepass.worker.layers.tiles import Tiling, TreeTiles
@@ -40,15 +40,15 @@ def attend(dtype, head_size, has_older_keys=False, **features):
     )
 
 
-def recur(dtype):
+def recur(dtype, key_size, value_size, is_delta_rule):
     tree, _ = TokenTree.pack([(1, 2), (1, 3)])
     walks = Walks.of([TreeChunk(TreeRequest(tree, 5), 0, 0, 0, 3)], 4, "cpu")
-    weight = torch.zeros(512, 4, dtype=dtype)
-    recurrence_kernels.convolve(torch.zeros(8, 512, dtype=dtype), walks, weight, weight[:, 0], True)
-    rows, gates = torch.zeros(3, 2, 128, dtype=dtype), torch.zeros(3, 2)
-    inputs = ScanInputs(rows, rows, rows, gates, gates, is_delta_rule=True)
+    unmixed, weight = torch.zeros(8, 512, dtype=dtype), torch.zeros(512, 4, dtype=dtype)
+    convolution_kernel.convolve(unmixed, unmixed, walks.taps, weight, weight[:, 0], True)
+    rows, gates = torch.zeros(3, 2, key_size, dtype=dtype), torch.zeros(3, 2)
+    inputs = ScanInputs(rows, rows, rows, gates, gates, is_delta_rule)
     slots = torch.zeros(1, dtype=torch.int32)
-    recurrence_kernels.scan(inputs, walks, torch.zeros(1, 2, 128, 128, dtype=dtype), slots, rows)
+    scan_kernel.scan(inputs, walks, torch.zeros(1, 2, value_size, key_size), slots, rows)
 
 
 def compile_for(capability, shared_bytes):
@@ -60,12 +60,14 @@ def compile_for(capability, shared_bytes):
     )
     triton.runtime.driver.set_active(driver)
     attention_kernel.choose_tile.cache_clear()
+    scan_kernel.choose_tile.cache_clear()
     dtype = torch.bfloat16 if capability >= 80 else torch.float16
     attend(dtype, 64, fp8_dtype=torch.float8_e4m3fn, sinks=torch.zeros(8), soft_cap=5.0)
     attend(dtype, 128, has_older_keys=True)
     attend(dtype, 256, window=1024)
     attend(dtype, 512)
-    recur(dtype)
+    recur(dtype, 128, 128, is_delta_rule=True)
+    recur(dtype, 256, 64, is_delta_rule=False)
 
 
 if __name__ == "__main__":

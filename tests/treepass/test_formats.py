@@ -1,7 +1,6 @@
 """Trained decision formats in the tree pass, against vLLM's own serving code."""
 
 from copy import deepcopy
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -226,18 +225,8 @@ async def test_a_slot_model_is_refused_by_name(tiny_model, tmp_path):
             pass
 
 
-@pytest.mark.parametrize("length", [40, 300])
-async def test_a_delta_net_takes_long_branches_whole_after_a_short_context(
-    trained, monkeypatch, length
-):
-    context, query, prompts = random_tokens("long", length), draw_long_branches(0), []
-    run = type(trained.scorer.inputs).run
-
-    def note(inputs, prompt, *args):
-        prompts.append(prompt)
-        return run(inputs, prompt, *args)
-
-    monkeypatch.setattr(type(trained.scorer.inputs), "run", note)
-    scores = await replace(trained.scorer, max_rows=256).score(context, query)
-    assert (len(prompts) == 1) == (trained.name != "liquid" and length == 40)
+@pytest.mark.parametrize("length", [40, 600])
+async def test_long_branches_are_exact_after_a_short_context_and_a_long_one(trained, length):
+    context, query = random_tokens("long", length), draw_long_branches(0)
+    scores = await trained.scorer.score(context, query)
     assert_exact(scores, trained.model, context, query)

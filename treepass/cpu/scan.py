@@ -36,9 +36,15 @@ class Scan:
 
 
 def convolve_tree(
-    inputs: Tensor, walks: Walks, weight: Tensor, bias: Tensor | None, has_silu: bool
+    fresh: Tensor,
+    earlier: Tensor,
+    taps: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    has_silu: bool,
 ) -> Tensor:
-    mixed = (inputs[walks.taps, : len(weight)] * weight.T).sum(1)
+    inputs = torch.cat([part[:, : len(weight)] for part in (fresh, earlier)])
+    mixed = (inputs[taps] * weight.T).sum(1)
     mixed = mixed if bias is None else mixed + bias
     return silu(mixed) if has_silu else mixed
 
@@ -46,10 +52,10 @@ def convolve_tree(
 def scan_tree(
     inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output: Tensor
 ) -> None:
-    scan, moves = Scan(inputs), walks.moves.tolist()
+    scan, moves, runs = Scan(inputs), walks.moves.tolist(), walks.runs.tolist()
     for slot, (start, end) in zip(slots.tolist(), pairwise(walks.starts.tolist()), strict=True):
         stack = {0: states[slot] if slot >= 0 else torch.zeros_like(states[0])}
-        for node in range(start, end):
+        for node in (node for first, stop, _ in runs[start:end] for node in range(first, stop)):
             row, load_level, save_level = moves[node]
             if load_level >= 0:
                 state = stack[load_level].to(torch.float32, copy=True)

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 
 from tokentree.log import logger
 from tokentree.query import Fork, TreeQuery
+from treepass.config.obstacles import has_recurrent_layers
 from treepass.config.settings import ARITHMETIC_KEY, get_settings
 from treepass.frontend.inputs import EngineInputs
 from treepass.frontend.scorers import BranchScorer, TreeScorer
@@ -26,6 +27,8 @@ _NUM_PATHS, _PATH_LEN = 5, 3
 _TOLERANCE_32_BITS, _TOLERANCE_16_BITS, _TOLERANCE_QUANTISED = 0.01, 0.1, 0.25
 # For a model that scores all paths alike, as one with dummy weights does.
 _NEGLIGIBLE = 1e-3
+# Few of such a model's layers attend, and each part of a split tree reads a short context again.
+_RECURRENT_TREE_ROWS = 8192
 
 
 async def choose_scorer(
@@ -33,6 +36,8 @@ async def choose_scorer(
 ) -> TreeScorer | BranchScorer:
     """Its trial also compiles the kernels now, rather than under a user's deadline."""
     tree, branch = TreeScorer(inputs), BranchScorer(inputs)
+    if has_recurrent_layers(inputs.llm.model_config):
+        tree = TreeScorer(inputs, _RECURRENT_TREE_ROWS)
     context, query = make_trial(tokenizer.encode(_TRIAL_TEXT), tree.max_tokens)
     if wanted == "branch":
         await branch.score(context, query)

@@ -53,8 +53,7 @@ class TreeScorer(_EngineScorer):
             params = tree_params(part, prefix_len, self._count_layers(query))
             return await self.inputs.run(prompt, params, attachments)
 
-        max_rows = self.max_rows * (4 if self._gains_whole(context, query) else 1)
-        parts = query.split(min(query.depth + max_rows, self.max_tokens - len(context)))
+        parts = query.split(min(query.depth + self.max_rows, self.max_tokens - len(context)))
         outputs = await map_concurrently(score_part, parts, _MAX_REQUESTS_PER_CONTEXT)
         numbers = np.concatenate([output.prompt_token_id_logprobs for output in outputs])
         logprobs, states = np.split(numbers, [len(query.choices)])
@@ -64,17 +63,6 @@ class TreeScorer(_EngineScorer):
             num_rows=sum(len(part.tree) for part in parts),
             states=states.astype(np.float16).reshape(len(query.taps), -1) if query.taps else None,
         )
-
-    def _gains_whole(self, context: list[int], query: TreeQuery) -> bool:
-        """A delta net would read a short context again for each part of a split tree.
-
-        It scans branches that are longer than the context side by side. It walks other trees a row
-        at a time, so those are quicker in parts.
-        """
-        config = self.inputs.llm.model_config.hf_text_config
-        is_delta_net = hasattr(config, "linear_num_value_heads")
-        is_context_short = len(context) * len(query.forks) <= len(query.tree)
-        return is_delta_net and is_context_short and query.tree.has_long_branches
 
     def _count_layers(self, query: TreeQuery) -> int | None:
         """None if it is to run them all, and so shares the cache of other requests."""

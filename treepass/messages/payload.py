@@ -84,6 +84,10 @@ def mark_as_bulk(params: SamplingParams) -> None:
     params.extra_args = (params.extra_args or {}) | {_BULK: b"1"}
 
 
+def is_decision(params: SamplingParams | None) -> bool:
+    return bool(_find(params, _SCORING))
+
+
 def is_bulk(params: SamplingParams | None) -> bool:
     return bool(_find(params, _BULK))
 

@@ -8,7 +8,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from treepass.config.settings import SHARED_STEP_KEY, STEP_TIME_KEY, get_settings
-from treepass.messages.payload import find_prefix_len, is_bulk
+from treepass.messages.payload import find_prefix_len, is_bulk, is_decision
 from treepass.scheduler.caching import CachingScheduler
 from treepass.scheduler.step_timer import StepTimer
 
@@ -131,9 +131,9 @@ class TreeScheduler(CachingScheduler):
 
 
 def _estimate_decisions(requests: Iterable[Request]) -> list[int]:
-    """The tokens of each that has a prefix, as if that were cached."""
-    prefixes = ((r, find_prefix_len(r.sampling_params)) for r in requests)
-    return [request.num_tokens - length for request, length in prefixes if length]
+    """The tokens of each, as if its prefix were cached."""
+    decisions = (request for request in requests if is_decision(request.sampling_params))
+    return [own.num_tokens - find_prefix_len(own.sampling_params) for own in decisions]
 
 
 def _count_unfinished(running: list[Request]) -> int:

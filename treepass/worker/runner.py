@@ -17,8 +17,9 @@ from treepass.worker.batch import TreeChunk, TreeRequest, find_chunks, place_by_
 from treepass.worker.cache_views import view_for_copying
 from treepass.worker.graphs import TreeGraphs
 from treepass.worker.layers.attention import KernelAttention, TreeAttention
-from treepass.worker.layers.recurrence import RECURRENT_LAYERS, TreeRecurrence
-from treepass.worker.layers.recurrence_kernels import TRITON_KERNELS
+from treepass.worker.layers.convolution_kernel import convolve
+from treepass.worker.layers.recurrence import RECURRENT_LAYERS, RecurrenceKernels, TreeRecurrence
+from treepass.worker.layers.scan_kernel import scan
 from treepass.worker.metadata import mend_builders
 from treepass.worker.obstacles import find_obstacles, list_layers
 from treepass.worker.precompile import start_compiling_sampler
@@ -31,7 +32,7 @@ class TreeRunner(GPUModelRunner):
     """vLLM's model runner, with three changes for tree rows: positions, layers and readout."""
 
     attention_class: type[TreeAttention] = KernelAttention
-    recurrence_kernels = TRITON_KERNELS
+    recurrence_kernels = RecurrenceKernels(convolve, scan)
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)

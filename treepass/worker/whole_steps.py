@@ -1,4 +1,4 @@
-"""Steps of short decisions, in which a hybrid's recurrent layers run only our kernels."""
+"""Steps of whole decisions, in which a hybrid's recurrent layers run only our kernels."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -12,11 +12,8 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from treepass.worker.batch import TreeChunk, TreeRequest
 from treepass.worker.layers.recurrence import RECURRENT_LAYERS, TreeRecurrence
-from treepass.worker.layers.walk import WholeWalks, measure_stack
+from treepass.worker.layers.walk import WholeWalks
 from treepass.worker.obstacles import list_layers
-
-# A walk takes its rows in turn. The stock scan takes a longer context faster, in parallel.
-_MAX_CONTEXT_ROWS = 512
 
 
 class WholeStep(NamedTuple):
@@ -25,8 +22,6 @@ class WholeStep(NamedTuple):
     num_rows: int
     num_chunks: int
     stack_depth: int
-    has_long_branches: bool = False
-    """No graph has room for them, as they take another scan."""
 
 
 class WholeSteps:
@@ -52,22 +47,21 @@ class WholeSteps:
             self._walks = WholeWalks(widths.pop(), *limits)
 
     def recognise(self, state: BatchReqState, requests: Mapping[str, TreeRequest]) -> None:
-        if not self.are_possible:
+        if not self._walks:
             return
-        depth, is_long = 1, False
+        depth = 1
         starts, sizes = state.num_computed_prefill_tokens_np, state.num_scheduled_tokens
         for request_id, start, size in zip(state.req_ids, starts, sizes, strict=True):
             if not ((request := requests.get(request_id)) and request.wanted):
                 return
-            is_short = 0 <= request.context_len - start <= _MAX_CONTEXT_ROWS
-            if not (is_short and start + size == request.context_len + len(request.tree)):
+            tree_start = request.context_len - start
+            if tree_start < 0 or size != tree_start + len(request.tree):
                 return
-            depth = max(depth, measure_stack(request.tree))
-            is_long |= request.tree.has_long_branches
-        self.step = WholeStep(state.num_tokens, len(state.req_ids), depth, is_long)
+            depth = max(depth, self._walks.measure_stack(request.tree))
+        self.step = WholeStep(state.num_tokens, len(state.req_ids), depth)
 
     def prepare(self, chunks: list[TreeChunk]) -> None:
-        walks = self._walks.write(chunks, *self.step[:3]) if self._walks and self.step else None
+        walks = self._walks.write(chunks, *self.step) if self._walks and self.step else None
         self._recurrence.prepare(chunks, walks)
 
     def pretend(self, step: WholeStep | None) -> None:
@@ -94,7 +88,7 @@ class WholeSteps:
         recurrent = (group for groups in all_groups for group in groups if is_recurrent(group))
         names = [name for group in recurrent for name in group.layer_names]
         # A delta net still reads from it how many rows to normalise.
-        num_rows, num_chunks, *_ = self.step
+        num_rows, num_chunks, _ = self.step
         return metadata | dict.fromkeys(
             names, GDNAttentionMetadata(num_chunks, num_rows, 0, 0, 0, 0, num_rows)
         )

@@ -11,8 +11,8 @@ from deployments.replicas.budget import Budget
 class Engine:
     """Finishes the oldest admitted context at each step."""
 
-    def __init__(self, max_tokens, step_s=None):
-        self.budget, self.admitted, self.running = Budget(max_tokens, step_s), [], []
+    def __init__(self, max_tokens, **options):
+        self.budget, self.admitted, self.running = Budget(max_tokens, **options), [], []
 
     async def submit(self, job, costs):
         async def run(cost):
@@ -50,6 +50,19 @@ async def test_a_slow_engine_holds_two_steps_of_bulk_work(monkeypatch, seconds, 
     assert len(engine.running) == num_running
     await engine.submit("small", [10])
     assert engine.admitted[-1] == "small"
+
+
+@pytest.mark.parametrize("costs", [[60], [60] * 9], ids=["small", "bulk"])
+@pytest.mark.parametrize(("is_strict", "num_running"), [(True, 1), (False, 3)])
+async def test_three_long_contexts_fit_unless_it_is_strict_and_leave_room_for_a_short_one(
+    costs, is_strict, num_running
+):
+    engine = Engine(100, is_strict=is_strict)
+    for _ in range(9):
+        await engine.submit("long", costs)
+    assert len(engine.running) == num_running
+    await engine.submit("short", [10])
+    assert engine.admitted[-1] == "short"
 
 
 async def test_a_small_job_goes_before_bulk_jobs_that_came_first():

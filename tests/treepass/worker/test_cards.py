@@ -15,5 +15,6 @@ def test_every_kernel_compiles_for_every_card_and_fits_its_shared_memory():
     printed = subprocess.check_output(command, env=environment, text=True)
     compiled = json.loads(printed.splitlines()[-1])
     for capability, limit in limits.items():
-        assert {name for name, _ in compiled[capability]} == {"_attend", "_convolve", "_scan"}
+        names = {name for name, _ in compiled[capability]}
+        assert names == {"_attend", "_convolve", "_weigh", "_scan"}
         assert max(size for _, size in compiled[capability]) <= limit, compiled

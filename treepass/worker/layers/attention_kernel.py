@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treepass.worker.layers.card import describe_card, pad_size
 from treepass.worker.layers.settings import AttentionSettings
 from treepass.worker.layers.tiles import TILE_FIELDS, TreeTiles
 
@@ -30,8 +31,8 @@ class Tile(NamedTuple):
 @cache
 def choose_tile(head_size: int, dtype: torch.dtype) -> Tile:
     """The largest whose queries, with two stages of keys and values, fit the shared memory."""
-    padded_size = _pad(head_size)
-    capability, shared_bytes = _describe_device()
+    padded_size = pad_size(head_size)
+    capability, shared_bytes = describe_card()
     # A T4 has no 16-bit products in Triton, so it holds every operand in float32.
     capacity = shared_bytes // (padded_size * (dtype.itemsize if capability >= 80 else 4))
     tiles = [Tile(64, 64), Tile(64, 32), Tile(32, 32), Tile(32, 16)]
@@ -42,19 +43,6 @@ def choose_tile(head_size: int, dtype: torch.dtype) -> Tile:
         if tile.num_rows + 4 * tile.num_keys < capacity and tile.num_rows * padded_size <= 2**14
     )
     return next(fitting, Tile(16, 16))
-
-
-def _describe_device() -> tuple[int, int]:
-    """Its compute capability, such as 75, and the shared memory that a program may take."""
-    if triton.knobs.runtime.interpret:
-        return 90, 2**17
-    driver = triton.runtime.driver.active
-    properties = driver.utils.get_device_properties(driver.get_current_device())
-    return driver.get_current_target().arch, properties["max_shared_mem"]
-
-
-def _pad(size: int) -> int:
-    return max(16, int(triton.next_power_of_2(size)))
 
 
 def attend_tree(
@@ -105,8 +93,8 @@ def attend_tree(
         GROUP_SIZE=group_size,
         KEY_SIZE=key_size,
         VALUE_SIZE=value_size,
-        PADDED_KEY_SIZE=_pad(key_size),
-        PADDED_VALUE_SIZE=_pad(value_size),
+        PADDED_KEY_SIZE=pad_size(key_size),
+        PADDED_VALUE_SIZE=pad_size(value_size),
         BLOCK_SIZE=block_size,
         TILE_FIELDS=TILE_FIELDS,
         TILE_ROWS=tile_rows,

@@ -3,7 +3,7 @@
 The stock layer runs first, with gates that make it skip the tree's rows, so the state that it
 leaves is the context's. The tree is then walked from that state, and stores none of its own.
 
-A step of short decisions leaves no state that anything reads. So there the walks take the contexts'
+A step of whole decisions leaves no state that anything reads. So there the walks take the contexts'
 rows too, and the stock layer, whose many launches take longer than its arithmetic, does not run.
 """
 
@@ -22,7 +22,6 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from treepass.patches import wrap
 from treepass.worker.batch import TreeChunk
-from treepass.worker.layers.long_branches import can_scan_paths, scan_paths
 from treepass.worker.layers.slots import StateSlots
 from treepass.worker.layers.walk import Walks
 
@@ -59,7 +58,7 @@ def make_delta_net_inputs(layer: Any, convolved: Tensor, b: Tensor, a: Tensor) -
 
 
 class RecurrenceKernels(NamedTuple):
-    convolve: Callable[[Tensor, Walks, Tensor, Tensor | None, bool], Tensor]
+    convolve: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, bool], Tensor]
     scan: Callable[[ScanInputs, Walks, Tensor, Tensor, Tensor], None]
 
 
@@ -105,12 +104,8 @@ class TreeRecurrence:
         walks, mixed, gates = self._convolve(layer, layer.conv1d, mixed_qkv, b, a)
         if not walks.is_whole:
             stock(mixed_qkv, b, a, core_attn_out)
-        slots = self._slots[layer]
-        if walks.paths and can_scan_paths(layer, core_attn_out):
-            scan_paths(layer, mixed, gates, walks.paths, slots, core_attn_out)
-        else:
-            inputs = make_delta_net_inputs(layer, mixed, *gates.chunk(2, 1))
-            self._kernels.scan(inputs, walks, layer.kv_cache[1], slots, core_attn_out)
+        inputs = make_delta_net_inputs(layer, mixed, *gates.chunk(2, 1))
+        self._kernels.scan(inputs, walks, layer.kv_cache[1], self._slots[layer], core_attn_out)
 
     def _run_mamba(
         self, layer: Any, stock: Callable[..., None], projected_states: Tensor, output: Tensor
@@ -152,16 +147,22 @@ class TreeRecurrence:
             self._walks_by_width[width] = Walks.of(self._chunks, width, unmixed.device)
         walks = self._walks_by_width[width]
 
-        rows = slice(len(walks.taps)) if walks.is_whole else walks.input_rows
-        fresh = torch.cat([part[rows] for part in (unmixed, *gates)], 1)
         states = layer.kv_cache[0].mT if is_conv_state_dim_first() else layer.kv_cache[0]
         slots = self._slots[layer].clamp(min=0)
-        stored = states[:, : width - 1].index_select(0, slots).flatten(0, 1)
-        stored = pad(stored.to(fresh.dtype), (0, fresh.shape[1] - num_channels, 0, 1))
-        inputs = torch.cat([fresh, stored, *(r.carried[layer.prefix] for r in walks.resumed)])
-        for request, carried in walks.unfinished.items():
-            request.carried[layer.prefix] = inputs[carried]
-        for gate in () if walks.is_whole else gates:
-            gate.index_fill_(0, walks.tree_rows, _CLOSED_GATE)
-        mixed = self._kernels.convolve(inputs, walks, weight, conv.bias, has_silu)
-        return walks, mixed, inputs[:, num_channels:].index_select(0, walks.taps[:, -1]).float()
+        stored = states[:, : width - 1].index_select(0, slots).flatten(0, 1).to(unmixed.dtype)
+        if walks.is_whole:
+            # Each row is its own node, so the step's inputs are read where they lie.
+            fresh, earlier = unmixed[: len(walks.taps)], pad(stored, (0, 0, 0, 1))
+            node_gates = torch.cat([gate[: len(fresh)] for gate in gates], 1)
+        else:
+            fresh = torch.cat([part[walks.input_rows] for part in (unmixed, *gates)], 1)
+            stored = pad(stored, (0, fresh.shape[1] - num_channels, 0, 1))
+            inputs = torch.cat([fresh, stored, *(r.carried[layer.prefix] for r in walks.resumed)])
+            for request, carried in walks.unfinished.items():
+                request.carried[layer.prefix] = inputs[carried]
+            for gate in gates:
+                gate.index_fill_(0, walks.tree_rows, _CLOSED_GATE)
+            earlier = inputs[len(fresh) :]
+            node_gates = inputs[:, num_channels:].index_select(0, walks.taps[:, -1])
+        mixed = self._kernels.convolve(fresh, earlier, walks.taps, weight, conv.bias, has_silu)
+        return walks, mixed, node_gates.float()

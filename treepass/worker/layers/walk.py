@@ -11,14 +11,11 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from tokentree.tree import TokenTree
 from treepass.worker.batch import TreeChunk, TreeRequest
-from treepass.worker.layers.long_branches import Paths
-
-Indices = NDArray[np.int64]
+from treepass.worker.layers.runs import Indices, cut_runs
 
 
 class _Walk(NamedTuple):
@@ -30,6 +27,8 @@ class _Walk(NamedTuple):
     taps: Indices
     levels: Indices
     """[nodes, 2]: the last two columns of `Walks.moves`."""
+    subtree_sizes: Indices
+    runs: Indices
     carried: Indices
     """The inputs that the tree's next chunk needs."""
 
@@ -51,14 +50,15 @@ class Walks:
     moves: torch.Tensor
     """[nodes, 3]: a node's row of the step, the stack level to load before it, and the one to save
     after it. Each may be -1 for none. Level 0 is the context's state."""
+    subtree_sizes: torch.Tensor
+    runs: torch.Tensor
+    """As `cut_runs` gives them."""
     starts: torch.Tensor
-    """Each chunk's first node, and then the number of nodes."""
+    """Each chunk's first run, and then the number of runs."""
     stack_depth: int
     resumed: list[TreeRequest]
     unfinished: dict[TreeRequest, torch.Tensor]
     """With the inputs that each must carry over."""
-    paths: Paths | None
-    """The same nodes, where they are better scanned as plain sequences."""
     is_whole: bool = False
 
     @classmethod
@@ -71,7 +71,7 @@ class Walks:
         next_input, first_state = 0, sum(map(len, input_rows))
         zeros = first_state + len(chunks) * history
         next_carried = zeros + 1
-        taps, moves, unfinished = [], [], {}
+        taps, moves, sizes, runs, unfinished, first_node = [], [], [], [], {}, 0
         for index, (chunk, rows) in enumerate(zip(chunks, input_rows, strict=True)):
             walk = _plan(chunk.request.tree, chunk.start, chunk.stop, width)
             # Where the inputs lie that came before this step's.
@@ -89,23 +89,26 @@ class Walks:
             outputs = np.full(len(walk.taps), -1)
             outputs[chunk.start - chunk.stop :] = chunk.batch_rows
             moves.append(np.column_stack([outputs, walk.levels]))
+            sizes.append(walk.subtree_sizes)
+            runs.append(first_node + walk.runs)
+            first_node += len(walk.taps)
             if not chunk.is_last:
                 unfinished[chunk.request] = async_tensor_h2d(places[walk.carried], device)
 
         all_moves = np.concatenate(moves)
         tree_nodes = np.flatnonzero(all_moves[:, 0] >= 0)
-        starts = np.cumsum([0, *map(len, moves)])
         return cls(
             input_rows=async_tensor_h2d(np.concatenate(input_rows), device),
             tree_rows=async_tensor_h2d(all_moves[tree_nodes, 0], device),
             tree_nodes=async_tensor_h2d(tree_nodes, device),
             taps=async_tensor_h2d(np.concatenate(taps), device),
             moves=async_tensor_h2d(all_moves, device),
-            starts=async_tensor_h2d(starts, device),
+            subtree_sizes=async_tensor_h2d(np.concatenate(sizes), device),
+            runs=async_tensor_h2d(np.concatenate(runs), device),
+            starts=async_tensor_h2d(np.cumsum([0, *map(len, runs)]), device),
             stack_depth=1 + max(0, int(all_moves[:, 2].max())),
             resumed=[chunk.request for chunk in chunks if chunk.start],
             unfinished=unfinished,
-            paths=_find_paths(chunks, all_moves, starts, device),
         )
 
 
@@ -120,7 +123,13 @@ class WholeWalks:
         self._rows = torch.arange(max_tokens, device=device)
         self._taps = self._rows.new_zeros(max_tokens, width)
         self._moves = self._rows.new_zeros(max_tokens, 3)
+        self._sizes = self._rows.new_zeros(max_tokens)
+        self._runs = self._rows.new_zeros(max_tokens, 3)
         self._starts = self._rows.new_zeros(max_chunks + 1)
+
+    def measure_stack(self, tree: TokenTree) -> int:
+        """The states that a walk of it must hold at once."""
+        return 1 + max(0, int(_plan(tree, 0, len(tree), self._width).levels[:, 1].max()))
 
     def write(self, chunks: list[TreeChunk], num_rows: int, num_chunks: int, depth: int) -> Walks:
         """Padded to so many rows and chunks, with a stack of `depth` states."""
@@ -128,10 +137,11 @@ class WholeWalks:
         zeros = num_rows + num_chunks * history
         taps = np.full((num_rows, self._width), zeros)
         moves = np.column_stack([np.arange(num_rows), np.full((num_rows, 2), -1)])
-        starts = np.full(num_chunks + 1, chunks[-1].batch_end if chunks else 0)
+        sizes, runs = np.full(num_rows, num_rows), np.zeros((num_rows, 3), np.int64)
+        starts, num_runs = np.zeros(num_chunks + 1, np.int64), 0
         for index, chunk in enumerate(chunks):
             walk = _plan(chunk.request.tree, 0, chunk.stop, self._width)
-            starts[index] = first = chunk.batch_row - chunk.num_context_rows
+            first = chunk.batch_row - chunk.num_context_rows
             stored = num_rows + index * history + np.arange(history)
             stored[: max(0, history - chunk.num_cached_keys)] = zeros
             places = np.concatenate([stored, np.arange(first, chunk.batch_end)])
@@ -139,9 +149,15 @@ class WholeWalks:
             taps[first : chunk.batch_row] = windows[: chunk.num_context_rows]
             taps[chunk.batch_row : chunk.batch_end] = places[chunk.num_context_rows + walk.taps]
             moves[chunk.batch_row : chunk.batch_end, 1:] = walk.levels
+            sizes[chunk.batch_row : chunk.batch_end] = walk.subtree_sizes
             if chunk.num_context_rows:
                 # The stored state is at level 0, until the context's takes its place.
                 moves[first, 1] = moves[chunk.batch_row - 1, 2] = 0
+                runs[num_runs] = first, chunk.batch_row, chunk.batch_row - 1
+                num_runs += 1
+            runs[num_runs : num_runs + len(walk.runs)] = chunk.batch_row + walk.runs
+            num_runs += len(walk.runs)
+            starts[index + 1 :] = num_runs
         rows = self._rows[:num_rows]
         return Walks(
             input_rows=rows,
@@ -149,25 +165,14 @@ class WholeWalks:
             tree_nodes=rows,
             taps=async_tensor_h2d(taps, out=self._taps[:num_rows]),
             moves=async_tensor_h2d(moves, out=self._moves[:num_rows]),
+            subtree_sizes=async_tensor_h2d(sizes, out=self._sizes[:num_rows]),
+            runs=async_tensor_h2d(runs, out=self._runs[:num_rows]),
             starts=async_tensor_h2d(starts, out=self._starts[: len(starts)]),
             stack_depth=depth,
             resumed=[],
             unfinished={},
-            paths=_find_paths(chunks, moves, starts, rows.device),
             is_whole=True,
         )
-
-
-def measure_stack(tree: TokenTree) -> int:
-    """The states that a walk of it must hold at once."""
-    return 1 + max(0, int(_plan(tree, 0, len(tree), 1).levels[:, 1].max()))
-
-
-def _find_paths(
-    chunks: list[TreeChunk], moves: Indices, starts: Indices, device: torch.device
-) -> Paths | None:
-    is_wanted = any(chunk.request.tree.has_long_branches for chunk in chunks)
-    return Paths.of(moves, starts, device) if is_wanted else None
 
 
 @lru_cache(maxsize=256)
@@ -181,8 +186,14 @@ def _plan(tree: TokenTree, start: int, stop: int, width: int) -> _Walk:
         taps.insert(0, before[taps[0]])
     ends = tree.subtree_ends[nodes]
     carried = np.concatenate([np.arange(history), history + np.flatnonzero(ends > stop)])
-    levels = _find_levels(parents, np.searchsorted(nodes, ends))
-    return _Walk(np.column_stack(taps), levels, carried if stop < len(tree) else carried[:0])
+    subtree_ends = np.searchsorted(nodes, ends)
+    return _Walk(
+        taps=np.column_stack(taps),
+        levels=_find_levels(parents, subtree_ends),
+        subtree_sizes=subtree_ends - np.arange(len(nodes)),
+        runs=cut_runs(parents, subtree_ends),
+        carried=carried if stop < len(tree) else carried[:0],
+    )
 
 
 def _find_parents(depths: Indices) -> Indices:
