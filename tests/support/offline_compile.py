@@ -14,7 +14,7 @@ from vllm.utils import torch_utils
 
 from tokentree.tree import TokenTree
 from treepass.worker.batch import TreeChunk, TreeRequest
-from treepass.worker.layers import attention_kernel, convolution_kernel, scan_kernel
+from treepass.worker.layers import attention_kernel, card, convolution_kernel, scan_kernel
 from treepass.worker.layers.recurrence import ScanInputs
 from treepass.worker.layers.settings import AttentionSettings
 from treepass.worker.layers.tiles import Tiling, TreeTiles
@@ -52,15 +52,16 @@ def recur(dtype, key_size, value_size, is_delta_rule):
 
 
 def compile_for(capability, shared_bytes):
+    properties = {"max_shared_mem": shared_bytes, "multiprocessor_count": 40}
     driver = SimpleNamespace(
         get_current_device=lambda: capability,
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        utils=SimpleNamespace(get_device_properties=lambda _: {"max_shared_mem": shared_bytes}),
+        utils=SimpleNamespace(get_device_properties=lambda _: properties),
     )
     triton.runtime.driver.set_active(driver)
     attention_kernel.choose_tile.cache_clear()
-    scan_kernel.choose_tile.cache_clear()
+    card.describe_card.cache_clear()
     dtype = torch.bfloat16 if capability >= 80 else torch.float16
     attend(dtype, 64, fp8_dtype=torch.float8_e4m3fn, sinks=torch.zeros(8), soft_cap=5.0)
     attend(dtype, 128, has_older_keys=True)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from vllm.config import CompilationConfig
 
@@ -16,6 +18,20 @@ def test_a_small_card_gets_fewer_sequences_and_graphs(small_card):
     graphs = CompilationConfig(**args["compilation_config"])
     assert (args["max_num_seqs"], graphs.prefill_cudagraph_capture_token_sizes[-1]) == (32, 64)
     assert graphs.decode_cudagraph_capture_request_sizes[-1] == 512
+
+
+@pytest.mark.parametrize(
+    ("card_gib", "is_hybrid", "width", "max_tokens"),
+    [(80, True, 2560, 4096), (80, True, 4096, 2048), (80, False, 2560, 2048), (24, True, 64, 512)],
+)
+def test_only_a_narrow_hybrid_on_a_large_card_gets_the_longest_graphs(
+    monkeypatch, card_gib, is_hybrid, width, max_tokens
+):
+    monkeypatch.setattr(cards, "measure_cards", lambda: [card_gib * 2**30])
+    model = SimpleNamespace(is_hybrid=is_hybrid, is_attention_free=False)
+    model.get_hidden_size = lambda: width
+    graphs = add_gpu_defaults({}, model)["compilation_config"]
+    assert graphs["prefill_cudagraph_capture_token_sizes"][-1] == max_tokens
 
 
 def test_a_users_own_sizes_are_kept(small_card):

@@ -60,7 +60,8 @@ def build_config(
     elif engine_args.get("quantization") == "int8":
         raise ValueError("engine_args: quantization int8 is for CPUs; on a GPU, use fp8")
     else:
-        args = _parse(model, add_gpu_defaults(engine_args))
+        shape = _parse(model, add_gpu_defaults(engine_args)).create_model_config()
+        args = _parse(model, add_gpu_defaults(engine_args, shape))
     args.worker_cls = (
         "treepass.cpu.worker.CpuTreeWorker" if is_cpu else "treepass.worker.gpu_worker.TreeWorker"
     )

@@ -52,10 +52,10 @@ def convolve_tree(
 def scan_tree(
     inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output: Tensor
 ) -> None:
-    scan, moves, runs = Scan(inputs), walks.moves.tolist(), walks.runs.tolist()
+    scan, moves, segments = Scan(inputs), walks.moves.tolist(), walks.segments.tolist()
     for slot, (start, end) in zip(slots.tolist(), pairwise(walks.starts.tolist()), strict=True):
         stack = {0: states[slot] if slot >= 0 else torch.zeros_like(states[0])}
-        for node in (node for first, stop, _ in runs[start:end] for node in range(first, stop)):
+        for node in range(segments[start][0], segments[end - 1][1]) if start < end else ():
             row, load_level, save_level = moves[node]
             if load_level >= 0:
                 state = stack[load_level].to(torch.float32, copy=True)

@@ -107,5 +107,5 @@ def test_the_scan_rounds_little_in_16_bits_even_where_a_token_repeats(dtype, are
     if are_keys_alike:
         inputs.key[1:], inputs.rate[:] = inputs.key[0], 0.99
     ours, expected = scan_both_ways(inputs, walks)
-    rows = walks.moves[: walks.runs[:, 1].max(), 0]
+    rows = walks.moves[: walks.segments[:, 1].max(), 0]
     assert (ours - expected).norm() < 2 * torch.finfo(dtype).eps * expected[rows].norm()

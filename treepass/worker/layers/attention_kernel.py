@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 def choose_tile(head_size: int, dtype: torch.dtype) -> Tile:
     """The largest whose queries, with two stages of keys and values, fit the shared memory."""
     padded_size = pad_size(head_size)
-    capability, shared_bytes = describe_card()
+    capability, shared_bytes, _ = describe_card()
     # A T4 has no 16-bit products in Triton, so it holds every operand in float32.
     capacity = shared_bytes // (padded_size * (dtype.itemsize if capability >= 80 else 4))
     tiles = [Tile(64, 64), Tile(64, 32), Tile(32, 32), Tile(32, 16)]

@@ -5,7 +5,7 @@ causal one. `_weigh` finds how the nodes of each segment act on one another, whi
 `_scan` then carries the state from segment to segment, in a few matrix products each.
 """
 
-from functools import cache
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,29 +15,28 @@ from torch import Tensor
 
 from treepass.worker.layers.card import describe_card, pad_size
 from treepass.worker.layers.recurrence import ScanInputs
-from treepass.worker.layers.runs import SEGMENT_NODES
+from treepass.worker.layers.segments import SEGMENT_NODES
 from treepass.worker.layers.walk import Walks
 
 # A program holds this much of a head's state, in registers.
 _STATE_TILE = 8192
+# As many as a multiprocessor's registers hold.
+_WEIGHERS_PER_CORE, _SCANNERS_PER_CORE = 4, 2
 # Bounds the stacks, which vLLM's memory profile does not see. Deep ones get fewer programs.
 _STACK_BYTES = 128 * 2**20
 _WEIGH_WARPS = 2
 
 
-class Tile(NamedTuple):
+class _Tile(NamedTuple):
     num_values: int
     num_stages: int
-    num_warps: int
 
 
-@cache
-def choose_tile(key_size: int, value_size: int, dtype: torch.dtype) -> Tile:
-    num_values = min(pad_size(value_size), max(16, _STATE_TILE // pad_size(key_size)))
-    capability, _ = describe_card()
-    if dtype.itemsize > 2 or capability < 80:
-        return Tile(16, 1, 4)
-    return Tile(num_values, 2, 4)
+def _choose_tile(key_size: int, value_size: int, dtype: torch.dtype) -> _Tile:
+    # Products in float32 hold their operands in shared memory, and on a T4 all are.
+    if dtype == torch.float32 or describe_card().capability < 80:
+        return _Tile(16, 1)
+    return _Tile(pad_size(min(value_size, _STATE_TILE // key_size)), 2)
 
 
 def scan(inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output: Tensor) -> None:
@@ -46,17 +45,18 @@ def scan(inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output
     `states` is [blocks, heads, value, key], and `output` [tokens, heads, value].
     """
     _, num_heads, value_size, key_size = states.shape
-    num_nodes, num_chunks = len(walks.taps), len(slots)
+    num_nodes, num_cores = len(walks.taps), describe_card().num_cores
     weights = inputs.key.new_empty(num_nodes, num_heads, 2, SEGMENT_NODES)
     gains = inputs.rate.new_empty(num_nodes, num_heads, 4)
     shared = {
         "query": inputs.query,
         "key": inputs.key,
         "starts": walks.starts,
-        "runs": walks.runs,
+        "segments": walks.segments,
+        "subtree_sizes": walks.subtree_sizes,
         "weights": weights,
         "gains": gains,
-        "num_chunks": num_chunks,
+        "num_chunks": walks.num_chunks,
         "node_stride": inputs.value.stride(0),
         "NUM_HEADS": num_heads,
         "GROUP_SIZE": num_heads // inputs.key.shape[1],
@@ -65,20 +65,19 @@ def scan(inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output
         "SEGMENT": SEGMENT_NODES,
         "IS_DELTA_RULE": inputs.is_delta_rule,
     }
-    # The grids depend on the shapes alone, as a CUDA graph needs. Programs share out the work.
-    _weigh[num_heads, triton.cdiv(num_nodes, SEGMENT_NODES) + 1](
+    # A CUDA graph needs fixed grids, so programs share out the work that the tables list.
+    _weigh[(_WEIGHERS_PER_CORE * num_cores,)](
         log_decay=inputs.log_decay,
         rate=inputs.rate,
-        subtree_sizes=walks.subtree_sizes,
         LEVELS=SEGMENT_NODES.bit_length() - 1,
         num_warps=_WEIGH_WARPS,
         num_stages=1,
         **shared,
     )
-    tile = choose_tile(key_size, value_size, inputs.key.dtype)
+    tile = _choose_tile(key_size, value_size, inputs.key.dtype)
     stack_shape = walks.stack_depth, tile.num_values, pad_size(key_size)
-    num_tiles = num_chunks * num_heads * triton.cdiv(value_size, tile.num_values)
-    num_programs = min(num_tiles, max(1, _STACK_BYTES // (4 * torch.Size(stack_shape).numel())))
+    num_stacks = max(1, _STACK_BYTES // (4 * math.prod(stack_shape)))
+    num_programs = min(_SCANNERS_PER_CORE * num_cores, num_stacks)
     stacks = states.new_empty(num_programs, *stack_shape, dtype=torch.float32)
     _scan[(num_programs,)](
         value=inputs.value,
@@ -93,23 +92,22 @@ def scan(inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output
         VALUE_SIZE=value_size,
         TILE_VALUES=tile.num_values,
         STAGES=tile.num_stages,
-        num_warps=tile.num_warps,
         **shared,
     )
 
 
-@triton.jit(do_not_specialize=["num_chunks"])  # type: ignore[untyped-decorator]
+@triton.jit  # type: ignore[untyped-decorator]
 def _weigh(
     query: tl.tensor,
     key: tl.tensor,
     log_decay: tl.tensor,
     rate: tl.tensor,
     starts: tl.tensor,
-    runs: tl.tensor,
+    segments: tl.tensor,
     subtree_sizes: tl.tensor,
     weights: tl.tensor,
     gains: tl.tensor,
-    num_chunks: int,
+    num_chunks: tl.tensor,
     node_stride: int,
     NUM_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -122,43 +120,44 @@ def _weigh(
     """A node has two rows of `weights`, over its segment: one for its output, and one for its
     write to the state. Its `gains` are the decay since the segment's start, the factors of its
     query and its key on that state, and the factor of its write at the exit."""
-    head, places = tl.program_id(0), tl.arange(0, SEGMENT)
-    rows, columns, keys = places[:, None], places[None, :], tl.arange(0, PADDED_KEY_SIZE)[None, :]
-    for run in range(tl.program_id(1), tl.load(starts + num_chunks), tl.num_programs(1)):
-        first, end, exit_ = _load_run(runs, run)
-        for start in range(first, end, SEGMENT):
-            nodes = start + places
-            is_node, entries = nodes < end, nodes * NUM_HEADS + head
-            dims = nodes[:, None] * node_stride + head // GROUP_SIZE * KEY_SIZE + keys
-            is_dim = is_node[:, None] & (keys < KEY_SIZE)
-            q, k = tl.load(query + dims, is_dim, 0.0), tl.load(key + dims, is_dim, 0.0)
-            rates = tl.load(rate + entries, is_node, 0.0)
-            sizes = tl.load(subtree_sizes + nodes, is_node, 1).to(tl.int32)
-            sees = (columns <= rows) & (rows < columns + sizes[None, :])
-            log_decays = tl.load(log_decay + entries, is_node, 0.0)
-            totals = tl.sum(tl.where(sees, log_decays[None, :], 0.0), 1)
-            decays = tl.exp(tl.where(sees, totals[:, None] - totals[None, :], float("-inf")))
+    places, keys = tl.arange(0, SEGMENT), tl.arange(0, PADDED_KEY_SIZE)[None, :]
+    rows, columns = places[:, None], places[None, :]
+    num_tiles = tl.load(starts + tl.load(num_chunks)).to(tl.int32) * NUM_HEADS
+    for tile in range(tl.program_id(0), num_tiles, tl.num_programs(0)):
+        head = tile % NUM_HEADS
+        start, end, exit_ = _load_segment(segments, tile // NUM_HEADS)
+        nodes = start + places.to(tl.int64)
+        is_node, entries = nodes < end, nodes * NUM_HEADS + head
+        dims = nodes[:, None] * node_stride + head // GROUP_SIZE * KEY_SIZE + keys
+        is_dim = is_node[:, None] & (keys < KEY_SIZE)
+        q, k = tl.load(query + dims, is_dim, 0.0), tl.load(key + dims, is_dim, 0.0)
+        rates = tl.load(rate + entries, is_node, 0.0)
+        sizes = tl.load(subtree_sizes + nodes, is_node, 1).to(tl.int32)
+        sees = (columns <= rows) & (rows < columns + sizes[None, :])
+        log_decays = tl.load(log_decay + entries, is_node, 0.0)
+        totals = tl.sum(tl.where(sees, log_decays[None, :], 0.0), 1)
+        decays = tl.exp(tl.where(sees, totals[:, None] - totals[None, :], float("-inf")))
 
-            own_weights = weights + entries[:, None] * 2 * SEGMENT + columns
-            if IS_DELTA_RULE:
-                # Queries and keys stay as they are, and their norms go into the factors.
-                overlaps, is_own = _dot(k, tl.trans(k)), rows == columns
-                q_scales = _invert_norms(_dot(q, tl.trans(q)), is_own) * KEY_SIZE**-0.5
-                k_scales = _invert_norms(overlaps, is_own)
-                decays *= k_scales[None, :]
-                overlaps *= decays * (rates * k_scales)[:, None]
-                writes = _invert(overlaps, rows, columns, LEVELS, k.dtype) * rates[None, :]
-                tl.store(own_weights + SEGMENT, writes, is_node[:, None])
-                tl.store(gains + entries * 4 + 2, tl.exp(totals) * k_scales, is_node)
-            else:
-                q_scales = tl.full([SEGMENT], 1.0, tl.float32)
-                decays *= rates[None, :]
-            reads = _dot(q, tl.trans(k)) * decays * q_scales[:, None]
-            tl.store(own_weights, reads, is_node[:, None])
-            is_exit = rows == tl.minimum(exit_ - start, SEGMENT - 1)
-            tl.store(gains + entries * 4, tl.exp(totals), is_node)
-            tl.store(gains + entries * 4 + 1, tl.exp(totals) * q_scales, is_node)
-            tl.store(gains + entries * 4 + 3, tl.sum(tl.where(is_exit, decays, 0.0), 0), is_node)
+        own_weights = weights + entries[:, None] * 2 * SEGMENT + columns
+        if IS_DELTA_RULE:
+            # Queries and keys stay as they are, and their norms go into the factors.
+            overlaps, is_own = _dot(k, tl.trans(k)), rows == columns
+            q_scales = _invert_norms(_dot(q, tl.trans(q)), is_own) * KEY_SIZE**-0.5
+            k_scales = _invert_norms(overlaps, is_own)
+            decays *= k_scales[None, :]
+            overlaps *= decays * (rates * k_scales)[:, None]
+            writes = _invert(overlaps, rows, columns, LEVELS, k.dtype) * rates[None, :]
+            tl.store(own_weights + SEGMENT, writes, is_node[:, None])
+            tl.store(gains + entries * 4 + 2, tl.exp(totals) * k_scales, is_node)
+        else:
+            q_scales = tl.full([SEGMENT], 1.0, tl.float32)
+            decays *= rates[None, :]
+        reads = _dot(q, tl.trans(k)) * decays * q_scales[:, None]
+        tl.store(own_weights, reads, is_node[:, None])
+        is_exit = rows == tl.minimum(exit_ - start, SEGMENT - 1)
+        tl.store(gains + entries * 4, tl.exp(totals), is_node)
+        tl.store(gains + entries * 4 + 1, tl.exp(totals) * q_scales, is_node)
+        tl.store(gains + entries * 4 + 3, tl.sum(tl.where(is_exit, decays, 0.0), 0), is_node)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -183,7 +182,7 @@ def _invert(
     return inverse
 
 
-@triton.jit(do_not_specialize=["num_chunks"])  # type: ignore[untyped-decorator]
+@triton.jit  # type: ignore[untyped-decorator]
 def _scan(
     query: tl.tensor,
     key: tl.tensor,
@@ -191,13 +190,14 @@ def _scan(
     states: tl.tensor,
     slots: tl.tensor,
     starts: tl.tensor,
-    runs: tl.tensor,
+    segments: tl.tensor,
     moves: tl.tensor,
+    subtree_sizes: tl.tensor,
     weights: tl.tensor,
     gains: tl.tensor,
     stacks: tl.tensor,
     output: tl.tensor,
-    num_chunks: int,
+    num_chunks: tl.tensor,
     node_stride: int,
     state_stride: int,
     stack_stride: int,
@@ -219,28 +219,34 @@ def _scan(
     places, keys = tl.arange(0, SEGMENT), tl.arange(0, PADDED_KEY_SIZE)[None, :]
     stack = stacks + tl.program_id(0).to(tl.int64) * stack_stride
     stack += tl.arange(0, TILE_VALUES)[:, None] * PADDED_KEY_SIZE + keys
-    num_tiles = num_chunks * NUM_HEADS * tiles_per_head
-    for tile in range(tl.program_id(0), num_tiles, tl.num_programs(0)):
+    num_tiles = tl.load(num_chunks).to(tl.int32) * NUM_HEADS * tiles_per_head
+    # Programs that would be idle form more lanes. Each lane scans all the runs that others descend
+    # from, and its share of the rest.
+    num_lanes = tl.maximum(tl.num_programs(0) // tl.maximum(num_tiles, 1), 1)
+    for work in range(tl.program_id(0), num_lanes * num_tiles, tl.num_programs(0)):
+        lane, tile = work // num_tiles, work % num_tiles
         chunk, head = tile // tiles_per_head // NUM_HEADS, tile // tiles_per_head % NUM_HEADS
-        first_run, end_run = tl.load(starts + chunk), tl.load(starts + chunk + 1)
-        if first_run < end_run:
-            values = (tile % tiles_per_head * TILE_VALUES + tl.arange(0, TILE_VALUES))[:, None]
-            is_key, is_value = keys < KEY_SIZE, values < VALUE_SIZE
-            key_dims, value_dims = head // GROUP_SIZE * KEY_SIZE + keys, head * VALUE_SIZE + values
-            slot = tl.load(slots + chunk).to(tl.int64)
-            stored = states + slot * state_stride + value_dims * KEY_SIZE + keys
-            tl.store(stack, tl.load(stored, is_value & is_key & (slot >= 0), 0.0))
-            tl.debug_barrier()
+        values = (tile % tiles_per_head * TILE_VALUES + tl.arange(0, TILE_VALUES))[:, None]
+        is_key, is_value = keys < KEY_SIZE, values < VALUE_SIZE
+        key_dims, value_dims = head // GROUP_SIZE * KEY_SIZE + keys, head * VALUE_SIZE + values
+        slot = tl.load(slots + chunk).to(tl.int64)
+        stored = states + slot * state_stride + value_dims * KEY_SIZE + keys
+        tl.store(stack, tl.load(stored, is_value & is_key & (slot >= 0), 0.0))
 
-            state = tl.zeros(stack.shape, tl.float32)
-            for run in range(first_run, end_run):
-                first, end, exit_ = _load_run(runs, run)
-                load_level = tl.load(moves + 3 * first + 1)
-                save_level = tl.load(moves + 3 * exit_ + 2)
+        state, num_leaves = tl.zeros(stack.shape, tl.float32), 0
+        segment, end_segment = tl.load(starts + chunk), tl.load(starts + chunk + 1)
+        while segment < end_segment:
+            first, end, exit_ = _load_segment(segments, segment)
+            segment += tl.cdiv(end - first, SEGMENT)
+            load_level, save_level = tl.load(moves + 3 * first + 1), tl.load(moves + 3 * exit_ + 2)
+            is_leaf = tl.load(subtree_sizes + exit_) == 1
+            num_leaves += is_leaf.to(tl.int32)
+            if ~is_leaf | (num_leaves % num_lanes == lane):
+                tl.debug_barrier()
                 if load_level >= 0:
                     state = tl.load(stack + load_level * level_stride)
                 for start in tl.range(first, end, SEGMENT, num_stages=STAGES):
-                    nodes = start + places
+                    nodes = start + places.to(tl.int64)
                     is_row, is_column = (nodes < end)[:, None], (nodes < end)[None, :]
                     entries = nodes * NUM_HEADS + head
                     own_weights = weights + entries[:, None] * 2 * SEGMENT + places[None, :]
@@ -265,12 +271,12 @@ def _scan(
                     state += _dot(writes * tl.load(own_gains + 3, is_column, 0.0), k)
                 if save_level >= 0:
                     tl.store(stack + save_level * level_stride, state)
-                tl.debug_barrier()
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _load_run(runs: tl.tensor, run: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return tl.load(runs + 3 * run), tl.load(runs + 3 * run + 1), tl.load(runs + 3 * run + 2)
+def _load_segment(segments: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    own = segments + 3 * index
+    return tl.load(own).to(tl.int32), tl.load(own + 1).to(tl.int32), tl.load(own + 2).to(tl.int32)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -15,7 +15,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from tokentree.tree import TokenTree
 from treepass.worker.batch import TreeChunk, TreeRequest
-from treepass.worker.layers.runs import Indices, cut_runs
+from treepass.worker.layers.segments import Indices, cut_run, cut_tree
 
 
 class _Walk(NamedTuple):
@@ -28,7 +28,7 @@ class _Walk(NamedTuple):
     levels: Indices
     """[nodes, 2]: the last two columns of `Walks.moves`."""
     subtree_sizes: Indices
-    runs: Indices
+    segments: Indices
     carried: Indices
     """The inputs that the tree's next chunk needs."""
 
@@ -51,10 +51,12 @@ class Walks:
     """[nodes, 3]: a node's row of the step, the stack level to load before it, and the one to save
     after it. Each may be -1 for none. Level 0 is the context's state."""
     subtree_sizes: torch.Tensor
-    runs: torch.Tensor
-    """As `cut_runs` gives them."""
+    segments: torch.Tensor
+    """As `cut_tree` gives them."""
     starts: torch.Tensor
-    """Each chunk's first run, and then the number of runs."""
+    """Each chunk's first segment, and then the number of segments."""
+    num_chunks: torch.Tensor
+    """Without any padding."""
     stack_depth: int
     resumed: list[TreeRequest]
     unfinished: dict[TreeRequest, torch.Tensor]
@@ -71,7 +73,7 @@ class Walks:
         next_input, first_state = 0, sum(map(len, input_rows))
         zeros = first_state + len(chunks) * history
         next_carried = zeros + 1
-        taps, moves, sizes, runs, unfinished, first_node = [], [], [], [], {}, 0
+        taps, moves, sizes, segments, unfinished, first_node = [], [], [], [], {}, 0
         for index, (chunk, rows) in enumerate(zip(chunks, input_rows, strict=True)):
             walk = _plan(chunk.request.tree, chunk.start, chunk.stop, width)
             # Where the inputs lie that came before this step's.
@@ -90,7 +92,7 @@ class Walks:
             outputs[chunk.start - chunk.stop :] = chunk.batch_rows
             moves.append(np.column_stack([outputs, walk.levels]))
             sizes.append(walk.subtree_sizes)
-            runs.append(first_node + walk.runs)
+            segments.append(first_node + walk.segments)
             first_node += len(walk.taps)
             if not chunk.is_last:
                 unfinished[chunk.request] = async_tensor_h2d(places[walk.carried], device)
@@ -104,8 +106,9 @@ class Walks:
             taps=async_tensor_h2d(np.concatenate(taps), device),
             moves=async_tensor_h2d(all_moves, device),
             subtree_sizes=async_tensor_h2d(np.concatenate(sizes), device),
-            runs=async_tensor_h2d(np.concatenate(runs), device),
-            starts=async_tensor_h2d(np.cumsum([0, *map(len, runs)]), device),
+            segments=async_tensor_h2d(np.concatenate(segments), device),
+            starts=async_tensor_h2d(np.cumsum([0, *map(len, segments)]), device),
+            num_chunks=async_tensor_h2d(np.array([len(chunks)]), device),
             stack_depth=1 + max(0, int(all_moves[:, 2].max())),
             resumed=[chunk.request for chunk in chunks if chunk.start],
             unfinished=unfinished,
@@ -124,8 +127,9 @@ class WholeWalks:
         self._taps = self._rows.new_zeros(max_tokens, width)
         self._moves = self._rows.new_zeros(max_tokens, 3)
         self._sizes = self._rows.new_zeros(max_tokens)
-        self._runs = self._rows.new_zeros(max_tokens, 3)
+        self._segments = self._rows.new_zeros(max_tokens, 3)
         self._starts = self._rows.new_zeros(max_chunks + 1)
+        self._num_chunks = self._rows.new_zeros(1)
 
     def measure_stack(self, tree: TokenTree) -> int:
         """The states that a walk of it must hold at once."""
@@ -137,8 +141,8 @@ class WholeWalks:
         zeros = num_rows + num_chunks * history
         taps = np.full((num_rows, self._width), zeros)
         moves = np.column_stack([np.arange(num_rows), np.full((num_rows, 2), -1)])
-        sizes, runs = np.full(num_rows, num_rows), np.zeros((num_rows, 3), np.int64)
-        starts, num_runs = np.zeros(num_chunks + 1, np.int64), 0
+        sizes, segments = np.full(num_rows, num_rows), np.zeros((num_rows, 3), np.int64)
+        starts = np.zeros(num_chunks + 1, np.int64)
         for index, chunk in enumerate(chunks):
             walk = _plan(chunk.request.tree, 0, chunk.stop, self._width)
             first = chunk.batch_row - chunk.num_context_rows
@@ -153,11 +157,10 @@ class WholeWalks:
             if chunk.num_context_rows:
                 # The stored state is at level 0, until the context's takes its place.
                 moves[first, 1] = moves[chunk.batch_row - 1, 2] = 0
-                runs[num_runs] = first, chunk.batch_row, chunk.batch_row - 1
-                num_runs += 1
-            runs[num_runs : num_runs + len(walk.runs)] = chunk.batch_row + walk.runs
-            num_runs += len(walk.runs)
-            starts[index + 1 :] = num_runs
+            chain = cut_run(first, chunk.batch_row, chunk.batch_row - 1)
+            own = chain + (chunk.batch_row + walk.segments).tolist()
+            starts[index + 1 :] = starts[index] + len(own)
+            segments[starts[index] : starts[index + 1]] = own
         rows = self._rows[:num_rows]
         return Walks(
             input_rows=rows,
@@ -166,8 +169,9 @@ class WholeWalks:
             taps=async_tensor_h2d(taps, out=self._taps[:num_rows]),
             moves=async_tensor_h2d(moves, out=self._moves[:num_rows]),
             subtree_sizes=async_tensor_h2d(sizes, out=self._sizes[:num_rows]),
-            runs=async_tensor_h2d(runs, out=self._runs[:num_rows]),
+            segments=async_tensor_h2d(segments, out=self._segments[:num_rows]),
             starts=async_tensor_h2d(starts, out=self._starts[: len(starts)]),
+            num_chunks=async_tensor_h2d(np.array([len(chunks)]), out=self._num_chunks),
             stack_depth=depth,
             resumed=[],
             unfinished={},
@@ -191,7 +195,7 @@ def _plan(tree: TokenTree, start: int, stop: int, width: int) -> _Walk:
         taps=np.column_stack(taps),
         levels=_find_levels(parents, subtree_ends),
         subtree_sizes=subtree_ends - np.arange(len(nodes)),
-        runs=cut_runs(parents, subtree_ends),
+        segments=cut_tree(parents, subtree_ends),
         carried=carried if stop < len(tree) else carried[:0],
     )
 
