@@ -29,8 +29,9 @@ from decision.prompt.formats import (
     TypedQuestion,
 )
 from decision.prompt.tokenizer import TokenizerSpec
-from tokentree.threads import checkpoint, run_in_thread, with_checkpoints
+from tokentree.threads import run_in_thread, with_checkpoints
 from tokentree.tree import count_shared
+from treepass.frontend.batching_tokenizer import BatchingTokenizer
 from treeserve_client.wire.errors import InvalidRequestError
 
 # Few, as each takes the interpreter's lock from the loop that feeds the engine.
@@ -154,8 +155,6 @@ class _NextTokenWriter(StrategyWriter):
 
 
 class _KnowLineWriter(StrategyWriter):
-    """It also stands in for the tokenizer that KnowLine's code calls."""
-
     def _make_strategy(self, context: strategies.ReadContext) -> strategies.ReadStrategy:
         strategy = strategies.KnowLineStrategy(context)
         # Now, before a server sets its own chat template for generation.
@@ -166,17 +165,11 @@ class _KnowLineWriter(StrategyWriter):
         return [[self._strategy.label_token[label]] for label in question.labels]
 
     def _write(self, state: State, questions: list[Question], instructions: str) -> list[list[int]]:
-        return knowline.render_prompts(
-            cast(Any, self),
+        prompts: list[Any] = knowline.render_prompts(
+            cast(Any, BatchingTokenizer(self._strategy.tokenizer, self._encode)),
             state.value,
             questions,
             template_kwargs=self._template_kwargs,
             twice_max_tokens=self._strategy.twice_max_tokens,
         )
-
-    def apply_chat_template(self, messages: list[Any], **options: Any) -> Any:
-        return self._strategy.tokenizer.apply_chat_template(messages, **options)
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        checkpoint()
-        return self._encode([text])[0]
+        return [prompt.tokens for prompt in prompts]

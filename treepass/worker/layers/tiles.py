@@ -83,11 +83,16 @@ def find_gaps(tree: TokenTree) -> tuple[Ints, Ints]:
 
     No later row sees them either, so a tile skips its first row's. That is most of a wide tree.
     """
+    # A row that follows its parent has its parent's gap.
+    firsts = np.flatnonzero(np.diff(tree.depths, prepend=0) <= 0)
     gaps: list[tuple[int, int]] = []
-    path = [(-1, (0, 0))]
-    for row, depth in enumerate(tree.depths.tolist()):
-        parent, inherited = path[depth]
-        gaps.append(max(inherited, (parent + 1, row - parent - 1), key=itemgetter(1)))
-        path[depth + 1 :] = [(row, gaps[-1])]
-    starts, lengths = np.array(gaps, np.int32).T
+    path = [(-1, -1, (0, 0))]
+    for row, depth in zip(firsts.tolist(), tree.depths[firsts].tolist(), strict=True):
+        while path[-1][1] >= depth:
+            path.pop()
+        first, first_depth, inherited = path[-1]
+        start = first + depth - first_depth
+        gaps.append(max(inherited, (start, row - start), key=itemgetter(1)))
+        path.append((row, depth, gaps[-1]))
+    starts, lengths = np.array(gaps, np.int32).repeat(np.diff(firsts, append=len(tree)), 0).T
     return starts, lengths
