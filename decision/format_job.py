@@ -10,7 +10,6 @@ from decision.prompt.formats import Questionnaire, Rendering, State
 from decision.prompt.tokenize import TokenizedContext
 from decision.prompt.typed_questions import VerbatimRequest
 from decision.scoring.executor import Executor, JobProgress, Model, QueueSlot
-from decision.scoring.format_plan import FormatPlan
 from decision.scoring.plan import count_returned_values
 from decision.scoring.sharding import check_finite, choose_cache_salt, split_contexts
 from decision.scoring.states import Reading, count_state_values
@@ -34,7 +33,7 @@ class FormatJob(ScoringJob):
         request = request.model_copy(update=settled)
         reading = Reading.of(request, model.state_shape) if role == "target" else Reading()
         assert model.format
-        plan = FormatPlan(request, model.format, model.compiler, reading)
+        plan = model.compiler.compile_format(request, model.format, reading)
         check_setup(request, plan.fields)
         super().__init__(request, plan.fields, role, model)
         self._executor, self._plan, self._started = executor, plan, started
@@ -106,7 +105,8 @@ class FormatJob(ScoringJob):
             if error := check_finite(index, scores):
                 self._fail(index, error)
             else:
-                self._answer(index, plan.read(renderings[index], scores, context.num_truncated))
+                read = plan.read(self.request, renderings[index], scores, context.num_truncated)
+                self._answer(index, read)
 
     def _make_state(self, context: TokenizedContext) -> State:
         if context.images:

@@ -1,18 +1,21 @@
 import hashlib
 import json
 from threading import Condition
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cachetools import LRUCache, cached
 
 from decision.prompt.encoder import Encoder
+from decision.prompt.formats import FormatSpec
 from decision.prompt.layout import PromptBuilder
 from decision.prompt.tokenizer import TokenizerSpec
+from decision.prompt.typed_questions import VerbatimRequest
 from decision.prompt.wordings import DEFAULT_VERSION, WORDINGS
 from decision.schema.field import SpanSpec, list_fixed
 from decision.schema.order import Order
 from decision.schema.parse import read_fields
 from decision.schema.screening import Screening
+from decision.scoring.format_plan import FormatPlan
 from decision.scoring.plan import Plan
 from decision.scoring.states import Reading
 from treeserve_client.wire.errors import InvalidRequestError, quote
@@ -32,11 +35,16 @@ class Compiler:
         self.spec = spec
         self.encoder = Encoder(spec)
         self._earlier_encoder = spec.earlier and Encoder(spec.earlier)
-        plans = LRUCache[bytes, Plan](max_cached_tokens, lambda p: p.size + _PLAN_OVERHEAD_TOKENS)
-        self._find_plan = cached(plans, _fingerprint, condition=Condition())(self._compile)
+        plans = LRUCache[bytes, Any](max_cached_tokens, lambda p: p.size + _PLAN_OVERHEAD_TOKENS)
+        remember = cached(plans, _fingerprint, condition=Condition())
+        self._find_plan = remember(self._compile)
+        self.compile_format = remember(self._compile_format)
 
     def compile(self, request: Task, order_number: int = 0, reading: Reading | None = None) -> Plan:
         return self._find_plan(settle(request), order_number, reading or Reading())
+
+    def _compile_format(self, request: Task, format_: FormatSpec, reading: Reading) -> FormatPlan:
+        return FormatPlan(request, format_, self.encoder, self.spec, reading)
 
     def _compile(self, request: Task, order_number: int, reading: Reading) -> Plan:
         assert isinstance(request.prompt_version, int)
@@ -69,7 +77,7 @@ def settle(request: AnyTask) -> AnyTask:
     )
 
 
-def _fingerprint(request: Task, order_number: int, reading: Reading) -> bytes:
+def _fingerprint(request: Task, variant: int | FormatSpec, reading: Reading) -> bytes:
     inputs: list[object] = [request.schema_, request.instructions, request.layout]
     inputs += [request.prompt_version]
     inputs += [[(example.context, example.decision) for example in request.examples]]
@@ -77,7 +85,9 @@ def _fingerprint(request: Task, order_number: int, reading: Reading) -> bytes:
     inputs += [request.mode, request.tree_max, bool(request.calibration)]
     inputs += [bool(request.evidence), bool(request.truncate), request.is_cascade]
     inputs += [sorted(request.roots or ()) if isinstance(request, Screening) else None]
-    inputs += [order_number, request.permutations, reading]
+    inputs += [variant, request.permutations, reading]
+    if isinstance(request, VerbatimRequest) and isinstance(variant, FormatSpec):
+        inputs += [request.questions]
     inputs += [request.model]  # a plan keeps the lean that it measured, which an adapter changes
     inputs += [request.prompt_cache_key]  # or its speed would tell of another partition's schemas
     return hashlib.sha256(json.dumps(inputs, default=repr).encode()).digest()

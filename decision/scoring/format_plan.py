@@ -9,15 +9,16 @@ from itertools import chain, islice
 import numpy as np
 
 from decision.answers.fields import VariableScores, make_even_scores
+from decision.prompt.encoder import Encoder
 from decision.prompt.formats import FormatSpec, Rendering
 from decision.prompt.tokenize import Prompt
+from decision.prompt.tokenizer import TokenizerSpec
 from decision.prompt.typed_questions import VerbatimRequest, ask
 from decision.prompt.wordings import DEFAULT_VERSION
 from decision.prompt.wordings.wording import join_paragraphs
 from decision.schema.field import list_cases, list_variables
 from decision.schema.order import Order
 from decision.schema.parse import field_error, find_description, read_fields
-from decision.scoring.compiler import Compiler
 from decision.scoring.marginals import Marginals
 from decision.scoring.scores import ContextScores, average_orders
 from decision.scoring.states import Reading
@@ -38,12 +39,17 @@ _OWN_PROMPT = f"Set prompt_version to {DEFAULT_VERSION} for treeserve's own prom
 
 class FormatPlan:
     def __init__(
-        self, request: Task, format_: FormatSpec, compiler: Compiler, reading: Reading
+        self,
+        request: Task,
+        format_: FormatSpec,
+        encoder: Encoder,
+        spec: TokenizerSpec,
+        reading: Reading,
     ) -> None:
-        self._request, self._has_scores = request, reading.needs_scores
+        self._num_orders, self._has_scores = request.permutations, reading.needs_scores
         self.fields = read_fields(request)
         self._asked = asked = list_variables(list_cases(self.fields))
-        self._check(format_)
+        self._check(request, format_)
         self._marginals = Marginals(self.fields, asked)
         places = {field.id: place for place, field in enumerate(asked)}
         self.taps = {key: places[id_] for key, id_ in reading.list_taps(self.fields).items()}
@@ -60,11 +66,11 @@ class FormatPlan:
         if isinstance(request, VerbatimRequest):
             self._take_verbatim(request, preface)
 
-        self._measure(compiler, format_)
+        self._measure(encoder, spec, format_)
 
     def count_tokens(self, num_state_tokens: int) -> int:
         """Each question's prompt is tokenised whole, so it counts whole."""
-        return len(self.questions) * num_state_tokens + self._num_question_tokens
+        return len(self.questions) * num_state_tokens + self.size
 
     def make_query(self, rendering: Rendering) -> TreeQuery:
         pairs = zip(rendering.paths, rendering.labels, strict=True)
@@ -72,8 +78,10 @@ class FormatPlan:
         taps = [Tap(rendering.paths[place], layer) for (_, layer), place in self.taps.items()]
         return TreeQuery(forks if self._has_scores else (), taps)
 
-    def read(self, rendering: Rendering, scores: Scores, num_truncated: int) -> ContextScores:
-        request, states = self._request, scores.states
+    def read(
+        self, request: Task, rendering: Rendering, scores: Scores, num_truncated: int
+    ) -> ContextScores:
+        states = scores.states
         usage = ResultUsage(
             context_tokens=len(rendering.context) + scores.num_image_tokens,
             scored_rows=scores.num_rows,
@@ -87,9 +95,9 @@ class FormatPlan:
             states=None if states is None else dict(zip(self.taps, states, strict=True)),
         )
 
-    def _check(self, format_: FormatSpec) -> None:
+    def _check(self, request: Task, format_: FormatSpec) -> None:
         for key in ("examples", "demonstrations", "reasoning_tokens", "evidence"):
-            if getattr(self._request, key):
+            if getattr(request, key):
                 raise InvalidRequestError(
                     f"{key}: the {format_.name} format has no place for it. {_OWN_PROMPT}"
                 )
@@ -109,9 +117,9 @@ class FormatPlan:
             if (num_options := len(self._indices[place])) > 1:
                 self.questions[place], self._indices[place] = sent, [*range(num_options)]
 
-    def _measure(self, compiler: Compiler, format_: FormatSpec) -> None:
+    def _measure(self, encoder: Encoder, spec: TokenizerSpec, format_: FormatSpec) -> None:
         """Estimates the questions' tokens. Only a replica can write them as they will be."""
-        encoder, window = compiler.encoder, compiler.spec.max_tokens
+        window = spec.max_tokens
         texts = [
             f"{self.instructions} {write_value(q.instructions)} {write_value(q.criteria)}"
             for q in self.questions
@@ -126,9 +134,10 @@ class FormatPlan:
                 room = f"room for a context in the model's window of {window + 1:,} tokens"
                 raise field_error(question.name, f"its question and instructions leave no {room}")
             sizes.append(int(size))
-        self._num_question_tokens = sum(sizes)
+        self.size = sum(sizes)
+        """The tokens of all its questions."""
         self.max_state_tokens = window - _SPARE_TOKENS - max(sizes)
-        images = compiler.spec.images if format_.takes_images else None
+        images = spec.images if format_.takes_images else None
         images = images and replace(images, max_pixels=format_.max_image_pixels)
         self.ruler = Prompt(encoder, "", "a ", " b", [" c"], images=images)
         """Measures contexts, and cuts them to size."""
@@ -136,7 +145,7 @@ class FormatPlan:
     def _weigh(self, rendering: Rendering, scores: Scores) -> dict[str, VariableScores]:
         logprobs = iter(scores.logprobs.tolist())
         by_order = defaultdict(list)
-        asked = self._asked * self._request.permutations
+        asked = self._asked * self._num_orders
         for field, labels, indices in zip(asked, rendering.labels, self._indices, strict=True):
             by_option = [list(islice(logprobs, len(tokens))) for tokens in labels]
             by_order[field.id].append(_weigh_options(by_option, indices))

@@ -13,7 +13,7 @@ from treepass.worker.layers.tiles import count_hidden_keys
 HUGE = random_query(2, 40, 30).tree
 STEPS = {
     "mixed": [*SPANS, (LARGE, 900, 0, len(LARGE), 40)],
-    # Were their keys hidden, most rows would have none.
+    # With the tree's length hidden, most rows have no key.
     "short contexts": [(HUGE, 20, 0, 130, 20), *7 * [(HUGE, 20, 0, 280, 20)]],
     # For one row a request, version 2 packs heads as rows. For long texts, it also splits the keys.
     "last rows": [(SMALL, n, len(SMALL) - 1, len(SMALL), 0) for n in (1, 30, 60)],
@@ -44,7 +44,7 @@ def attend(step, version):
     }
     return attend_older_keys(
         lambda: flash_attn.flash_attn_varlen_func(k=keys, v=values, causal=True, **options),
-        ints([count_hidden_keys(chunk) for chunk in step.chunks]),
+        ints([count_hidden_keys(chunk, may_hide_all=version == 3) for chunk in step.chunks]),
     )
 
 
@@ -63,5 +63,5 @@ def test_the_latest_keys_are_added_to_flash_attentions(version):
         settings = AttentionSettings(1.0, **features)
         step = Step(torch.bfloat16, **shape, settings=settings, spans=STEPS[name], gap=0)
         log_sums = attend(step, version)
-        assert log_sums.isfinite().all()
-        step.assert_kernel_is_exact(log_sums)
+        assert version == 3 or log_sums.isfinite().all()
+        step.assert_kernel_is_exact(log_sums, may_hide_all=version == 3)

@@ -86,7 +86,7 @@ class Step:
             )
             yield chunk, nodes, chunk.batch_row - chunk.start + nodes
 
-    def assert_kernel_is_exact(self, log_sums=None):
+    def assert_kernel_is_exact(self, log_sums=None, may_hide_all=False):
         expected, hides_keys = self.output.double(), log_sums is not None
         for chunk, nodes, rows in self.list_rows(has_context_rows=hides_keys):
             expected[rows], _ = self.attend_densely(chunk, nodes)
@@ -94,7 +94,7 @@ class Step:
         tiling = Tiling(self.num_heads // self.num_kv_heads, tile.num_rows, hides_keys)
         tiles = TreeTiles(tiling, len(self.chunks), len(self.query), DEVICE)
         for chunks in (self.chunks[::-1], [], self.chunks):
-            tiles.cut(chunks)
+            tiles.cut(chunks, may_hide_all)
         attend_tree(self.query, self.cache, self.output, self.settings, tiles, log_sums)
         tolerance = TOLERANCES[self.dtype]
         torch.testing.assert_close(self.output.double(), expected, rtol=0, atol=tolerance)

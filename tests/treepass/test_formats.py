@@ -15,6 +15,7 @@ from tests.support.mixes import draw_long_branches
 from tests.support.models import TinyModel
 from tests.support.stock_decisions import StockDecisions
 from treepass.frontend.scorers import TreeScorer
+from treeserve_client.wire.contexts import write_value
 from treeserve_client.wire.errors import InvalidRequestError
 from treeserve_client.wire.request import DecisionRequest
 
@@ -92,6 +93,13 @@ async def test_system_one_gives_vllms_tokens_and_probabilities(trained, state):
     found = await answer_system_one(body, trained.trace)
     assert_same(trained, found["answers"], await trained.stock.system_one(body))
     assert found["usage"]["input_tokens"] < sum(map(len, trained.prompts))
+
+
+async def test_questions_that_make_one_schema_keep_their_own_wording(trained):
+    for instructions in ({"ask": "Urgent?"}, write_value({"ask": "Urgent?"})):
+        body = {"state": TEXT, "questions": {"a": {"type": "noul", "instructions": instructions}}}
+        found = await answer_system_one(body, trained.trace)
+        assert_same(trained, found["answers"], await trained.stock.system_one(body))
 
 
 async def test_openais_route_does_too(trained):

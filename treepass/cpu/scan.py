@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from treepass.worker.layers.recurrence import RecurrenceKernels, ScanInputs
 from treepass.worker.layers.walk import Walks
@@ -44,7 +44,7 @@ def convolve_tree(
     has_silu: bool,
 ) -> Tensor:
     inputs = torch.cat([part[:, : len(weight)] for part in (fresh, earlier)])
-    mixed = (inputs[taps] * weight.T).sum(1)
+    mixed = (pad(inputs, (0, 0, 0, 1))[taps] * weight.T).sum(1)
     mixed = mixed if bias is None else mixed + bias
     return silu(mixed) if has_silu else mixed
 

@@ -55,3 +55,16 @@ def test_the_latest_keys_are_added_to_the_older_ones(feature):
             output[nodes >= 0] = 7  # as the backend knows no tree
         step.output[rows], log_sums[:, rows] = output.float(), sums.float()
     step.assert_kernel_is_exact(log_sums)
+
+
+@pytest.mark.parametrize("feature", ["plain", "sinks"])
+def test_a_row_whose_keys_were_all_hidden_is_computed_whole(feature):
+    step = Step(settings=AttentionSettings(1.0, **FEATURES[feature]))
+    log_sums = torch.full((step.num_heads, len(step.query)), torch.nan, device=DEVICE)
+    for chunk, nodes, rows in step.list_rows(has_context_rows=True):
+        output, sums = step.attend_densely(chunk, nodes, chunk.stop)
+        is_blind = (chunk.request.context_len + nodes < chunk.stop).to(DEVICE)
+        output[is_blind], sums[:, is_blind] = torch.nan, torch.nan
+        step.output[rows], log_sums[:, rows] = output.float(), sums.float()
+    assert step.output.isnan().any()
+    step.assert_kernel_is_exact(log_sums, may_hide_all=True)

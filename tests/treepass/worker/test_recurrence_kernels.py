@@ -73,7 +73,8 @@ def scan_both_ways(inputs, walks):
 
 @pytest.mark.parametrize(("has_bias", "has_silu"), [(True, True), (False, False)])
 def test_the_convolution(has_bias, has_silu):
-    inputs = random(30, 310), random(30, 300), walk_in_part(SMALL).taps
+    taps = walk_whole(SMALL).taps
+    inputs = random(len(taps), 310), random(taps.max() - len(taps), 300), taps
     args = *inputs, random(300, 4), random(300) if has_bias else None, has_silu
     torch.testing.assert_close(convolve(*args), convolve_tree(*args))
 

@@ -51,8 +51,8 @@ class KernelAttention(TreeAttention):
 
     FlashAttention reports its softmax's sums. So it is shown only the keys that are further back
     than the tree is long, which need no mask, and the kernel adds the rest: a long prefix is read
-    once. After any other backend, where distance matters, and where the cache holds little, the
-    kernel redoes the tree's rows.
+    once. After any other backend, where distance matters, or if no key can be hidden, the kernel
+    redoes the tree's rows.
     """
 
     def __init__(self, runner: GPUModelRunner, layers: list[Attention]) -> None:
@@ -64,16 +64,18 @@ class KernelAttention(TreeAttention):
         self._all_tiles = {tiling: TreeTiles(tiling, *limits) for tiling in set(tilings.values())}
         self._tiles = {name: self._all_tiles[tiling] for name, tiling in tilings.items()}
         self._num_hidden_keys = torch.zeros_like(runner.input_buffers.seq_lens)
+        versions = {getattr(layer.impl, "vllm_flash_attn_version", None) for layer in layers}
+        self._may_hide_all = versions == {3}
         if any(tiling.hides_keys for tiling in self._all_tiles):
             _install_key_hider()
 
     def prepare(self, batch: InputBatch, chunks: list[TreeChunk]) -> None:
         if chunks or self.chunks:
             for tiles in self._all_tiles.values():
-                tiles.cut(chunks)
+                tiles.cut(chunks, self._may_hide_all)
             counts = np.zeros(len(self._num_hidden_keys), np.int32)
             for chunk in chunks:
-                counts[chunk.batch_index] = count_hidden_keys(chunk)
+                counts[chunk.batch_index] = count_hidden_keys(chunk, self._may_hide_all)
             async_tensor_h2d(counts, out=self._num_hidden_keys)
         super().prepare(batch, chunks)
 

@@ -12,6 +12,8 @@ from treepass.worker.layers.card import describe_card, pad_size
 from treepass.worker.layers.settings import AttentionSettings
 from treepass.worker.layers.tiles import TILE_FIELDS, TreeTiles
 
+_WARPS = 4
+
 
 class PagedCache(NamedTuple):
     entries: Tensor
@@ -100,6 +102,7 @@ def attend_tree(
         TILE_ROWS=tile_rows,
         TILE_KEYS=choose_tile(max(key_size, value_size), output.dtype).num_keys,
         num_stages=2,
+        num_warps=_WARPS,
     )
 
 
@@ -207,7 +210,7 @@ def _attend(
             oldest = positions // CHUNK_SIZE * CHUNK_SIZE
         if log_sums is not None:
             # Here distance does not matter, and keys count by their place in the cache.
-            has_older = is_row & (num_hidden_keys > 0)
+            has_older = is_row & (num_hidden_keys > 0) & (context_len + nodes >= num_hidden_keys)
             oldest = tl.where(has_older, context_len + nodes - num_hidden_keys + 1, 0)
             best = tl.load(log_sums + heads * log_sums_stride + tokens, has_older, best)
             total = tl.where(has_older, 1.0, total)

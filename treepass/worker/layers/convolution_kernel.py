@@ -15,7 +15,7 @@ def convolve(
     bias: Tensor | None,
     has_silu: bool,
 ) -> Tensor:
-    """`taps` count the rows of `fresh`, and then those of `earlier`."""
+    """`taps` count the rows of `fresh`, then those of `earlier`, and then a row of zeros."""
     num_nodes, (num_channels, width) = len(taps), weight.shape
     output = fresh.new_empty(num_nodes, num_channels)
     _convolve[triton.cdiv(num_nodes, _TILE_NODES), triton.cdiv(num_channels, _TILE_CHANNELS)](
@@ -27,6 +27,7 @@ def convolve(
         output,
         num_nodes,
         len(fresh),
+        len(earlier),
         num_channels,
         fresh.stride(0),
         earlier.stride(0),
@@ -38,7 +39,7 @@ def convolve(
     return output
 
 
-@triton.jit(do_not_specialize=["num_nodes", "num_fresh"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["num_nodes", "num_fresh", "num_earlier"])  # type: ignore[untyped-decorator]
 def _convolve(
     fresh: tl.tensor,
     earlier: tl.tensor,
@@ -48,6 +49,7 @@ def _convolve(
     output: tl.tensor,
     num_nodes: int,
     num_fresh: int,
+    num_earlier: int,
     num_channels: int,
     fresh_stride: int,
     earlier_stride: int,
@@ -65,9 +67,10 @@ def _convolve(
     for tap in tl.static_range(WIDTH):
         rows = tl.load(taps + nodes * WIDTH + tap, is_node, 0)
         earlier_rows = earlier + (rows - num_fresh) * earlier_stride
+        is_earlier = (rows >= num_fresh) & (rows < num_fresh + num_earlier)
         # One load from a choice of pointers would take each number singly.
         values = tl.load(fresh + rows * fresh_stride + channels, is_channel & (rows < num_fresh), 0)
-        values = tl.load(earlier_rows + channels, is_channel & (rows >= num_fresh), values)
+        values = tl.load(earlier_rows + channels, is_channel & is_earlier, values)
         total += values * tl.load(weight + channels * WIDTH + tap, is_channel, 0.0).to(tl.float32)
     if HAS_SILU:
         total *= tl.sigmoid(total)

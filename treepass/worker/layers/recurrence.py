@@ -18,6 +18,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.short_conv import ShortConv
+from vllm.third_party.flash_linear_attention.ops import fused_post_conv_gating
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from treepass.patches import wrap
@@ -47,12 +48,17 @@ class ScanInputs(NamedTuple):
 def make_delta_net_inputs(layer: Any, convolved: Tensor, b: Tensor, a: Tensor) -> ScanInputs:
     key_size = layer.key_dim // layer.tp_size
     query, key, value = convolved.tensor_split([key_size, 2 * key_size], 1)
+    if convolved.is_cuda:
+        log_decay, rate = fused_post_conv_gating(a, b, layer.A_log, layer.dt_bias, layer.beta_scale)
+    else:
+        log_decay = -layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias)
+        rate = b.float().sigmoid() * layer.beta_scale
     return ScanInputs(
         query.unflatten(1, (-1, layer.head_k_dim)),
         key.unflatten(1, (-1, layer.head_k_dim)),
         value.unflatten(1, (-1, layer.head_v_dim)),
-        log_decay=-layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias),
-        rate=b.float().sigmoid() * layer.beta_scale,
+        log_decay,
+        rate,
         is_delta_rule=True,
     )
 
@@ -104,7 +110,7 @@ class TreeRecurrence:
         walks, mixed, gates = self._convolve(layer, layer.conv1d, mixed_qkv, b, a)
         if not walks.is_whole:
             stock(mixed_qkv, b, a, core_attn_out)
-        inputs = make_delta_net_inputs(layer, mixed, *gates.chunk(2, 1))
+        inputs = make_delta_net_inputs(layer, mixed, *gates)
         self._kernels.scan(inputs, walks, layer.kv_cache[1], self._slots[layer], core_attn_out)
 
     def _run_mamba(
@@ -115,11 +121,11 @@ class TreeRecurrence:
             return
         sizes = [layer.tped_conv_size, layer.tped_dt_size]
         unmixed, dt = projected_states[:, -sum(sizes) :].split(sizes, 1)
-        walks, mixed, dt = self._convolve(layer, layer.conv1d, unmixed, dt)
+        walks, mixed, [dt] = self._convolve(layer, layer.conv1d, unmixed, dt)
         if not walks.is_whole:
             stock(projected_states, output)
         x, b, c = layer.split_hidden_states_B_C_fn(mixed)
-        x, dt = x.unflatten(1, (-1, layer.head_dim)), softplus(dt + layer.dt_bias)
+        x, dt = x.unflatten(1, (-1, layer.head_dim)), softplus(dt.float() + layer.dt_bias)
         b, c = (part.unflatten(1, (-1, layer.ssm_state_size)) for part in (b, c))
         inputs = ScanInputs(c, b, x, log_decay=dt * layer.A, rate=dt, is_delta_rule=False)
         output = output.unflatten(1, (-1, layer.head_dim))
@@ -139,7 +145,7 @@ class TreeRecurrence:
 
     def _convolve(
         self, layer: Any, conv: Any, unmixed: Tensor, *gates: Tensor, has_silu: bool = True
-    ) -> tuple[Walks, Tensor, Tensor]:
+    ) -> tuple[Walks, Tensor, list[Tensor]]:
         """Each node's convolution and gates. Closes the tree rows' `gates` for the stock layer."""
         weight = conv.weight.flatten(1)
         num_channels, width = weight.shape
@@ -148,12 +154,12 @@ class TreeRecurrence:
         walks = self._walks_by_width[width]
 
         states = layer.kv_cache[0].mT if is_conv_state_dim_first() else layer.kv_cache[0]
-        slots = self._slots[layer].clamp(min=0)
-        stored = states[:, : width - 1].index_select(0, slots).flatten(0, 1).to(unmixed.dtype)
+        # No tap reads what a slot of -1 gives.
+        stored = states[self._slots[layer], : width - 1].flatten(0, 1).to(unmixed.dtype)
         if walks.is_whole:
             # Each row is its own node, so the step's inputs are read where they lie.
-            fresh, earlier = unmixed[: len(walks.taps)], pad(stored, (0, 0, 0, 1))
-            node_gates = torch.cat([gate[: len(fresh)] for gate in gates], 1)
+            fresh, *node_gates = (part[: len(walks.taps)] for part in (unmixed, *gates))
+            earlier = stored
         else:
             fresh = torch.cat([part[walks.input_rows] for part in (unmixed, *gates)], 1)
             stored = pad(stored, (0, fresh.shape[1] - num_channels, 0, 1))
@@ -163,6 +169,7 @@ class TreeRecurrence:
             for gate in gates:
                 gate.index_fill_(0, walks.tree_rows, _CLOSED_GATE)
             earlier = inputs[len(fresh) :]
-            node_gates = inputs[:, num_channels:].index_select(0, walks.taps[:, -1])
+            all_gates = inputs[:, num_channels:].index_select(0, walks.taps[:, -1])
+            node_gates = list(all_gates.split([gate.shape[1] for gate in gates], 1))
         mixed = self._kernels.convolve(fresh, earlier, walks.taps, weight, conv.bias, has_silu)
-        return walks, mixed, node_gates.float()
+        return walks, mixed, node_gates

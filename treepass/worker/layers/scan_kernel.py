@@ -21,10 +21,9 @@ from treepass.worker.layers.walk import Walks
 # A program holds this much of a head's state, in registers.
 _STATE_TILE = 8192
 # As many as a multiprocessor's registers hold.
-_WEIGHERS_PER_CORE, _SCANNERS_PER_CORE = 4, 2
+_WEIGHERS_PER_CORE, _SCANNERS_PER_CORE = 8, 2
 # Bounds the stacks, which vLLM's memory profile does not see. Deep ones get fewer programs.
 _STACK_BYTES = 128 * 2**20
-_WEIGH_WARPS = 2
 
 
 class _Tile(NamedTuple):
@@ -70,7 +69,7 @@ def scan(inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output
         log_decay=inputs.log_decay,
         rate=inputs.rate,
         LEVELS=SEGMENT_NODES.bit_length() - 1,
-        num_warps=_WEIGH_WARPS,
+        num_warps=1,
         num_stages=1,
         **shared,
     )

@@ -14,14 +14,14 @@ from treepass.worker.batch import TreeChunk
 TILE_FIELDS = 9
 
 
-def count_hidden_keys(chunk: TreeChunk) -> int:
+def count_hidden_keys(chunk: TreeChunk, may_hide_all: bool = False) -> int:
     """How many of each row's latest keys FlashAttention is to leave to our kernel.
 
-    Every row must keep a key. For a row with none, FlashAttention 2 writes its log-sum over
-    another row's, or past the buffer. So where the cache holds less than the tree is long, nothing
-    is hidden. The kernel then redoes the tree's rows whole, which takes about as many products.
+    Version 3 skips a row that has no key left. Version 2 writes its log-sum over another row's, or
+    past the buffer. So there, nothing is hidden if the cache holds less than the tree is long, and
+    the kernel redoes the tree's rows whole.
     """
-    return chunk.stop if chunk.num_cached_keys >= chunk.stop else 0
+    return chunk.stop if may_hide_all or chunk.num_cached_keys >= chunk.stop else 0
 
 
 class Tiling(NamedTuple):
@@ -43,14 +43,14 @@ class TreeTiles:
         """The number of tiles, and then each one's fields."""
         self._trees: dict[TokenTree, torch.Tensor] = {}
 
-    def cut(self, chunks: list[TreeChunk]) -> None:
+    def cut(self, chunks: list[TreeChunk], may_hide_all: bool = False) -> None:
         trees = list(dict.fromkeys(chunk.request.tree for chunk in chunks))
         if trees and set(trees) != self._trees.keys():
             self._trees = _copy_trees(trees, self.table.device)
         group_size, num_rows, hides_keys = self.tiling
         fields: list[int] = []
         for chunk in chunks:
-            num_hidden_keys = count_hidden_keys(chunk) if hides_keys else 0
+            num_hidden_keys = count_hidden_keys(chunk, may_hide_all) if hides_keys else 0
             # The context's rows then lack their latest keys too. They count as nodes below zero.
             start = chunk.start - chunk.num_context_rows if num_hidden_keys else chunk.start
             tree = chunk.request.tree
