@@ -99,6 +99,15 @@ def test_the_scan_takes_any_shape(tree, walk):
     torch.testing.assert_close(*scan_both_ways(inputs, walks), rtol=0, atol=1e-4)
 
 
+def test_a_steep_decay_overflows_nowhere_in_a_step_shorter_than_a_segment():
+    tree = TokenTree.pack([(1, 2)])[0]
+    chunk = TreeChunk(TreeRequest(tree, 9), 0, 9, 0, 2, 9)
+    walks = WholeWalks(4, 11, 1, DEVICE).write([chunk], 11, 1, 1)
+    inputs = draw_inputs(walks, 8, 4, is_delta_rule=True)
+    inputs.log_decay[:, 0] = -40
+    torch.testing.assert_close(*scan_both_ways(inputs, walks), rtol=0, atol=1e-4)
+
+
 # Triton's interpreter cannot multiply bfloat16.
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16][: 1 + HAS_GPU], ids=str)
 @pytest.mark.parametrize("are_keys_alike", [False, True])

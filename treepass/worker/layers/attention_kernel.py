@@ -12,8 +12,6 @@ from treepass.worker.layers.card import describe_card, pad_size
 from treepass.worker.layers.settings import AttentionSettings
 from treepass.worker.layers.tiles import TILE_FIELDS, TreeTiles
 
-_WARPS = 4
-
 
 class PagedCache(NamedTuple):
     entries: Tensor
@@ -37,7 +35,7 @@ def choose_tile(head_size: int, dtype: torch.dtype) -> Tile:
     capability, shared_bytes, _ = describe_card()
     # A T4 has no 16-bit products in Triton, so it holds every operand in float32.
     capacity = shared_bytes // (padded_size * (dtype.itemsize if capability >= 80 else 4))
-    tiles = [Tile(64, 64), Tile(64, 32), Tile(32, 32), Tile(32, 16)]
+    tiles = [Tile(64, 32), Tile(32, 32), Tile(32, 16)]
     fitting = (
         tile
         for tile in tiles
@@ -102,7 +100,6 @@ def attend_tree(
         TILE_ROWS=tile_rows,
         TILE_KEYS=choose_tile(max(key_size, value_size), output.dtype).num_keys,
         num_stages=2,
-        num_warps=_WARPS,
     )
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE_NODES, _TILE_CHANNELS = 16, 256
+_TILE_NODES, _TILE_CHANNELS = 4, 256
 
 
 def convolve(
@@ -35,6 +35,7 @@ def convolve(
         HAS_SILU=has_silu,
         TILE_NODES=_TILE_NODES,
         TILE_CHANNELS=_TILE_CHANNELS,
+        num_warps=1,
     )
     return output
 

@@ -141,7 +141,7 @@ class WholeWalks:
         zeros = num_rows + num_chunks * history
         taps = np.full((num_rows, self._width), zeros)
         moves = np.column_stack([np.arange(num_rows), np.full((num_rows, 2), -1)])
-        sizes, segments = np.full(num_rows, num_rows), np.zeros((num_rows, 3), np.int64)
+        sizes, segments = np.ones(num_rows, np.int64), np.zeros((num_rows, 3), np.int64)
         starts = np.zeros(num_chunks + 1, np.int64)
         for index, chunk in enumerate(chunks):
             walk = _plan(chunk.request.tree, 0, chunk.stop, self._width)
@@ -153,6 +153,7 @@ class WholeWalks:
             taps[first : chunk.batch_row] = windows[: chunk.num_context_rows]
             taps[chunk.batch_row : chunk.batch_end] = places[chunk.num_context_rows + walk.taps]
             moves[chunk.batch_row : chunk.batch_end, 1:] = walk.levels
+            sizes[first : chunk.batch_row] = chunk.batch_end - np.arange(first, chunk.batch_row)
             sizes[chunk.batch_row : chunk.batch_end] = walk.subtree_sizes
             if chunk.num_context_rows:
                 # The stored state is at level 0, until the context's takes its place.
