@@ -14,6 +14,7 @@ from treepass.worker.layers.convolution_kernel import convolve
 from treepass.worker.layers.recurrence import ScanInputs
 from treepass.worker.layers.walk import Walks, WholeWalks
 
+pytestmark = pytest.mark.gpu
 NUM_TOKENS = 1700
 SMALL, BUSHY, LONG = (
     query.tree for query in (random_query(1, 12, 5), random_query(1, 60, 8), draw_long_branches(0))

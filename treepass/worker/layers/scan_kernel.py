@@ -29,13 +29,14 @@ _STACK_BYTES = 128 * 2**20
 class _Tile(NamedTuple):
     num_values: int
     num_stages: int
+    num_weighing_warps: int
 
 
 def _choose_tile(key_size: int, value_size: int, dtype: torch.dtype) -> _Tile:
-    # Products in float32 hold their operands in shared memory, and on a T4 all are.
+    # Products in float32 take far more registers and shared memory, and on a T4 all are.
     if dtype == torch.float32 or describe_card().capability < 80:
-        return _Tile(16, 1)
-    return _Tile(pad_size(min(value_size, _STATE_TILE // key_size)), 2)
+        return _Tile(16, 1, 8)
+    return _Tile(pad_size(min(value_size, _STATE_TILE // key_size)), 2, 1)
 
 
 def scan(inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output: Tensor) -> None:
@@ -45,6 +46,7 @@ def scan(inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output
     """
     _, num_heads, value_size, key_size = states.shape
     num_nodes, num_cores = len(walks.taps), describe_card().num_cores
+    tile = _choose_tile(key_size, value_size, inputs.key.dtype)
     weights = inputs.key.new_empty(num_nodes, num_heads, 2, SEGMENT_NODES)
     gains = inputs.rate.new_empty(num_nodes, num_heads, 4)
     shared = {
@@ -69,11 +71,10 @@ def scan(inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output
         log_decay=inputs.log_decay,
         rate=inputs.rate,
         LEVELS=SEGMENT_NODES.bit_length() - 1,
-        num_warps=1,
+        num_warps=tile.num_weighing_warps,
         num_stages=1,
         **shared,
     )
-    tile = _choose_tile(key_size, value_size, inputs.key.dtype)
     stack_shape = walks.stack_depth, tile.num_values, pad_size(key_size)
     num_stacks = max(1, _STACK_BYTES // (4 * math.prod(stack_shape)))
     num_programs = min(_SCANNERS_PER_CORE * num_cores, num_stacks)
