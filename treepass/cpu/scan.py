@@ -53,9 +53,10 @@ def scan_tree(
     inputs: ScanInputs, walks: Walks, states: Tensor, slots: Tensor, output: Tensor
 ) -> None:
     scan, moves, segments = Scan(inputs), walks.moves.tolist(), walks.segments.tolist()
-    for slot, (start, end) in zip(slots.tolist(), pairwise(walks.starts.tolist()), strict=True):
+    starts = walks.starts[: int(walks.num_chunks) + 1].tolist()
+    for slot, (start, end) in zip(slots.tolist(), pairwise(starts), strict=False):
         stack = {0: states[slot] if slot >= 0 else torch.zeros_like(states[0])}
-        for node in range(segments[start][0], segments[end - 1][1]) if start < end else ():
+        for node in range(segments[start][0], segments[end - 1][1]):
             row, load_level, save_level = moves[node]
             if load_level >= 0:
                 state = stack[load_level].to(torch.float32, copy=True)
